@@ -1,0 +1,22 @@
+EXTENSION = sharded_counter
+MODULE_big = sharded_counter
+PGFILEDESC = "sharded_counter - exact counters without a hot row"
+
+OBJS = sharded_counter.o $(patsubst %.c,%.o,$(sort $(wildcard src/*.c src/*/*.c)))
+PG_CPPFLAGS = -Isrc
+
+# The install script's parts, each after those it uses.
+SQL_PARTS = \
+	src/preamble.sql
+DATA_built = sharded_counter--1.0.sql
+
+REGRESS = $(basename $(notdir $(sort $(wildcard sql/*.sql))))
+
+PG_CONFIG ?= pg_config
+PGXS := $(shell $(PG_CONFIG) --pgxs)
+include $(PGXS)
+
+$(OBJS): $(wildcard src/*.h src/*/*.h)
+
+$(DATA_built): $(SQL_PARTS)
+	cat $^ > $@

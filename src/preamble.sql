@@ -1,0 +1,1 @@
+\echo Use "CREATE EXTENSION sharded_counter" to load this file. \quit
