@@ -1,0 +1,126 @@
+"""Connections, and a few helpers that tests of every kind of counter need."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import psycopg
+import pytest
+from psycopg import sql
+
+LEVELS = ("read committed", "repeatable read", "serializable")
+
+
+class Connection(psycopg.Connection):
+    """In autocommit, so that tests spell out BEGIN and COMMIT."""
+
+    def rows(self, query, params=None):
+        return self.execute(query, params).fetchall()
+
+    def value(self, query, params=None):
+        ((value,),) = self.rows(query, params)
+        return value
+
+
+class Database:
+    """One database of a cluster.  Closes, on exit, the connections made through it.
+
+    execute(), rows() and value() use a superuser connection of its own.
+    """
+
+    def __init__(self, cluster, name):
+        self.cluster = cluster
+        self.name = name
+        self._connections = []
+        self._own = None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.disconnect()
+
+    def disconnect(self):
+        """Close every connection, as is needed after the server restarts."""
+        while self._connections:
+            self._connections.pop().close()
+
+    def conninfo(self, user="postgres"):
+        return self.cluster.conninfo(self.name, user)
+
+    def connect(self, *, user="postgres", level=None, settings=None):
+        settings = dict(settings or {})
+        if level:
+            settings["default_transaction_isolation"] = level
+        connection = Connection.connect(
+            self.conninfo(user), autocommit=True, options=server_options(settings)
+        )
+        self._connections.append(connection)
+        return connection
+
+    def execute(self, query, params=None):
+        return self._connection().execute(query, params)
+
+    def rows(self, query, params=None):
+        return self._connection().rows(query, params)
+
+    def value(self, query, params=None):
+        return self._connection().value(query, params)
+
+    def run(self, *command, **options):
+        """Run a client program, such as pg_dump, on this database."""
+        return self.cluster.run(*command, dbname=self.name, **options)
+
+    def wait_until(self, query, params=None):
+        deadline = time.monotonic() + 60
+        while not self.value(query, params):
+            assert time.monotonic() < deadline, f"never became true: {query}"
+            time.sleep(0.005)
+
+    def wait_until_blocked(self, pid):
+        self.wait_until("SELECT pg_blocking_pids(%s) <> '{}'", [pid])
+
+    def drop_everything_but(self, *databases):
+        """Remove the cluster's other databases, prepared transactions and roles."""
+        for gid, name in self.rows("SELECT gid, database FROM pg_prepared_xacts"):
+            with Database(self.cluster, name) as other:
+                other.execute(sql.SQL("ROLLBACK PREPARED {}").format(gid))
+        for (statement,) in self.rows(
+            """
+            SELECT format('DROP DATABASE %%I (FORCE)', datname)
+            FROM pg_database WHERE datname <> ALL (%s)
+            UNION ALL
+            SELECT format('DROP ROLE %%I', rolname)
+            FROM pg_roles WHERE rolname !~ '^(pg_|postgres$)'
+            """,
+            [list(databases)],
+        ):
+            self.execute(statement)
+
+    def _connection(self):
+        if self._own is None or self._own.closed:
+            self._own = self.connect()
+        return self._own
+
+
+def server_options(settings):
+    """Settings in the form that PGOPTIONS takes."""
+    return " ".join(
+        "-c " + f"{name}={value}".replace(" ", r"\ ") for name, value in settings.items()
+    )
+
+
+@contextmanager
+def raises_sqlstate(sqlstate, match=None):
+    with pytest.raises(psycopg.Error, match=match) as caught:
+        yield caught
+    assert caught.value.sqlstate == sqlstate, caught.value
+
+
+def concurrently(*jobs):
+    """Call each function in a thread of its own, and return their results."""
+    pool = ThreadPoolExecutor(len(jobs))
+    try:
+        return [future.result() for future in [pool.submit(job) for job in jobs]]
+    finally:
+        pool.shutdown(wait=False)  # after a failure the rest may be stuck behind it

@@ -1,0 +1,40 @@
+"""The SQL examples in README.md and docs/ work, and give the results shown."""
+
+import pytest
+
+from doc_examples import Page
+from harness import ROOT
+
+PATHS = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))]
+NAMES = [str(path.relative_to(ROOT)) for path in PATHS if Page(path.read_text()).has_examples]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_page(name, new_database, need_extension):
+    page = Page((ROOT / name).read_text())
+    need_extension(*page.requires)
+    if problems := page.check(new_database(extension=not page.creates_extension)):
+        pytest.fail("\n".join(f"{name}, {problem}" for problem in problems), pytrace=False)
+
+
+def test_wrong_results_are_caught(db):
+    page = Page("""
+        ```sql
+        SELECT 1;  -- => 2
+        SELECT 1;  -- => ERROR: division by zero
+        SELECT 1 / 0;  -- => ERROR: something else
+        SELECT 1 WHERE false;  -- => 1
+        SELECT 1 AS n;
+        ```
+        ```text
+         n
+        ---
+         2
+        ```
+    """)
+    assert [problem.split()[1] for problem in page.check(db)] == ["3", "4", "5", "6", "7"]
+
+
+def test_an_unexpected_error_is_caught(db):
+    page = Page("```sql\nSELECT 1;\nSELECT 1 / 0;\n```")
+    assert page.check(db) == ["line 3: ERROR:  division by zero\n"]
