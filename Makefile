@@ -7,15 +7,29 @@ PG_CPPFLAGS = -Isrc
 
 # The install script's parts, each after those it uses.
 SQL_PARTS = \
-	src/preamble.sql
+	src/preamble.sql \
+	src/read/read.sql \
+	src/admin/admin.sql \
+	src/typed/types.sql \
+	src/typed/stats.sql \
+	src/named/named.sql \
+	src/admin/status.sql \
+	src/admin/events.sql
 DATA_built = sharded_counter--1.0.sql
 
 REGRESS = $(basename $(notdir $(sort $(wildcard sql/*.sql))))
 REGRESS_OPTS = --load-extension=sharded_counter --encoding=UTF8 --no-locale
 
+# JIT gains nothing from inlining these functions, and could not reach what they call.
+override with_llvm = no
+
 PG_CONFIG ?= pg_config
 PGXS := $(shell $(PG_CONFIG) --pgxs)
 include $(PGXS)
+
+ifeq ($(PORTNAME), linux)
+SHLIB_LINK += -Wl,--version-script=$(srcdir)/src/exports.map
+endif
 
 $(OBJS): $(wildcard src/*.h src/*/*.h)
 

@@ -1,5 +1,93 @@
+/*
+ * sharded_counter.c
+ *		Module set-up, and the functions of named counters.
+ *
+ * A counter is spread over (key, bucket) rows.  An increment is collected in
+ * memory (src/write/collect.c); at commit it claims a free bucket picked by the
+ * clock (claim.c, spread.c) and is upserted there through SPI (upsert.c).  A
+ * read merges the key's rows with what is still pending (src/read).
+ */
 #include "postgres.h"
 
-#include "fmgr.h"
+#include "access/xact.h"
+#include "utils/guc.h"
+#include "utils/timestamp.h"
+
+#include "admin/admin.h"
+#include "named/named.h"
+#include "read/read.h"
+#include "remove/remove.h"
+#include "table/owner.h"
+#include "write/pending.h"
+#include "write/spread.h"
+#include "write/write.h"
 
 PG_MODULE_MAGIC;
+
+PG_FUNCTION_INFO_V1(sc_increment);
+PG_FUNCTION_INFO_V1(sc_total);
+PG_FUNCTION_INFO_V1(sc_reset);
+
+PGDLLEXPORT void _PG_init(void);
+
+void
+_PG_init(void)
+{
+	table_cache_init();
+	pending_init();
+	spread_init();
+	flush_init();
+	merge_plan_init();
+	view_writes_init();
+	builtin_init();
+	MarkGUCPrefixReserved("sharded_counter");
+}
+
+/* sc_increment(key text, delta bigint) returns void */
+Datum
+sc_increment(PG_FUNCTION_ARGS)
+{
+	static BuiltinAccess access = {&named_counters, ACL_INSERT, RowExclusiveLock};
+	NullableDatum row[NAMED_COLUMNS] = {
+		[NAMED_KEY] = required_argument(fcinfo, 0, "key"),
+		[NAMED_TOTAL] = required_argument(fcinfo, 1, "delta"),
+		[NAMED_LAST_SEEN] = {
+			TimestampTzGetDatum(GetCurrentTransactionStartTimestamp())}};
+
+	check_can_write("sc_increment()");
+	collect(builtin_open(&access), row);
+	PG_RETURN_VOID();
+}
+
+static Datum
+total_of(const NullableDatum *row)
+{
+	return row == NULL || row[NAMED_TOTAL].isnull ? Int64GetDatum(0)
+												  : row[NAMED_TOTAL].value;
+}
+
+/* sc_total(key text) returns bigint */
+Datum
+sc_total(PG_FUNCTION_ARGS)
+{
+	static BuiltinAccess access = {&named_counters, ACL_SELECT, AccessShareLock};
+	NullableDatum key = required_argument(fcinfo, 0, "key");
+	CounterTable *table = builtin_open(&access);
+
+	check_key(table, &key);
+	return total_of(read_key(table, &key));
+}
+
+/* sc_reset(key text) returns bigint */
+Datum
+sc_reset(PG_FUNCTION_ARGS)
+{
+	static BuiltinAccess access = {&named_counters, ACL_DELETE, RowExclusiveLock};
+	NullableDatum key = required_argument(fcinfo, 0, "key");
+	CounterTable *table;
+
+	check_can_write("sc_reset()");
+	table = builtin_open(&access);
+	check_key(table, &key);
+	return total_of(reset_key(table, &key));
+}

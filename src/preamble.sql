@@ -1,1 +1,6 @@
 \echo Use "CREATE EXTENSION sharded_counter" to load this file. \quit
+
+-- This script runs as the superuser, perhaps in a schema where others can create objects.
+-- So it calls its own functions with exactly their argument types, which nothing can outbid.
+-- Objects named _sc_* are plumbing, and no part of the interface.
+

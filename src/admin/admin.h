@@ -1,0 +1,30 @@
+/*
+ * admin.h
+ *		What the features share for creating and looking after counters.
+ */
+#ifndef SC_ADMIN_H
+#define SC_ADMIN_H
+
+#include "table/table.h"
+
+/* define.c */
+extern int begin_ddl(const char *command);
+extern void end_ddl(int guc_level);
+extern const char *extension_prefix(void);
+extern List *leaf_tables(Oid relid, LOCKMODE lockmode);
+extern char *per_key_condition(const char *bucket_column, List *aggregates);
+extern void set_leaf_options(Oid relid);
+extern void create_link(Oid table, Oid view, const char *kind);
+extern void set_owner(Oid relid, Oid owner);
+extern void drop_relation(Oid relid, DropBehavior behavior);
+
+/* statements.c */
+extern Node *event_statement(FunctionCallInfo fcinfo);
+extern Oid attached_partition(Node *statement);
+extern Oid reowned_relation(Node *statement, Oid *owner);
+extern List *created_partitions(void);
+
+/* view_writes.c */
+extern void view_writes_init(void);
+
+#endif /* SC_ADMIN_H */

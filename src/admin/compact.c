@@ -1,0 +1,138 @@
+/*
+ * compact.c
+ *		The procedure sc_compact: which tables to fold, and packing a partition.
+ */
+#include "postgres.h"
+
+#include "access/relation.h"
+#include "access/xact.h"
+#include "nodes/parsenodes.h"
+#include "storage/lmgr.h"
+#include "utils/builtins.h"
+#include "utils/guc.h"
+#include "utils/lsyscache.h"
+#include "utils/snapmgr.h"
+
+#include "admin/admin.h"
+#include "remove/remove.h"
+#include "table/owner.h"
+
+PG_FUNCTION_INFO_V1(sc_compact);
+
+/* The views of all counters that the caller may compact */
+static List *
+permitted_counters(void)
+{
+	static SPIPlanPtr plan;
+	int guc_level = pin_search_path();
+	List *views;
+
+	PushActiveSnapshot(GetTransactionSnapshot());
+	views = spi_query_oids(
+		&plan, "SELECT DISTINCT tgconstrrelid FROM pg_trigger"
+			   " WHERE tgname = '" LINK_TRIGGER "' AND tgparentid = 0"
+			   " AND has_table_privilege(tgconstrrelid, 'DELETE') ORDER BY 1");
+	PopActiveSnapshot();
+	AtEOXact_GUC(false, guc_level);
+	return views;
+}
+
+/* The counter that a view, a bucket table or a partition of one stands for */
+static Oid
+counter_of(Oid relid)
+{
+	Relation rel = try_relation_open(relid, AccessShareLock);
+	Oid view = rel != NULL ? linked_view(rel, NULL) : InvalidOid;
+
+	if (rel != NULL)
+		relation_close(rel, AccessShareLock);
+	return counter_open(OidIsValid(view) ? view : relid, AccessShareLock)->view;
+}
+
+/* Later transactions are chained to this one, whatever the session's defaults. */
+static void
+start_read_committed(void)
+{
+	SPI_commit();
+	SetConfigOption("transaction_isolation", "read committed", PGC_USERSET,
+					PGC_S_SESSION);
+}
+
+static void
+fold_leaves(Oid view, Oid top, FoldMode mode, Progress *progress)
+{
+	ListCell *cell;
+
+	foreach(cell, leaf_tables(top, NoLock))
+		fold_table(view, lfirst_oid(cell), mode, progress);
+}
+
+/* Rewrites a partition in key order, under the exclusive lock that CLUSTER takes. */
+static void
+pack(Oid view, Oid leaf)
+{
+	CounterTable *table;
+	SavedRole saved;
+
+	(void) counter_open(view, AccessShareLock);
+	LockRelationOid(leaf, AccessExclusiveLock);
+	table = table_get(leaf);
+	become_owner(table->owner, true, &saved);
+	spi_run("CLUSTER %s USING %s", table->name,
+			quote_identifier(get_rel_name(table->index)));
+	restore_role(&saved);
+}
+
+static void
+compact_one(Oid relid, FoldMode mode, Progress *progress)
+{
+	Oid view = counter_of(relid);
+	bool is_partition = get_rel_relispartition(relid);
+	bool is_leaf = get_rel_relkind(relid) == RELKIND_RELATION;
+
+	counter_check_privilege(view, ACL_DELETE);
+	fold_leaves(view, is_partition ? relid : bucket_table_of(view), mode, progress);
+	if (is_partition && is_leaf)
+		pack(view, relid);
+}
+
+static void
+compact_all(FoldMode mode, Progress *progress)
+{
+	ListCell *cell;
+
+	foreach(cell, permitted_counters())
+	{
+		CounterTable *root = counter_try_open(lfirst_oid(cell), AccessShareLock);
+
+		if (root != NULL)
+			fold_leaves(root->view, root->relid, mode, progress);
+	}
+}
+
+Datum
+sc_compact(PG_FUNCTION_ARGS)
+{
+	bool can_commit = fcinfo->context != NULL && IsA(fcinfo->context, CallContext) &&
+					  !((CallContext *) fcinfo->context)->atomic && !IsSubTransaction();
+	FoldMode mode = can_commit ? FOLD_COMMITTING : FOLD_IN_TRANSACTION;
+	Progress progress;
+
+	check_can_write("sc_compact()");
+	progress_start(&progress);
+	if (SPI_connect_ext(can_commit ? SPI_OPT_NONATOMIC : 0) != SPI_OK_CONNECT)
+		elog(ERROR, "SPI_connect_ext failed");
+	if (can_commit)
+		start_read_committed();
+
+	if (PG_ARGISNULL(0))
+		compact_all(mode, &progress);
+	else
+		compact_one(PG_GETARG_OID(0), mode, &progress);
+
+	/* The caller's next transaction gets its own defaults again. */
+	if (can_commit)
+		SPI_commit();
+	spi_finish();
+	PG_RETURN_VOID();
+}

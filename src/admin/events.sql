@@ -1,0 +1,20 @@
+CREATE FUNCTION _sc_after_ddl() RETURNS event_trigger
+    AS 'MODULE_PATHNAME', 'sc_after_ddl' LANGUAGE c;
+COMMENT ON FUNCTION _sc_after_ddl() IS 'internal: refuses what a bucket table cannot honour';
+
+CREATE EVENT TRIGGER sc_after_ddl ON ddl_command_end
+    WHEN TAG IN ('CREATE TABLE', 'ALTER TABLE', 'CREATE FOREIGN TABLE', 'ALTER FOREIGN TABLE',
+                 'CREATE INDEX', 'CREATE TRIGGER', 'CREATE RULE', 'ALTER VIEW', 'CREATE SCHEMA')
+    EXECUTE FUNCTION @extschema@._sc_after_ddl();
+COMMENT ON EVENT TRIGGER sc_after_ddl IS 'refuses what a bucket table cannot honour';
+
+CREATE FUNCTION _sc_after_drop() RETURNS event_trigger
+    AS 'MODULE_PATHNAME', 'sc_after_drop' LANGUAGE c;
+COMMENT ON FUNCTION _sc_after_drop() IS 'internal: drops a bucket table with its view';
+
+CREATE EVENT TRIGGER sc_after_drop ON sql_drop EXECUTE FUNCTION @extschema@._sc_after_drop();
+COMMENT ON EVENT TRIGGER sc_after_drop IS 'drops a bucket table with its view';
+
+ALTER EVENT TRIGGER sc_after_ddl ENABLE ALWAYS;
+ALTER EVENT TRIGGER sc_after_drop ENABLE ALWAYS;
+

@@ -1,0 +1,79 @@
+/*
+ * statements.c
+ *		What a DDL statement has just done, for event triggers.
+ *
+ * Names must resolve as they did for the statement, so call the functions that
+ * take one before pinning search_path.
+ */
+#include "postgres.h"
+
+#include "catalog/namespace.h"
+#include "commands/event_trigger.h"
+
+#include "admin/admin.h"
+#include "table/owner.h"
+
+Node *
+event_statement(FunctionCallInfo fcinfo)
+{
+	if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
+		ereport(ERROR, errcode(ERRCODE_E_R_I_E_EVENT_TRIGGER_PROTOCOL_VIOLATED),
+				errmsg("function must be fired by an event trigger"));
+	return ((EventTriggerData *) fcinfo->context)->parsetree;
+}
+
+static Oid
+find_relation(const RangeVar *name)
+{
+	return RangeVarGetRelid(name, NoLock, true);
+}
+
+static AlterTableCmd *
+find_subcommand(Node *statement, AlterTableType type)
+{
+	AlterTableCmd *found = NULL;
+	ListCell *cell;
+
+	if (!IsA(statement, AlterTableStmt))
+		return NULL;
+	foreach(cell, ((AlterTableStmt *) statement)->cmds)
+		if (lfirst_node(AlterTableCmd, cell)->subtype == type)
+			found = lfirst(cell);
+	return found;
+}
+
+/* The partition that ATTACH PARTITION names, or InvalidOid */
+Oid
+attached_partition(Node *statement)
+{
+	AlterTableCmd *command = find_subcommand(statement, AT_AttachPartition);
+
+	if (command == NULL || ((AlterTableStmt *) statement)->objtype == OBJECT_INDEX)
+		return InvalidOid;
+	return find_relation(((PartitionCmd *) command->def)->name);
+}
+
+/* The relation whose owner was set, or InvalidOid */
+Oid
+reowned_relation(Node *statement, Oid *owner)
+{
+	AlterTableCmd *command = find_subcommand(statement, AT_ChangeOwner);
+
+	if (command == NULL)
+		return InvalidOid;
+	*owner = get_rolespec_oid(command->newowner, true);
+	return find_relation(((AlterTableStmt *) statement)->relation);
+}
+
+/* The partitions made by the statement, which may be a CREATE SCHEMA.  Uses SPI. */
+List *
+created_partitions(void)
+{
+	static SPIPlanPtr plan;
+
+	return spi_query_oids(
+		&plan,
+		"SELECT DISTINCT objid FROM pg_event_trigger_ddl_commands() JOIN pg_class"
+		" ON oid = objid AND classid = 'pg_class'::regclass WHERE relispartition"
+		" AND command_tag IN ('CREATE TABLE', 'CREATE FOREIGN TABLE')");
+}

@@ -1,0 +1,48 @@
+/*
+ * status.c
+ *		What the view sc_status cannot find in the catalogs.
+ */
+#include "postgres.h"
+
+#include "access/table.h"
+#include "access/tableam.h"
+#include "miscadmin.h"
+#include "storage/lmgr.h"
+#include "utils/snapmgr.h"
+
+#include "admin/admin.h"
+#include "table/owner.h"
+
+PG_FUNCTION_INFO_V1(sc_bucket_rows);
+
+static int64
+count_rows(Oid relid)
+{
+	Relation heap = table_open(relid, NoLock);
+	TupleTableSlot *slot = table_slot_create(heap, NULL);
+	TableScanDesc scan = table_beginscan(heap, GetActiveSnapshot(), 0, NULL);
+	int64 rows = 0;
+
+	for (; table_scan_getnextslot(scan, ForwardScanDirection, slot); rows++)
+		CHECK_FOR_INTERRUPTS();
+	table_endscan(scan);
+	ExecDropSingleTupleTableSlot(slot);
+	table_close(heap, NoLock);
+	return rows;
+}
+
+/* NULL if the counter has just been dropped */
+Datum
+sc_bucket_rows(PG_FUNCTION_ARGS)
+{
+	CounterTable *root = counter_try_open(PG_GETARG_OID(0), AccessShareLock);
+	int64 rows = 0;
+	ListCell *cell;
+
+	if (root == NULL)
+		PG_RETURN_NULL();
+	counter_check_privilege(root->view, ACL_SELECT);
+	foreach(cell, leaf_tables(root->relid, AccessShareLock))
+		rows += count_rows(lfirst_oid(cell));
+	PG_RETURN_INT64(rows);
+}

@@ -1,0 +1,26 @@
+CREATE FUNCTION _sc_bucket_rows(counters regclass) RETURNS bigint
+    AS 'MODULE_PATHNAME', 'sc_bucket_rows' LANGUAGE c STABLE STRICT PARALLEL RESTRICTED;
+COMMENT ON FUNCTION _sc_bucket_rows(regclass) IS 'internal: counts a counter''s stored rows';
+
+CREATE VIEW sc_status AS
+SELECT counters,
+       kind,
+       'ready'::text AS state,
+       @extschema@._sc_bucket_rows(counters) AS bucket_rows,
+       (SELECT sum(pg_stat_get_dead_tuples(part)) FROM unnest(parts) part)::bigint AS dead_rows,
+       (SELECT sum(pg_total_relation_size(part)) FROM unnest(parts) part)::bigint AS bytes
+FROM (SELECT tgconstrrelid::regclass AS counters,
+             split_part(encode(tgargs, 'escape'), E'\\000', 1) AS kind,
+             ARRAY(SELECT tgrelid UNION SELECT relid::oid FROM pg_partition_tree(tgrelid)) AS parts
+      FROM pg_trigger
+      WHERE tgname = 'sc_counter' AND tgparentid = 0 AND tgconstrrelid <> 0) links
+WHERE kind IN ('named', 'typed', 'tracked', 'stock') AND has_table_privilege(counters, 'SELECT');
+COMMENT ON VIEW sc_status IS 'the counters that the caller may read, with their state and size';
+COMMENT ON COLUMN sc_status.counters IS 'the counter''s view';
+COMMENT ON COLUMN sc_status.kind IS 'named, typed, tracked or stock';
+COMMENT ON COLUMN sc_status.state IS 'ready; for a tracked count also backfilling or stale';
+COMMENT ON COLUMN sc_status.bucket_rows IS 'rows in the bucket table, counted by reading it';
+COMMENT ON COLUMN sc_status.dead_rows IS 'estimated row versions waiting for VACUUM';
+COMMENT ON COLUMN sc_status.bytes IS 'size of the bucket table with its indexes';
+GRANT SELECT ON sc_status TO PUBLIC;
+

@@ -1,0 +1,143 @@
+/*
+ * view_writes.c
+ *		INSERT, COPY and DELETE on the view of a named or typed counter.
+ *
+ * PostgreSQL has checked the caller's privileges on the view, and locked it.
+ */
+#include "postgres.h"
+
+#include "commands/trigger.h"
+#include "executor/executor.h"
+#include "optimizer/planner.h"
+#include "parser/parsetree.h"
+#include "utils/lsyscache.h"
+#include "utils/rel.h"
+
+#include "admin/admin.h"
+#include "remove/remove.h"
+#include "table/owner.h"
+#include "write/write.h"
+
+PG_FUNCTION_INFO_V1(sc_view_write);
+
+static planner_hook_type next_planner_hook;
+static ExecutorEnd_hook_type next_executor_end_hook;
+
+static CounterTable *
+open_for_statement(FunctionCallInfo fcinfo, Relation view)
+{
+	CounterTable *table = fcinfo->flinfo->fn_extra;
+
+	if (table != NULL && table_is_current(table))
+		return table;
+
+	table = counter_open(RelationGetRelid(view), RowExclusiveLock);
+	if (strcmp(table->kind, KIND_NAMED) != 0 && strcmp(table->kind, KIND_TYPED) != 0)
+		ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
+				errmsg("cannot write to %s counter \"%s\" directly", table->kind,
+					   RelationGetRelationName(view)));
+	for (int i = 0; i < table->ncolumns; i++)
+		if (table->columns[i].view_attnum == InvalidAttrNumber)
+			ereport(
+				ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("view \"%s\" does not show column \"%s\" of its bucket table",
+					   RelationGetRelationName(view), table->columns[i].name));
+	return fcinfo->flinfo->fn_extra = table;
+}
+
+static NullableDatum *
+row_of_view(const CounterTable *table, TupleTableSlot *slot)
+{
+	NullableDatum *row = row_alloc(table);
+
+	for (int i = 0; i < table->ncolumns; i++)
+		row[i].value =
+			slot_getattr(slot, table->columns[i].view_attnum, &row[i].isnull);
+	return row;
+}
+
+/* INSTEAD OF each row, and BEFORE an UPDATE so that even an empty one is refused */
+Datum
+sc_view_write(PG_FUNCTION_ARGS)
+{
+	TriggerData *trigger = (TriggerData *) fcinfo->context;
+	CounterTable *table;
+	NullableDatum *row;
+
+	if (CALLED_AS_TRIGGER(fcinfo) && TRIGGER_FIRED_BY_UPDATE(trigger->tg_event))
+		ereport(
+			ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			errmsg("cannot update counter \"%s\"",
+				   RelationGetRelationName(trigger->tg_relation)),
+			errhint(
+				"INSERT the difference, which is added to the key, or DELETE the key."));
+	if (!CALLED_AS_TRIGGER(fcinfo) || !TRIGGER_FIRED_INSTEAD(trigger->tg_event))
+		ereport(ERROR, errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
+				errmsg("function \"%s\" must be fired INSTEAD OF a write",
+					   "_sc_view_write"));
+
+	check_can_write(TRIGGER_FIRED_BY_INSERT(trigger->tg_event) ? "INSERT" : "DELETE");
+	table = open_for_statement(fcinfo, trigger->tg_relation);
+	row = row_of_view(table, trigger->tg_trigslot);
+	if (TRIGGER_FIRED_BY_INSERT(trigger->tg_event))
+		collect(table, row);
+	else if (!delete_scanned_key(table, row))
+		return PointerGetDatum(NULL);
+	return PointerGetDatum(trigger->tg_trigtuple);
+}
+
+static void
+refuse_on_conflict(const RangeTblEntry *target)
+{
+	if (target->relkind == RELKIND_VIEW && OidIsValid(bucket_table_of(target->relid)))
+		ereport(
+			ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			errmsg("cannot use ON CONFLICT with counter \"%s\"",
+				   get_rel_name(target->relid)),
+			errhint(
+				"Leave out ON CONFLICT: a plain INSERT merges into an existing key."));
+}
+
+/* Until the library is loaded, the planner refuses a conflict target in its own words. */
+static PlannedStmt *
+before_planning(Query *query, const char *text, int options, ParamListInfo params)
+{
+	if (query->onConflict != NULL)
+		refuse_on_conflict(rt_fetch(query->resultRelation, query->rtable));
+	return next_planner_hook(query, text, options, params);
+}
+
+static void
+check_modification(PlanState *node)
+{
+	ModifyTable *plan = (ModifyTable *) node->plan;
+
+	if (IsA(plan, ModifyTable) && plan->onConflictAction != ONCONFLICT_NONE)
+		refuse_on_conflict(
+			exec_rt_fetch(linitial_int(plan->resultRelations), node->state));
+}
+
+/*
+ * A bare ON CONFLICT DO NOTHING passes the planner, and would add what it was
+ * meant to skip.  By the statement's end our trigger has loaded the library.
+ */
+static void
+after_execution(QueryDesc *query)
+{
+	ListCell *cell;
+
+	check_modification(query->planstate);
+	foreach(cell, query->estate->es_auxmodifytables)
+		check_modification(lfirst(cell));
+	next_executor_end_hook(query);
+}
+
+void
+view_writes_init(void)
+{
+	next_planner_hook = planner_hook != NULL ? planner_hook : standard_planner;
+	planner_hook = before_planning;
+	next_executor_end_hook =
+		ExecutorEnd_hook != NULL ? ExecutorEnd_hook : standard_ExecutorEnd;
+	ExecutorEnd_hook = after_execution;
+}

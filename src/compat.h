@@ -1,0 +1,44 @@
+/*
+ * compat.h
+ *		Everything that differs between PostgreSQL 15, 16, 17 and 18.
+ */
+#ifndef SC_COMPAT_H
+#define SC_COMPAT_H
+
+#if PG_VERSION_NUM < 150000
+#error "sharded_counter needs PostgreSQL 15 or later"
+#endif
+
+#if PG_VERSION_NUM >= 160000
+#include "varatt.h"
+
+#define owns_relation(relid, role) object_ownercheck(RelationRelationId, relid, role)
+#define schema_aclcheck(schema, role, mode) \
+	object_aclcheck(NamespaceRelationId, schema, role, mode)
+#define parse_type_name(name, type, typmod) parseTypeString(name, type, typmod, NULL)
+#else
+#define owns_relation(relid, role) pg_class_ownercheck(relid, role)
+#define schema_aclcheck(schema, role, mode) pg_namespace_aclcheck(schema, role, mode)
+#define parse_type_name(name, type, typmod) parseTypeString(name, type, typmod, false)
+#endif
+
+/* Does a btree scan stay in order with "= ANY" on any of its columns? */
+#define BTREE_ORDERS_ALL_ARRAYS (PG_VERSION_NUM >= 170000)
+
+#if PG_VERSION_NUM >= 180000
+#define begin_index_scan(heap, index, snapshot, nkeys) \
+	index_beginscan(heap, index, snapshot, NULL, nkeys, 0)
+#define cost_sort_of(result, root, input) \
+	cost_sort(result, root, NIL, (input)->disabled_nodes, (input)->total_cost, \
+			  (input)->rows, (input)->pathtarget->width, 0.0, work_mem, -1.0)
+#define copy_disabled_nodes(to, from) ((to)->disabled_nodes = (from)->disabled_nodes)
+#else
+#define begin_index_scan(heap, index, snapshot, nkeys) \
+	index_beginscan(heap, index, snapshot, nkeys, 0)
+#define cost_sort_of(result, root, input) \
+	cost_sort(result, root, NIL, (input)->total_cost, (input)->rows, \
+			  (input)->pathtarget->width, 0.0, work_mem, -1.0)
+#define copy_disabled_nodes(to, from) ((void) 0)
+#endif
+
+#endif /* SC_COMPAT_H */

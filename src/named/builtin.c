@@ -1,0 +1,99 @@
+/*
+ * builtin.c
+ *		Finding the counters that the extension itself installs.
+ *
+ * A function call gets what a statement on the view would: the same locks and
+ * the same privilege check, and like a statement it gets them only once.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "catalog/pg_type.h"
+#include "miscadmin.h"
+#include "utils/lsyscache.h"
+
+#include "named/named.h"
+#include "table/owner.h"
+
+const BuiltinCounter named_counters = {"sc_counters", 2, {INT8OID, TIMESTAMPTZOID}};
+
+/* Pointers to tables do not outlast a transaction. */
+static uint64 transaction = 1;
+
+static void
+at_xact_end(XactEvent event, void *arg)
+{
+	if (event == XACT_EVENT_COMMIT || event == XACT_EVENT_ABORT ||
+		event == XACT_EVENT_PREPARE)
+		transaction++;
+}
+
+void
+builtin_init(void)
+{
+	RegisterXactCallback(at_xact_end, NULL);
+}
+
+/* The database's owner can alter these objects, and we pass raw datums to them. */
+static bool
+has_expected_columns(const CounterTable *table, const BuiltinCounter *counter)
+{
+	if (table->nkeys != 1 || table->columns[0].type != TEXTOID ||
+		table->nvalues != counter->nvalues)
+		return false;
+	for (int i = 0; i < table->nvalues; i++)
+		if (getBaseType(table->columns[1 + i].type) != counter->base_types[i])
+			return false;
+	return true;
+}
+
+static CounterTable *
+find_counter(const BuiltinCounter *counter, LOCKMODE lockmode)
+{
+	Oid view = get_relname_relid(counter->view, extension_schema());
+	CounterTable *table = OidIsValid(view) ? counter_try_open(view, lockmode) : NULL;
+
+	if (table == NULL || !has_expected_columns(table, counter))
+		ereport(
+			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg(
+				"view \"%s\" of extension \"sharded_counter\" is missing or was altered",
+				counter->view));
+	table->verified_as = counter;
+	return table;
+}
+
+static CounterTable *
+open_and_check(BuiltinAccess *access)
+{
+	CounterTable *table = OidIsValid(access->view)
+							  ? counter_try_open(access->view, access->lockmode)
+							  : NULL;
+
+	access->transaction = 0;
+	if (table == NULL || table->verified_as != access->counter)
+		table = find_counter(access->counter, access->lockmode);
+	counter_check_privilege(table->view, access->privilege);
+
+	access->view = table->view;
+	access->table = table;
+	access->transaction = transaction;
+	access->subxact = GetCurrentSubTransactionId();
+	access->command = GetCurrentCommandId(false);
+	access->statement = GetCurrentStatementStartTimestamp();
+	access->role = GetUserId();
+	return table;
+}
+
+/* Locks the counter and checks the caller's privilege on it. */
+CounterTable *
+builtin_open(BuiltinAccess *access)
+{
+	if (access->transaction == transaction && table_is_current(access->table) &&
+		access->subxact == GetCurrentSubTransactionId() &&
+		access->command == GetCurrentCommandId(false) &&
+		access->statement == GetCurrentStatementStartTimestamp() &&
+		access->role == GetUserId())
+		return access->table;
+	return open_and_check(access);
+}

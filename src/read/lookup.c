@@ -1,0 +1,69 @@
+/*
+ * lookup.c
+ *		Reading one key, without a query.
+ *
+ * Snapshot rules: other transactions' increments count as the calling
+ * statement's snapshot sees them, so that several reads in one statement agree.
+ * This transaction's own count up to the moment of the call.
+ */
+#include "postgres.h"
+
+#include "access/parallel.h"
+#include "access/xact.h"
+#include "utils/snapmgr.h"
+
+#include "read/read.h"
+#include "table/buckets.h"
+#include "table/merge.h"
+#include "write/pending.h"
+
+/* Pending deltas are in the leader's memory only. */
+void
+check_can_read(void)
+{
+	if (IsParallelWorker())
+		ereport(ERROR, errcode(ERRCODE_INVALID_TRANSACTION_STATE),
+				errmsg("cannot read a counter in a parallel worker"),
+				errhint("Mark functions that read counters PARALLEL RESTRICTED."));
+}
+
+/* A copy that lasts as long as the original, and sees all our finished commands. */
+SnapshotData
+with_own_changes(Snapshot snapshot)
+{
+	SnapshotData copy = *snapshot;
+
+	copy.curcid = GetCurrentCommandId(false);
+	return copy;
+}
+
+/* The key's row, or NULL.  The caller has checked privileges and opened the counter. */
+NullableDatum *
+read_key(CounterTable *root, const NullableDatum *key)
+{
+	CounterTable *table = table_for_key(root, key, AccessShareLock);
+	SnapshotData snapshot = with_own_changes(GetActiveSnapshot());
+	NullableDatum *row;
+	BucketScan scan;
+	Fold fold;
+
+	check_can_read();
+	if (table == NULL)
+		return NULL;
+
+	row = row_alloc(table);
+	fold_init(&fold, table);
+	bucket_scan_begin(&scan, table, &snapshot, SCAN_KEY);
+	bucket_scan_seek(&scan, key, 0);
+	while (bucket_scan_next(&scan))
+	{
+		(void) read_stored_row(table, scan.slot, row);
+		fold_add(&fold, row);
+	}
+	bucket_scan_end(&scan);
+	serializable_note_read(table, key, &snapshot);
+
+	if ((row = pending_find(table, key, NULL)) != NULL)
+		fold_add(&fold, row);
+	return fold_result(&fold);
+}

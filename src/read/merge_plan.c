@@ -1,0 +1,477 @@
+/*
+ * merge_plan.c
+ *		Planning a query on a counter's view.
+ *
+ * The view is a plain scan of the bucket table with the condition
+ * _sc_per_key(...).  The planner flattens it like any simple view, so indexes,
+ * statistics, join orders and partition pruning all work as on a table.  Here
+ * every path for such a scan is put under a node that merges each key's rows,
+ * and the condition is removed.  Were that ever missed, the function would run,
+ * and raise an error.
+ *
+ * A GROUP BY in the view could not take a join's key down to the index.  And
+ * pending deltas come with the scan of the table, so they need no function of
+ * their own and PostgreSQL's privilege checks cover them.
+ *
+ * The merge node tests all conditions, on merged rows.  The scan below keeps
+ * only those that take or leave a key's rows all together.
+ */
+#include "postgres.h"
+
+#include "access/nbtree.h"
+#include "access/sysattr.h"
+#include "catalog/pg_operator.h"
+#include "miscadmin.h"
+#include "nodes/makefuncs.h"
+#include "nodes/nodeFuncs.h"
+#include "nodes/supportnodes.h"
+#include "optimizer/clauses.h"
+#include "optimizer/cost.h"
+#include "optimizer/optimizer.h"
+#include "optimizer/pathnode.h"
+#include "optimizer/paths.h"
+#include "optimizer/prep.h"
+#include "optimizer/restrictinfo.h"
+#include "parser/parsetree.h"
+#include "utils/lsyscache.h"
+
+#include "read/read.h"
+
+PG_FUNCTION_INFO_V1(sc_per_key);
+PG_FUNCTION_INFO_V1(sc_per_key_support);
+
+static set_rel_pathlist_hook_type next_pathlist_hook;
+
+static Plan *plan_merge(PlannerInfo *root, RelOptInfo *rel, CustomPath *path,
+						List *tlist, List *clauses, List *custom_plans);
+
+static const CustomPathMethods merge_path_methods = {.CustomName = "MergeBuckets",
+													 .PlanCustomPath = plan_merge};
+
+Datum
+sc_per_key(PG_FUNCTION_ARGS)
+{
+	ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			errmsg("buckets can only be merged by reading a counter's view"));
+}
+
+/* Calling this also loads the library, in time for the planner to call our hook. */
+Datum
+sc_per_key_support(PG_FUNCTION_ARGS)
+{
+	Node *request = (Node *) PG_GETARG_POINTER(0);
+
+	if (IsA(request, SupportRequestSelectivity))
+	{
+		/* Most keys are one row. */
+		((SupportRequestSelectivity *) request)->selectivity = 1.0;
+		PG_RETURN_POINTER(request);
+	}
+	if (IsA(request, SupportRequestSimplify))
+	{
+		PlannerInfo *root = ((SupportRequestSimplify *) request)->root;
+		Var *bucket = linitial(((SupportRequestSimplify *) request)->fcall->args);
+		PlanRowMark *mark = root != NULL && IsA(bucket, Var) && bucket->varlevelsup == 0
+								? get_plan_rowmark(root->rowMarks, bucket->varno)
+								: NULL;
+
+		/*
+		 * An UPDATE that joins the view and meets a concurrent change looks at
+		 * our row again.  It must keep a copy: a TID would fetch one bucket.
+		 */
+		if (mark != NULL && mark->markType == ROW_MARK_REFERENCE)
+		{
+			mark->markType = ROW_MARK_COPY;
+			mark->allMarkTypes = 1 << ROW_MARK_COPY;
+		}
+	}
+	PG_RETURN_POINTER(NULL);
+}
+
+static bool
+has_column(const Bitmapset *columns, AttrNumber attnum)
+{
+	return bms_is_member(attnum - FirstLowInvalidHeapAttributeNumber, columns);
+}
+
+static bool
+is_key_column(const CounterTable *table, int attnum)
+{
+	for (int i = 0; i < table->nkeys; i++)
+		if (table->columns[i].attnum == attnum)
+			return true;
+	return false;
+}
+
+/* Can no expression tell one row of a key from another, as 1.0 from 1.00? */
+static bool
+keys_are_uniform(const CounterTable *table)
+{
+	for (int i = 0; i < table->nkeys; i++)
+		if (!table->keys[i].equal_is_image)
+			return false;
+	return true;
+}
+
+static bool
+reads_only_key(const CounterTable *table, Index rti, Node *expression)
+{
+	Bitmapset *columns = NULL;
+	int member = -1;
+
+	pull_varattnos(expression, rti, &columns);
+	while ((member = bms_next_member(columns, member)) >= 0)
+		if (!is_key_column(table, member + FirstLowInvalidHeapAttributeNumber))
+			return false;
+	return true;
+}
+
+static bool
+can_evaluate_twice(Node *expression)
+{
+	return !contain_volatile_functions(expression) && !contain_subplans(expression);
+}
+
+static bool
+index_finds_whole_keys(const CounterTable *table, const IndexOptInfo *index)
+{
+	if (index->indexoid == table->index)
+		return true;
+	for (int i = 0; i < index->nkeycolumns; i++)
+		if (index->indexkeys[i] != 0 && !is_key_column(table, index->indexkeys[i]))
+			return false;
+	return keys_are_uniform(table) &&
+		   reads_only_key(table, index->rel->relid, (Node *) index->indexprs) &&
+		   reads_only_key(table, index->rel->relid, (Node *) index->indpred);
+}
+
+/* The ways to read the table that return all or none of each key's rows */
+static List *
+input_paths(PlannerInfo *root, RelOptInfo *rel, const CounterTable *table)
+{
+	List *indexes = NIL;
+	List *paths;
+	ListCell *cell;
+
+	foreach(cell, rel->indexlist)
+		if (index_finds_whole_keys(table, lfirst(cell)))
+			indexes = lappend(indexes, lfirst(cell));
+	if (list_length(indexes) < list_length(rel->indexlist))
+	{
+		rel->indexlist = indexes;
+		rel->pathlist = NIL;
+		add_path(rel, create_seqscan_path(root, rel, rel->lateral_relids, 0));
+		create_index_paths(root, rel);
+	}
+
+	/* The planner had no reason to think of this one, which saves us a sort. */
+	paths = rel->pathlist;
+	foreach(cell, indexes)
+		if (((IndexOptInfo *) lfirst(cell))->indexoid == table->index)
+			paths = lappend(paths, create_index_path(root, lfirst(cell), NIL, NIL, NIL,
+													 NIL, ForwardScanDirection, false,
+													 rel->lateral_relids, 1.0, false));
+	return paths;
+}
+
+static bool
+is_in_key_order(const CounterTable *table, const Path *path)
+{
+	const IndexPath *index_path = (const IndexPath *) path;
+	ListCell *cell;
+
+	if (!IsA(path, IndexPath) || index_path->indexinfo->indexoid != table->index)
+		return false;
+	foreach(cell, index_path->indexclauses)
+	{
+		IndexClause *clause = lfirst(cell);
+
+		if (!BTREE_ORDERS_ALL_ARRAYS && clause->indexcol > 0 &&
+			IsA(clause->rinfo->clause, ScalarArrayOpExpr))
+			return false;
+	}
+	return true;
+}
+
+static List *
+unused_positions(const CounterTable *table, RelOptInfo *rel, List *conditions)
+{
+	Bitmapset *used = NULL;
+	List *unused = NIL;
+
+	pull_varattnos((Node *) rel->reltarget->exprs, rel->relid, &used);
+	pull_varattnos((Node *) conditions, rel->relid, &used);
+	for (int i = table->nkeys; i < table->ncolumns; i++)
+		if (!has_column(used, InvalidAttrNumber) &&
+			!has_column(used, table->columns[i].attnum))
+			unused = lappend_int(unused, i);
+	return unused;
+}
+
+static Path *
+merge_path(PlannerInfo *root, const CounterTable *table, Path *input, List *unused)
+{
+	CustomPath *merge = makeNode(CustomPath);
+	Path *path = &merge->path;
+
+	*path = *input;
+	path->type = T_CustomPath;
+	path->pathtype = T_CustomScan;
+	path->parallel_safe = false;
+	if (!is_in_key_order(table, input))
+	{
+		Path sort = {0};
+
+		cost_sort_of(&sort, root, input);
+		path->startup_cost = sort.startup_cost;
+		path->total_cost = sort.total_cost;
+		path->pathkeys = NIL;
+		copy_disabled_nodes(path, &sort);
+	}
+	path->total_cost += cpu_tuple_cost * path->rows;
+
+	/* The planner chose this without knowing all the columns that we will ask for. */
+	if (input->pathtype == T_IndexOnlyScan)
+		input->pathtype = T_IndexScan;
+
+	merge->flags = CUSTOMPATH_SUPPORT_PROJECTION;
+	merge->custom_paths = list_make1(input);
+	merge->custom_private = unused;
+	merge->methods = &merge_path_methods;
+	return path;
+}
+
+/* The clauses as bare expressions, less _sc_per_key */
+static List *
+real_conditions(List *clauses)
+{
+	List *conditions = extract_actual_clauses(clauses, false);
+	ListCell *cell;
+
+	foreach(cell, conditions)
+		if (is_per_key_call(lfirst(cell)))
+			conditions = foreach_delete_current(conditions, cell);
+	return conditions;
+}
+
+static bool
+is_to_be_merged(RelOptInfo *rel, const RangeTblEntry *rte)
+{
+	ListCell *cell;
+
+	/* A partitioned table's paths are made from those of its leaves. */
+	if (rte->rtekind != RTE_RELATION || rte->inh || rte->relkind != RELKIND_RELATION ||
+		IS_DUMMY_REL(rel))
+		return false;
+	foreach(cell, rel->baserestrictinfo)
+		if (is_per_key_call((Node *) lfirst_node(RestrictInfo, cell)->clause))
+			return true;
+	return false;
+}
+
+static void
+merge_all_paths(PlannerInfo *root, RelOptInfo *rel, const CounterTable *table)
+{
+	PlanRowMark *mark = get_plan_rowmark(root->rowMarks, rel->relid);
+	List *unused = unused_positions(table, rel, real_conditions(rel->baserestrictinfo));
+	List *inputs;
+	ListCell *cell;
+
+	if (bms_is_member((int) rel->relid, root->all_result_relids) ||
+		(mark != NULL && mark->strength != LCS_NONE))
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("cannot lock rows of counter \"%s\"", get_rel_name(table->view)),
+				errdetail("Increments never wait, so a lock would not hold them off."),
+				errhint("To enforce a limit, use sc_stock_take() or SERIALIZABLE."));
+	/* Partitions do not inherit what sc_per_key_support did to their parent's mark. */
+	if (mark != NULL)
+		mark->markType = ROW_MARK_COPY;
+
+	inputs = input_paths(root, rel, table);
+	rel->pathlist = NIL;
+	rel->partial_pathlist = NIL;
+	foreach(cell, inputs)
+		add_path(rel, merge_path(root, table, lfirst(cell), unused));
+}
+
+static void
+on_paths_made(PlannerInfo *root, RelOptInfo *rel, Index rti, RangeTblEntry *rte)
+{
+	if (next_pathlist_hook != NULL)
+		next_pathlist_hook(root, rel, rti, rte);
+	if (is_to_be_merged(rel, rte))
+		merge_all_paths(root, rel, table_get(rte->relid));
+}
+
+/* A row, then its bucket number */
+static List *
+input_targets(const CounterTable *table, Index rti, List *unused)
+{
+	List *targets = NIL;
+
+	for (int i = 0; i <= table->ncolumns; i++)
+	{
+		const Column *column =
+			i < table->ncolumns ? &table->columns[i] : &table->bucket;
+		Expr *value = list_member_int(unused, i)
+						  ? (Expr *) makeNullConst(column->type, column->typmod,
+												   column->collation)
+						  : (Expr *) makeVar((int) rti, column->attnum, column->type,
+											 column->typmod, column->collation, 0);
+
+		targets =
+			lappend(targets, makeTargetEntry(value, (AttrNumber) (i + 1), NULL, false));
+	}
+	return targets;
+}
+
+static Plan *
+sort_by_key_and_bucket(const CounterTable *table, Plan *input, const Path *costs)
+{
+	Sort *sort = makeNode(Sort);
+	int count = table->nkeys + 1;
+
+	sort->plan.targetlist = input->targetlist;
+	sort->plan.lefttree = input;
+	sort->plan.startup_cost = costs->startup_cost;
+	sort->plan.total_cost = costs->total_cost;
+	sort->plan.plan_rows = input->plan_rows;
+	sort->plan.plan_width = input->plan_width;
+	sort->numCols = count;
+	sort->sortColIdx = palloc(count * sizeof(AttrNumber));
+	sort->sortOperators = palloc(count * sizeof(Oid));
+	sort->collations = palloc0(count * sizeof(Oid));
+	sort->nullsFirst = palloc0(count * sizeof(bool));
+	for (int i = 0; i < table->nkeys; i++)
+	{
+		sort->sortColIdx[i] = (AttrNumber) (i + 1);
+		sort->sortOperators[i] = table->keys[i].less;
+		sort->collations[i] = table->keys[i].collation;
+	}
+	sort->sortColIdx[table->nkeys] = (AttrNumber) (table->ncolumns + 1);
+	sort->sortOperators[table->nkeys] = Int4LessOperator;
+	return &sort->plan;
+}
+
+/* Makes the planner's scan return bucket rows, in the form that the merge node wants. */
+static Plan *
+adapt_input(const CounterTable *table, Index rti, CustomPath *path, Plan *scan)
+{
+	List *filter = NIL;
+	ListCell *cell;
+
+	/* A one-time filter is planned above the merge node too. */
+	while (IsA(scan, Result))
+		scan = scan->lefttree;
+
+	foreach(cell, scan->qual)
+		if (keys_are_uniform(table) && reads_only_key(table, rti, lfirst(cell)) &&
+			can_evaluate_twice(lfirst(cell)))
+			filter = lappend(filter, lfirst(cell));
+	scan->qual = filter;
+	scan->targetlist = input_targets(table, rti, path->custom_private);
+
+	if (is_in_key_order(table, linitial(path->custom_paths)))
+		return scan;
+	return sort_by_key_and_bucket(table, scan, &path->path);
+}
+
+static bool
+is_column(Node *expression, Index rti, AttrNumber attnum)
+{
+	while (IsA(expression, RelabelType))
+		expression = (Node *) ((RelabelType *) expression)->arg;
+	return IsA(expression, Var) && (Index) ((Var *) expression)->varno == rti &&
+		   ((Var *) expression)->varattno == attnum;
+}
+
+/* If the condition equates a key column to something known before the scan, returns that. */
+static Node *
+equated_value(PlannerInfo *root, const CounterTable *table, Index rti, int position,
+			  OpExpr *condition, Oid *order)
+{
+	const KeyOps *ops = &table->keys[position];
+	Oid types[2];
+
+	if (!is_opclause(condition) || list_length(condition->args) != 2 ||
+		condition->inputcollid != ops->collation ||
+		get_op_opfamily_strategy(condition->opno, ops->opfamily) !=
+			BTEqualStrategyNumber)
+		return NULL;
+	op_input_types(condition->opno, &types[0], &types[1]);
+	for (int side = 0; side < 2; side++)
+	{
+		Node *value = list_nth(condition->args, 1 - side);
+
+		if (!is_column(list_nth(condition->args, side), rti,
+					   table->columns[position].attnum) ||
+			bms_is_member((int) rti, pull_varnos(root, value)) ||
+			!can_evaluate_twice(value))
+			continue;
+		*order = get_opfamily_proc(ops->opfamily, types[side], types[1 - side],
+								   BTORDER_PROC);
+		return OidIsValid(*order) ? value : NULL;
+	}
+	return NULL;
+}
+
+/* Finds the values of leading key columns, which narrow the search of pending deltas. */
+static List *
+find_prefix(PlannerInfo *root, const CounterTable *table, Index rti, List *conditions,
+			List **orders)
+{
+	List *values = NIL;
+
+	for (int position = 0; position < table->nkeys && position == list_length(values);
+		 position++)
+	{
+		ListCell *cell;
+
+		foreach(cell, conditions)
+		{
+			Oid order;
+			Node *value =
+				equated_value(root, table, rti, position, lfirst(cell), &order);
+
+			if (value != NULL)
+			{
+				values = lappend(values, copyObject(value));
+				*orders = lappend_oid(*orders, order);
+				break;
+			}
+		}
+	}
+	return values;
+}
+
+static Plan *
+plan_merge(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tlist,
+		   List *clauses, List *custom_plans)
+{
+	CounterTable *table = table_get(planner_rt_fetch(rel->relid, root)->relid);
+	CustomScan *merge = makeNode(CustomScan);
+	Plan *input = adapt_input(table, rel->relid, path, linitial(custom_plans));
+	bool backward = IsA(input, IndexScan) &&
+					ScanDirectionIsBackward(((IndexScan *) input)->indexorderdir);
+	List *orders = NIL;
+
+	merge->scan.scanrelid = rel->relid;
+	merge->scan.plan.targetlist = tlist;
+	merge->scan.plan.qual = real_conditions(clauses);
+	merge->flags = path->flags;
+	merge->custom_plans = list_make1(input);
+	merge->custom_exprs =
+		find_prefix(root, table, rel->relid, merge->scan.plan.qual, &orders);
+	merge->custom_private =
+		list_make3(makeBoolean(backward), path->custom_private, orders);
+	merge->methods = &merge_scan_methods;
+	return &merge->scan.plan;
+}
+
+void
+merge_plan_init(void)
+{
+	RegisterCustomScanMethods(&merge_scan_methods);
+	next_pathlist_hook = set_rel_pathlist_hook;
+	set_rel_pathlist_hook = on_paths_made;
+}

@@ -1,0 +1,259 @@
+/*
+ * fold_table.c
+ *		Folding each key of one leaf table back into a single row.
+ *
+ * One read-only pass lists the keys worth folding.  Then, a batch at a time,
+ * we lock those of a key's rows that are free, delete them, and give their
+ * merge to the write path, all in one transaction.  No snapshot sees a total
+ * change.  We never wait for a row, and writers step around ours.
+ *
+ * Between batches nothing is locked, so the table may be altered or dropped.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "miscadmin.h"
+#include "storage/lmgr.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+#include "utils/tuplestore.h"
+
+#include "remove/remove.h"
+#include "write/upsert.h"
+#include "write/write.h"
+
+#define BATCH_ROWS 1000
+#define ROWS_BETWEEN_CLOCK_READS 4096
+
+typedef struct Folding
+{
+	Oid view;
+	Oid leaf;
+	FoldMode mode;
+	Progress *progress;
+	MemoryContext scratch;
+	Tuplestorestate *keys;
+	TupleTableSlot *key_slot;
+	int64 keys_listed;
+	int64 keys_done;
+} Folding;
+
+/* NULL if it no longer belongs to the counter */
+static CounterTable *
+open_leaf(const Folding *folding, LOCKMODE lockmode)
+{
+	CounterTable *table;
+
+	if (counter_try_open(folding->view, lockmode) == NULL)
+		return NULL;
+	LockRelationOid(folding->leaf, lockmode);
+	table = table_lookup(folding->leaf);
+	return table != NULL && table->view == folding->view ? table : NULL;
+}
+
+/*
+ * A tracked group counts its rows in its first merged column.  It may go when
+ * every value is zero, which for any type means that doubling leaves it alone.
+ */
+static bool
+is_emptied_group(const CounterTable *table, const NullableDatum *row)
+{
+	Fold doubled;
+
+	if (DatumGetInt64(row[table->nkeys].value) != 0 ||
+		strcmp(table->kind, KIND_TRACKED) != 0)
+		return false;
+	fold_init(&doubled, table);
+	fold_add(&doubled, row);
+	fold_add(&doubled, row);
+	return !fold_overflows(&doubled) && rows_have_same_values(table, doubled.row, row);
+}
+
+/* Is there no point in rewriting this, if it is the only row of its key? */
+static bool
+is_settled(const CounterTable *table, const NullableDatum *row, int32 bucket)
+{
+	return bucket == 0 && !is_emptied_group(table, row);
+}
+
+static void
+list_key(Folding *folding, const CounterTable *table, const NullableDatum *key)
+{
+	Datum values[INDEX_MAX_KEYS];
+	bool isnull[INDEX_MAX_KEYS];
+
+	for (int i = 0; i < table->nkeys; i++)
+	{
+		values[i] = key[i].value;
+		isnull[i] = key[i].isnull;
+	}
+	tuplestore_putvalues(folding->keys, folding->key_slot->tts_tupleDescriptor, values,
+						 isnull);
+	folding->keys_listed++;
+}
+
+/* A key with several rows has one outside bucket 0, so each row can be judged alone. */
+static void
+list_keys(Folding *folding, CounterTable *table)
+{
+	NullableDatum *row = row_alloc(table);
+	NullableDatum last_listed[INDEX_MAX_KEYS];
+	TupleDesc tupdesc = CreateTemplateTupleDesc(table->nkeys);
+	MemoryContext caller;
+	BucketScan scan;
+	int64 rows_read = 0;
+
+	for (int i = 0; i < table->nkeys; i++)
+		TupleDescInitEntry(tupdesc, (AttrNumber) (i + 1), NULL, table->columns[i].type,
+						   -1, 0);
+	folding->key_slot = MakeSingleTupleTableSlot(tupdesc, &TTSOpsMinimalTuple);
+
+	PushActiveSnapshot(GetTransactionSnapshot());
+	bucket_scan_begin(&scan, table, GetActiveSnapshot(), SCAN_TABLE);
+	bucket_scan_seek(&scan, NULL, 0);
+	while (bucket_scan_next(&scan))
+	{
+		int32 bucket = read_stored_row(table, scan.slot, row);
+
+		caller = MemoryContextSwitchTo(folding->scratch);
+		if (!is_settled(table, row, bucket) &&
+			(folding->keys_listed == 0 || key_compare(table, row, last_listed) != 0))
+		{
+			MemoryContextReset(folding->scratch);
+			row_copy(table, last_listed, row, table->nkeys);
+			list_key(folding, table, row);
+		}
+		MemoryContextSwitchTo(caller);
+		if (++rows_read % ROWS_BETWEEN_CLOCK_READS == 0 &&
+			progress_is_due(folding->progress))
+			ereport(NOTICE, errmsg("compacting %s: %lld rows read", table->name,
+								   (long long) rows_read));
+	}
+	bucket_scan_end(&scan);
+	PopActiveSnapshot();
+}
+
+static bool
+next_key(Folding *folding, NullableDatum *key)
+{
+	TupleTableSlot *slot = folding->key_slot;
+
+	if (!tuplestore_gettupleslot(folding->keys, true, false, slot))
+		return false;
+	slot_getallattrs(slot);
+	for (int i = 0; i < slot->tts_nvalid; i++)
+		key[i] = (NullableDatum){slot->tts_values[i], slot->tts_isnull[i]};
+	folding->keys_done++;
+	return true;
+}
+
+static bool
+should_rewrite(const Folding *folding, const CounterTable *table,
+			   const LockedRows *rows, const NullableDatum *key)
+{
+	if (folding->mode == FOLD_COMPLETELY)
+	{
+		if (rows->lost + rows->busy > 0)
+			report_concurrent_change(table, key);
+	}
+	else if (fold_overflows(&rows->fold))
+	{
+		ereport(
+			WARNING, errcode(ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE),
+			errmsg("skipping a key of %s whose total is out of range for type bigint",
+				   table->name),
+			errhint("Reading the counter's view names the key."));
+		return false;
+	}
+	if (rows->fold.nrows == 1)
+		return rows->busy == 0 && !is_settled(table, rows->fold.row, rows->last_bucket);
+	return rows->fold.nrows > 1;
+}
+
+static void
+fold_batch(Folding *folding, CounterTable *table)
+{
+	NullableDatum key[INDEX_MAX_KEYS];
+	List *tids = NIL;
+	List *merged = NIL;
+	Writer *writer;
+	ListCell *cell;
+
+	CommandCounterIncrement();
+	PushActiveSnapshot(GetTransactionSnapshot());
+	for (int work = 0; work < BATCH_ROWS && next_key(folding, key); work++)
+	{
+		LockedRows rows;
+
+		lock_rows_of_key(table, key, GetActiveSnapshot(), false, &rows);
+		work += rows.fold.nrows;
+		if (!should_rewrite(folding, table, &rows, key))
+			continue;
+		tids = list_concat(tids, rows.tids);
+		if (!is_emptied_group(table, fold_result(&rows.fold)))
+			merged = lappend(merged, rows.fold.row);
+	}
+	delete_locked_rows(table, tids);
+
+	writer = writer_begin(table, WRITE_FOLDED);
+	foreach(cell, merged)
+		writer_add(writer, lfirst(cell));
+	writer_end(writer);
+	PopActiveSnapshot();
+	CommandCounterIncrement();
+
+	if (progress_is_due(folding->progress))
+		ereport(NOTICE, errmsg("compacting %s: %lld of %lld keys folded", table->name,
+							   (long long) folding->keys_done,
+							   (long long) folding->keys_listed));
+}
+
+static void
+run_folding(Folding *folding)
+{
+	CounterTable *table = open_leaf(folding, AccessShareLock);
+
+	if (table != NULL)
+		list_keys(folding, table);
+	for (;;)
+	{
+		MemoryContext caller;
+
+		if (folding->mode == FOLD_COMMITTING)
+			SPI_commit_and_chain();
+		if (folding->keys_done == folding->keys_listed ||
+			(table = open_leaf(folding, RowExclusiveLock)) == NULL)
+			return;
+		MemoryContextReset(folding->scratch);
+		caller = MemoryContextSwitchTo(folding->scratch);
+		fold_batch(folding, table);
+		MemoryContextSwitchTo(caller);
+	}
+}
+
+/* To commit, the caller must be a procedure with a nonatomic SPI connection. */
+void
+fold_table(Oid view, Oid leaf, FoldMode mode, Progress *progress)
+{
+	MemoryContext context = AllocSetContextCreate(
+		CurrentMemoryContext, "sharded_counter fold", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	Folding folding = {.view = view, .leaf = leaf, .mode = mode, .progress = progress};
+
+	folding.scratch = AllocSetContextCreate(context, "sharded_counter fold batch",
+											ALLOCSET_DEFAULT_SIZES);
+	/* Its file outlasts transactions, so nothing else would close it on error. */
+	folding.keys = tuplestore_begin_heap(false, true, work_mem);
+	PG_TRY();
+	{
+		run_folding(&folding);
+	}
+	PG_FINALLY();
+	{
+		tuplestore_end(folding.keys);
+	}
+	PG_END_TRY();
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(context);
+}

@@ -1,0 +1,46 @@
+/*
+ * buckets.h
+ *		Index scans over the stored rows of a bucket table.
+ */
+#ifndef SC_BUCKETS_H
+#define SC_BUCKETS_H
+
+#include "access/genam.h"
+#include "executor/tuptable.h"
+
+#include "table/table.h"
+
+typedef enum ScanScope
+{
+	SCAN_TABLE,
+	SCAN_KEY,
+	SCAN_BUCKET
+} ScanScope;
+
+typedef struct BucketScan
+{
+	CounterTable *table;
+	Relation heap;
+	Relation index;
+	IndexScanDesc scan;
+	TupleTableSlot *slot; /* the row found */
+	ScanScope scope;
+	int entries_read; /* live or not, since the last seek */
+} BucketScan;
+
+extern void bucket_scan_begin(BucketScan *scan, CounterTable *table, Snapshot snapshot,
+							  ScanScope scope);
+extern void bucket_scan_seek(BucketScan *scan, const NullableDatum *key, int32 bucket);
+extern bool bucket_scan_next(BucketScan *scan);
+extern void bucket_scan_end(BucketScan *scan);
+extern int32 read_stored_row(const CounterTable *table, TupleTableSlot *slot,
+							 NullableDatum *row);
+extern bool key_is_stored(CounterTable *table, const NullableDatum *key,
+						  Snapshot snapshot);
+
+/* serializable.c */
+extern void serializable_note_read(CounterTable *table, const NullableDatum *key,
+								   Snapshot snapshot);
+extern void serializable_note_write(CounterTable *table, const NullableDatum *key);
+
+#endif /* SC_BUCKETS_H */

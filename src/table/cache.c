@@ -1,0 +1,255 @@
+/*
+ * cache.c
+ *		This backend's descriptions of bucket tables.
+ *
+ * An invalidation only marks a description stale.  The next lookup builds a
+ * new one, and the old one is freed when the transaction ends, so callers may
+ * keep a pointer until then.
+ *
+ * Locks are taken in the order a query on the view takes them: the view, the
+ * bucket table, then its partitions from the top down.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "storage/lmgr.h"
+#include "utils/hsearch.h"
+#include "utils/inval.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+#include "utils/syscache.h"
+
+#include "table/merge.h"
+#include "table/table.h"
+
+/* A root table is entered twice: under its own OID and under its view's. */
+typedef struct CacheEntry
+{
+	Oid relid;
+	CounterTable *table;
+} CacheEntry;
+
+static HTAB *cache;
+static List *all_tables; /* current or stale, each after its root */
+static bool any_stale;
+static uint64 invalidations;
+
+static void
+mark_all_stale(void)
+{
+	ListCell *cell;
+
+	foreach(cell, all_tables)
+	{
+		((CounterTable *) lfirst(cell))->stale = true;
+		any_stale = true;
+	}
+}
+
+static void
+relation_changed(Datum arg, Oid relid)
+{
+	CacheEntry *entry;
+
+	invalidations++;
+	if (!OidIsValid(relid))
+		mark_all_stale();
+	else if ((entry = hash_search(cache, &relid, HASH_FIND, NULL)) != NULL)
+	{
+		entry->table->stale = true;
+		any_stale = true;
+	}
+}
+
+static void
+catalog_changed(Datum arg, int cacheid, uint32 hashvalue)
+{
+	invalidations++;
+	mark_all_stale();
+}
+
+static void
+forget(Oid relid, const CounterTable *table)
+{
+	CacheEntry *entry = hash_search(cache, &relid, HASH_FIND, NULL);
+
+	if (entry != NULL && entry->table == table)
+		hash_search(cache, &relid, HASH_REMOVE, NULL);
+}
+
+static void
+free_table(CounterTable *table)
+{
+	forget(table->relid, table);
+	forget(table->view, table);
+	for (int i = 0; i < NUM_TABLE_STATEMENTS; i++)
+		if (table->plans[i] != NULL)
+			SPI_freeplan(table->plans[i]);
+	if (table->root == table)
+		for (int i = 0; i < table->nvalues; i++)
+			merge_rule_release(&table->merges[i]);
+	MemoryContextDelete(table->context);
+}
+
+static void
+free_stale_tables(XactEvent event, void *arg)
+{
+	if (!any_stale || (event != XACT_EVENT_COMMIT && event != XACT_EVENT_ABORT &&
+					   event != XACT_EVENT_PREPARE))
+		return;
+
+	/* Backwards, so that a partition goes before the root it points to. */
+	for (int i = list_length(all_tables) - 1; i >= 0; i--)
+	{
+		CounterTable *table = list_nth(all_tables, i);
+
+		if (!table_is_current(table))
+		{
+			all_tables = list_delete_nth_cell(all_tables, i);
+			free_table(table);
+		}
+	}
+	any_stale = false;
+}
+
+void
+table_cache_init(void)
+{
+	HASHCTL control = {.keysize = sizeof(Oid), .entrysize = sizeof(CacheEntry)};
+
+	cache = hash_create("sharded_counter tables", 16, &control, HASH_ELEM | HASH_BLOBS);
+	CacheRegisterRelcacheCallback(relation_changed, 0);
+	/* Kept statements name schemas, and depend on the owner's right to use them. */
+	CacheRegisterSyscacheCallback(NAMESPACEOID, catalog_changed, 0);
+	CacheRegisterSyscacheCallback(AUTHMEMROLEMEM, catalog_changed, 0);
+	CacheRegisterSyscacheCallback(AUTHOID, catalog_changed, 0);
+	/* Checks and merges are compiled from functions. */
+	CacheRegisterSyscacheCallback(PROCOID, catalog_changed, 0);
+	RegisterXactCallback(free_stale_tables, NULL);
+}
+
+static void
+enter(Oid relid, CounterTable *table)
+{
+	bool found;
+	CacheEntry *entry = hash_search(cache, &relid, HASH_ENTER, &found);
+
+	/* Invalidations no longer reach the description that this one replaces. */
+	if (found)
+	{
+		entry->table->stale = true;
+		any_stale = true;
+	}
+	entry->table = table;
+}
+
+static CounterTable *
+cached(Oid relid)
+{
+	CacheEntry *entry = hash_search(cache, &relid, HASH_FIND, NULL);
+
+	return entry != NULL && table_is_current(entry->table) ? entry->table : NULL;
+}
+
+static CounterTable *
+build(Oid relid, bool missing_index_ok)
+{
+	uint64 invalidations_before = invalidations;
+	MemoryContext context = AllocSetContextCreate(
+		CurrentMemoryContext, "sharded_counter table", ALLOCSET_SMALL_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	CounterTable *table = palloc0(sizeof(CounterTable));
+
+	table->relid = relid;
+	table->context = context;
+	if (!describe_table(table, missing_index_ok))
+	{
+		MemoryContextSwitchTo(caller);
+		MemoryContextDelete(context);
+		return NULL;
+	}
+
+	MemoryContextSwitchTo(CacheMemoryContext);
+	all_tables = lappend(all_tables, table);
+	MemoryContextSetParent(context, CacheMemoryContext);
+	MemoryContextSwitchTo(caller);
+
+	enter(relid, table);
+	if (table->root == table)
+		enter(table->view, table);
+
+	/* The caller's locks keep it right for now, but it may have missed news. */
+	if (invalidations != invalidations_before)
+		table->stale = any_stale = true;
+	return table;
+}
+
+static CounterTable *
+find_or_build(Oid relid, bool missing_index_ok)
+{
+	CounterTable *table = cached(relid);
+
+	return table != NULL && table->relid == relid ? table
+												  : build(relid, missing_index_ok);
+}
+
+/*
+ * Describes a locked relation.  NULL if it is no bucket table, or one that a
+ * restore has yet to give its index.
+ */
+CounterTable *
+table_lookup(Oid relid)
+{
+	return find_or_build(relid, true);
+}
+
+/* Describes a locked relation that has to be a bucket table. */
+CounterTable *
+table_get(Oid relid)
+{
+	CounterTable *table = find_or_build(relid, false);
+
+	if (table == NULL)
+		ereport(
+			ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
+			errmsg("\"%s\" is not the bucket table of a counter", get_rel_name(relid)),
+			errhint("If a restore is running, wait for it to finish."));
+	return table;
+}
+
+/* Locks a counter's view and bucket table.  NULL if there is no such counter. */
+CounterTable *
+counter_try_open(Oid view, LOCKMODE lockmode)
+{
+	CounterTable *table;
+	Oid relid;
+
+	LockRelationOid(view, lockmode);
+	table = cached(view);
+	relid = table != NULL ? table->relid : bucket_table_of(view);
+	if (!OidIsValid(relid))
+		return NULL;
+
+	LockRelationOid(relid, lockmode);
+	if (table == NULL || !table_is_current(table))
+		table = find_or_build(relid, false);
+	return table != NULL && table->view == view ? table : NULL;
+}
+
+CounterTable *
+counter_open(Oid view, LOCKMODE lockmode)
+{
+	CounterTable *table = counter_try_open(view, lockmode);
+	char *name;
+
+	if (table != NULL)
+		return table;
+
+	name = get_rel_name(view);
+	if (name == NULL)
+		ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE),
+				errmsg("relation with OID %u does not exist", view));
+	ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
+			errmsg("\"%s\" is not a counter", name),
+			errhint("The view sc_status lists the counters."));
+}

@@ -1,0 +1,200 @@
+/*
+ * owner.c
+ *		Who may do what, and running SQL with a counter's owner's rights.
+ *
+ * Callers are checked against the counter's view.  The bucket table is then
+ * written as its owner, in a security-restricted operation, so that whatever
+ * code the owner attached to it never runs as the caller.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "catalog/objectaddress.h"
+#include "catalog/pg_authid.h"
+#include "catalog/pg_class.h"
+#include "miscadmin.h"
+#include "tcop/utility.h"
+#include "utils/guc.h"
+#include "utils/lsyscache.h"
+#include "utils/snapmgr.h"
+
+#include "table/owner.h"
+
+/*
+ * Our own bit in the security context, which PostgreSQL restores on error.
+ * It marks code that a counter runs, which must not reenter the write path.
+ */
+#define SECURITY_INSIDE_COUNTER 0x10000
+
+bool
+counter_has_privilege(Oid view, AclMode privilege)
+{
+	return pg_class_aclcheck(view, GetUserId(), privilege) == ACLCHECK_OK ||
+		   (privilege != ACL_DELETE &&
+			pg_attribute_aclcheck_all(view, GetUserId(), privilege, ACLMASK_ALL) ==
+				ACLCHECK_OK);
+}
+
+void
+counter_check_privilege(Oid view, AclMode privilege)
+{
+	if (!counter_has_privilege(view, privilege))
+		aclcheck_error(ACLCHECK_NO_PRIV, OBJECT_VIEW, get_rel_name(view));
+}
+
+void
+check_owner(Oid relid)
+{
+	if (!owns_relation(relid, GetUserId()))
+		aclcheck_error(ACLCHECK_NOT_OWNER, get_relkind_objtype(get_rel_relkind(relid)),
+					   get_rel_name(relid));
+}
+
+/* Every call that changes a counter starts here. */
+void
+check_can_write(const char *command)
+{
+	Oid role;
+	int security_context;
+
+	PreventCommandIfReadOnly(command);
+	PreventCommandIfParallelMode(command);
+	GetUserIdAndSecContext(&role, &security_context);
+	if (security_context & SECURITY_INSIDE_COUNTER)
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("cannot change a counter from a function that a counter calls"));
+}
+
+/* Returns the level to give AtEOXact_GUC. */
+int
+pin_search_path(void)
+{
+	int level = NewGUCNestLevel();
+
+	(void) set_config_option("search_path", "pg_catalog, pg_temp", PGC_USERSET,
+							 PGC_S_SESSION, GUC_ACTION_SAVE, true, 0, false);
+	return level;
+}
+
+/* pin_settings is slow, and needed unless only qualified names will resolve. */
+void
+become_owner(Oid owner, bool pin_settings, SavedRole *saved)
+{
+	GetUserIdAndSecContext(&saved->role, &saved->security_context);
+	SetUserIdAndSecContext(owner,
+						   saved->security_context | SECURITY_LOCAL_USERID_CHANGE |
+							   SECURITY_RESTRICTED_OPERATION | SECURITY_INSIDE_COUNTER);
+	saved->guc_level = pin_settings ? pin_search_path() : 0;
+}
+
+void
+restore_role(const SavedRole *saved)
+{
+	if (saved->guc_level != 0)
+		AtEOXact_GUC(false, saved->guc_level);
+	SetUserIdAndSecContext(saved->role, saved->security_context);
+}
+
+void
+spi_connect(void)
+{
+	if (SPI_connect() != SPI_OK_CONNECT)
+		elog(ERROR, "SPI_connect failed");
+}
+
+void
+spi_finish(void)
+{
+	if (SPI_finish() != SPI_OK_FINISH)
+		elog(ERROR, "SPI_finish failed");
+}
+
+/* Runs a statement once.  The caller has pinned search_path and quoted the names. */
+void
+spi_run(const char *format, ...)
+{
+	StringInfoData sql;
+	int needed = 0;
+	int result;
+
+	initStringInfo(&sql);
+	do
+	{
+		va_list args;
+
+		enlargeStringInfo(&sql, needed);
+		va_start(args, format);
+		needed = appendStringInfoVA(&sql, format, args);
+		va_end(args);
+	} while (needed > 0);
+
+	result = SPI_execute(sql.data, false, 0);
+	if (result < 0)
+		elog(ERROR, "SPI_execute returned %s for %s", SPI_result_code_string(result),
+			 sql.data);
+	pfree(sql.data);
+}
+
+/* A field of the last result, counting columns from 1.  NULL if it is null. */
+char *
+spi_text(uint64 row, int column)
+{
+	return SPI_getvalue(SPI_tuptable->vals[row], SPI_tuptable->tupdesc, column);
+}
+
+Oid
+spi_oid(uint64 row, int column)
+{
+	bool isnull;
+	Datum value =
+		SPI_getbinval(SPI_tuptable->vals[row], SPI_tuptable->tupdesc, column, &isnull);
+
+	return isnull ? InvalidOid : DatumGetObjectId(value);
+}
+
+bool
+kept_plan_is_usable(SPIPlanPtr plan)
+{
+	return plan != NULL && SPI_plan_is_valid(plan);
+}
+
+/*
+ * Prepares a statement in place of *plan, and keeps it.
+ *
+ * The owner may lack USAGE on the schemas it names: pg_database_owner usually
+ * does.  So names are resolved as the superuser.  That runs no user's code;
+ * planning and execution, which do, happen later and as the owner.
+ */
+void
+keep_plan(SPIPlanPtr *plan, const char *sql, int nargs, Oid *types)
+{
+	SavedRole saved;
+	SPIPlanPtr prepared;
+
+	become_owner(BOOTSTRAP_SUPERUSERID, false, &saved);
+	prepared = SPI_prepare_cursor(sql, nargs, types, CURSOR_OPT_GENERIC_PLAN);
+	restore_role(&saved);
+	if (prepared == NULL)
+		elog(ERROR, "SPI_prepare returned %s for %s",
+			 SPI_result_code_string(SPI_result), sql);
+	SPI_keepplan(prepared);
+	if (*plan != NULL)
+		SPI_freeplan(*plan);
+	*plan = prepared;
+}
+
+/* Runs a catalog query that is kept in *plan, and returns its column of OIDs. */
+List *
+spi_query_oids(SPIPlanPtr *plan, const char *sql)
+{
+	List *oids = NIL;
+
+	if (*plan == NULL)
+		keep_plan(plan, sql, 0, NULL);
+	if (SPI_execute_snapshot(*plan, NULL, NULL, GetLatestSnapshot(), InvalidSnapshot,
+							 false, false, 0) != SPI_OK_SELECT)
+		elog(ERROR, "could not run %s", sql);
+	for (uint64 i = 0; i < SPI_processed; i++)
+		oids = lappend_oid(oids, spi_oid(i, 1));
+	return oids;
+}

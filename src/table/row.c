@@ -1,0 +1,93 @@
+/*
+ * row.c
+ *		Copying, hashing and printing rows and keys.
+ */
+#include "postgres.h"
+
+#include "common/hashfn.h"
+#include "lib/stringinfo.h"
+#include "utils/builtins.h"
+#include "utils/datum.h"
+#include "utils/lsyscache.h"
+
+#include "table/table.h"
+
+/* The same for equal keys, in every backend. */
+uint32
+key_hash(const CounterTable *table, const NullableDatum *key)
+{
+	uint32 hash = 0;
+
+	for (int i = 0; i < table->nkeys; i++)
+	{
+		KeyOps *ops = &table->keys[i];
+		const Column *column = &table->columns[i];
+		uint32 part = 0;
+
+		if (key[i].isnull)
+			continue;
+		if (OidIsValid(ops->hash.fn_oid))
+			part = DatumGetUInt32(
+				FunctionCall1Coll(&ops->hash, ops->collation, key[i].value));
+		else if (ops->equal_is_image)
+			part = datum_image_hash(key[i].value, column->byval, column->len);
+		hash = hash_combine(hash, part);
+	}
+	return hash;
+}
+
+/* A WHERE condition that selects the key, for messages. */
+char *
+key_as_condition(const CounterTable *table, const NullableDatum *key)
+{
+	StringInfoData condition;
+
+	initStringInfo(&condition);
+	for (int i = 0; i < table->nkeys; i++)
+	{
+		Oid output;
+		bool is_varlena;
+
+		appendStringInfo(&condition, "%s%s", i > 0 ? " AND " : "",
+						 quote_identifier(table->columns[i].name));
+		getTypeOutputInfo(table->columns[i].type, &output, &is_varlena);
+		if (key[i].isnull)
+			appendStringInfoString(&condition, " IS NULL");
+		else
+			appendStringInfo(
+				&condition, " = %s",
+				quote_literal_cstr(OidOutputFunctionCall(output, key[i].value)));
+	}
+	return condition.data;
+}
+
+/* The copy is plain memory: it outlives the TOAST table of its source. */
+NullableDatum
+value_copy(const Column *column, NullableDatum value)
+{
+	Pointer stored = DatumGetPointer(value.value);
+
+	if (value.isnull || column->byval)
+		return value;
+	if (column->len == -1 &&
+		(VARATT_IS_EXTERNAL(stored) || VARATT_IS_COMPRESSED(stored)))
+		value.value = PointerGetDatum(PG_DETOAST_DATUM_COPY(value.value));
+	else
+		value.value = datumCopy(value.value, false, column->len);
+	return value;
+}
+
+NullableDatum *
+row_alloc(const CounterTable *table)
+{
+	return palloc(table->ncolumns * sizeof(NullableDatum));
+}
+
+/* Copies a row's first columns into the current memory context. */
+void
+row_copy(const CounterTable *table, NullableDatum *to, const NullableDatum *from,
+		 int ncolumns)
+{
+	for (int i = 0; i < ncolumns; i++)
+		to[i] = value_copy(&table->columns[i], from[i]);
+}

@@ -1,0 +1,344 @@
+/*
+ * rules.c
+ *		What a bucket table can and cannot honour.
+ *
+ * Its rows are fragments of a key's value, written after deferred triggers
+ * have fired.  Anything that looks at whole values, or reacts to a write,
+ * would be skipped or misled, so it is refused: by sc_shard, by the command
+ * that adds it later, and failing that by the first write.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/sysattr.h"
+#include "access/table.h"
+#include "access/tableam.h"
+#include "catalog/dependency.h"
+#include "catalog/partition.h"
+#include "catalog/pg_constraint.h"
+#include "catalog/pg_inherits.h"
+#include "catalog/pg_namespace.h"
+#include "commands/trigger.h"
+#include "executor/executor.h"
+#include "optimizer/optimizer.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+#include "utils/rel.h"
+#include "utils/syscache.h"
+#include "utils/typcache.h"
+
+#include "table/merge.h"
+#include "table/owner.h"
+#include "table/table.h"
+
+/* The table's CHECK constraints, ready to run at the call */
+typedef struct KeyChecks
+{
+	List *names;
+	List *states;
+	ExprContext *econtext;
+} KeyChecks;
+
+static void
+refuse(Relation rel, const char *problem, const char *remedy)
+{
+	ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			errmsg("table \"%s\" cannot hold counters: %s",
+				   RelationGetRelationName(rel), problem),
+			errhint("To do without it, run: %s;", remedy));
+}
+
+static void
+refuse_constraint(Relation rel, const char *problem, Oid on_table, const char *name)
+{
+	refuse(rel, psprintf("constraint \"%s\" %s", name, problem),
+		   psprintf("ALTER TABLE %s DROP CONSTRAINT %s", qualified_name(on_table),
+					quote_identifier(name)));
+}
+
+static void
+refuse_table_properties(Relation rel, const char *name)
+{
+	Form_pg_class form = rel->rd_rel;
+	Oid relid = RelationGetRelid(rel);
+	Oid view = linked_view(rel, NULL);
+
+	if (form->relrowsecurity)
+		refuse(rel, "it has row security",
+			   psprintf("ALTER TABLE %s DISABLE ROW LEVEL SECURITY", name));
+	if (form->relkind == RELKIND_RELATION &&
+		rel->rd_tableam != GetHeapamTableAmRoutine())
+		refuse(rel, "its access method is not heap",
+			   psprintf("ALTER TABLE %s SET ACCESS METHOD heap", name));
+	if (OidIsValid(form->reloftype))
+		refuse(rel, "it is a typed table", psprintf("ALTER TABLE %s NOT OF", name));
+	if ((!form->relispartition && has_superclass(relid)) ||
+		(form->relkind == RELKIND_RELATION &&
+		 find_inheritance_children(relid, NoLock) != NIL))
+		refuse(rel, "it takes part in inheritance",
+			   "ALTER TABLE child NO INHERIT parent");
+	if (form->relispartition && OidIsValid(view) && bucket_table_of(view) == relid)
+		refuse(rel, "it is a partition of a table that is no counter",
+			   psprintf("ALTER TABLE %s DETACH PARTITION %s",
+						qualified_name(get_partition_parent(relid, true)), name));
+	if (rel->rd_rules != NULL)
+	{
+		spi_connect();
+		spi_run("SELECT rulename FROM pg_catalog.pg_rewrite "
+				"WHERE ev_class OPERATOR(pg_catalog.=) '%u'",
+				relid);
+		refuse(rel, "it has a rule",
+			   psprintf("DROP RULE %s ON %s",
+						SPI_processed > 0 ? quote_identifier(spi_text(0, 1)) : "name",
+						name));
+	}
+}
+
+/* A foreign key has triggers at both of its ends. */
+static void
+refuse_triggers(Relation rel, const char *name)
+{
+	for (int i = 0; rel->trigdesc != NULL && i < rel->trigdesc->numtriggers; i++)
+	{
+		Trigger *trigger = &rel->trigdesc->triggers[i];
+
+		if (RI_FKey_trigger_type(trigger->tgfoid) != RI_TRIGGER_NONE)
+			refuse_constraint(rel, "is a foreign key",
+							  RI_FKey_trigger_type(trigger->tgfoid) == RI_TRIGGER_FK
+								  ? RelationGetRelid(rel)
+								  : trigger->tgconstrrelid,
+							  get_constraint_name(trigger->tgconstraint));
+		if (!trigger->tgisinternal && !(strcmp(trigger->tgname, LINK_TRIGGER) == 0 &&
+										OidIsValid(linked_view(rel, NULL))))
+			refuse(rel, psprintf("it has trigger \"%s\"", trigger->tgname),
+				   psprintf("DROP TRIGGER %s ON %s", quote_identifier(trigger->tgname),
+							name));
+	}
+}
+
+static Bitmapset *
+add_column(Bitmapset *columns, AttrNumber attnum)
+{
+	return bms_add_member(columns, attnum - FirstLowInvalidHeapAttributeNumber);
+}
+
+/* Every column that an index stores or tests, numbered as by pull_varattnos */
+static Bitmapset *
+indexed_columns(Relation index)
+{
+	Bitmapset *columns = NULL;
+
+	for (int i = 0; i < index->rd_index->indnatts; i++)
+		if (index->rd_index->indkey.values[i] != 0)
+			columns = add_column(columns, index->rd_index->indkey.values[i]);
+	pull_varattnos((Node *) RelationGetIndexExpressions(index), 1, &columns);
+	pull_varattnos((Node *) RelationGetIndexPredicate(index), 1, &columns);
+	return columns;
+}
+
+/* REINDEX CONCURRENTLY gives the key's index a twin for a while. */
+static bool
+is_twin(Relation index, Relation key_index)
+{
+	int ncolumns = key_index->rd_index->indnkeyatts;
+
+	return index->rd_index->indnkeyatts == ncolumns && index->rd_index->indimmediate &&
+		   memcmp(index->rd_index->indkey.values, key_index->rd_index->indkey.values,
+				  ncolumns * sizeof(int16)) == 0 &&
+		   memcmp(index->rd_indcollation, key_index->rd_indcollation,
+				  ncolumns * sizeof(Oid)) == 0 &&
+		   memcmp(index->rd_opfamily, key_index->rd_opfamily, ncolumns * sizeof(Oid)) ==
+			   0;
+}
+
+static void
+refuse_index(Relation rel, Relation index, Relation key_index,
+			 const Bitmapset *key_columns, bool defining)
+{
+	Oid constraint = get_index_constraint(RelationGetRelid(index));
+	const char *problem;
+
+	if (index->rd_index->indisexclusion)
+		problem = "is an exclusion constraint";
+	else if (!index->rd_index->indimmediate)
+		problem = "is deferrable";
+	else if (index->rd_index->indisunique && !is_twin(index, key_index))
+		problem = "is a second unique key";
+	else if (defining && !bms_is_subset(indexed_columns(index), key_columns))
+		problem = "covers a merged column";
+	else
+		return;
+
+	if (OidIsValid(constraint))
+		refuse_constraint(rel, problem, RelationGetRelid(rel),
+						  get_constraint_name(constraint));
+	refuse(rel, psprintf("index \"%s\" %s", RelationGetRelationName(index), problem),
+		   psprintf("DROP INDEX %s", qualified_name(RelationGetRelid(index))));
+}
+
+static void
+refuse_columns(Relation rel, const char *name, const Bitmapset *key_columns)
+{
+	TupleDesc tupdesc = RelationGetDescr(rel);
+
+	for (int i = 0; i < tupdesc->natts; i++)
+	{
+		Form_pg_attribute attribute = TupleDescAttr(tupdesc, i);
+		const char *column = NameStr(attribute->attname);
+
+		if (attribute->attisdropped)
+			continue;
+		if (attribute->attidentity || attribute->attgenerated)
+			refuse(rel, psprintf("column \"%s\" is generated", column),
+				   psprintf("ALTER TABLE %s ALTER COLUMN %s DROP %s", name,
+							quote_identifier(column),
+							attribute->attidentity ? "IDENTITY" : "EXPRESSION"));
+		if (!bms_is_member(attribute->attnum - FirstLowInvalidHeapAttributeNumber,
+						   key_columns) &&
+			DomainHasConstraints(attribute->atttypid))
+			refuse(rel,
+				   psprintf("the type of merged column \"%s\" has constraints", column),
+				   psprintf("ALTER TABLE %s ALTER COLUMN %s TYPE %s", name,
+							quote_identifier(column),
+							format_type_be(getBaseType(attribute->atttypid))));
+	}
+}
+
+static void
+refuse_checks(Relation rel, const Bitmapset *key_columns)
+{
+	TupleConstr *constraints = RelationGetDescr(rel)->constr;
+
+	for (int i = 0; constraints != NULL && i < constraints->num_check; i++)
+	{
+		Bitmapset *columns = NULL;
+
+		pull_varattnos(stringToNode(constraints->check[i].ccbin), 1, &columns);
+		if (!bms_is_subset(columns, key_columns))
+			refuse_constraint(rel, "checks more than the key", RelationGetRelid(rel),
+							  constraints->check[i].ccname);
+	}
+}
+
+/*
+ * Raises an error unless the table, keyed by this index, could be a bucket
+ * table.  An index on a merged column is useless but harmless, and may be left
+ * behind by CREATE INDEX CONCURRENTLY, so only DDL is stopped by one.
+ */
+void
+refuse_unsupported(Relation rel, Oid key_index_oid, bool defining)
+{
+	Relation key_index = index_open(key_index_oid, AccessShareLock);
+	char *name = qualified_name(RelationGetRelid(rel));
+	int nkeys = key_index->rd_index->indnkeyatts;
+	Bitmapset *key_columns = NULL;
+	Bitmapset *checkable = NULL;
+	ListCell *cell;
+
+	/* Once there is a bucket column it comes last, and no constraint may judge it. */
+	for (int i = 0; i < nkeys; i++)
+	{
+		key_columns = add_column(key_columns, key_index->rd_index->indkey.values[i]);
+		if (i < nkeys - 1 || !OidIsValid(linked_view(rel, NULL)))
+			checkable = add_column(checkable, key_index->rd_index->indkey.values[i]);
+	}
+
+	refuse_table_properties(rel, name);
+	refuse_triggers(rel, name);
+	foreach(cell, RelationGetIndexList(rel))
+	{
+		Relation index = index_open(lfirst_oid(cell), AccessShareLock);
+
+		refuse_index(rel, index, key_index, key_columns, defining);
+		index_close(index, AccessShareLock);
+	}
+	refuse_columns(rel, name, key_columns);
+	refuse_checks(rel, checkable);
+	index_close(key_index, AccessShareLock);
+}
+
+static KeyChecks *
+prepare_checks(CounterTable *table, Relation rel)
+{
+	TupleConstr *constraints = RelationGetDescr(rel)->constr;
+	MemoryContext caller;
+	KeyChecks *checks;
+	SavedRole saved;
+
+	if (constraints == NULL || constraints->num_check == 0)
+		return NULL;
+
+	caller = MemoryContextSwitchTo(table->context);
+	become_owner(table->owner, true, &saved);
+	checks = palloc0(sizeof(KeyChecks));
+	checks->econtext = CreateStandaloneExprContext();
+	checks->econtext->ecxt_scantuple = MakeSingleTupleTableSlot(
+		CreateTupleDescCopy(RelationGetDescr(rel)), &TTSOpsVirtual);
+	for (int i = 0; i < constraints->num_check; i++)
+	{
+		Expr *condition = expression_planner(stringToNode(constraints->check[i].ccbin));
+
+		checks->names = lappend(checks->names, pstrdup(constraints->check[i].ccname));
+		checks->states =
+			lappend(checks->states, ExecInitCheck(list_make1(condition), NULL));
+	}
+	restore_role(&saved);
+	MemoryContextSwitchTo(caller);
+	return checks;
+}
+
+/* Refuses what the table cannot honour, once for each description of it. */
+void
+table_prepare_for_writes(CounterTable *table)
+{
+	Relation rel;
+
+	if (table->writable)
+		return;
+	rel = table_open(table->relid, NoLock);
+	refuse_unsupported(rel, table->index, false);
+	table->checks = prepare_checks(table, rel);
+
+	/*
+	 * Constraints, other indexes and statistics can hold the owner's
+	 * expressions.  And without USAGE the owner could not parse our statements
+	 * again, as PostgreSQL would whenever the caller's search_path changed.
+	 */
+	table->pin_settings = table->checks != NULL ||
+						  list_length(RelationGetIndexList(rel)) > 1 ||
+						  RelationGetStatExtList(rel) != NIL ||
+						  schema_aclcheck(RelationGetNamespace(rel), table->owner,
+										  ACL_USAGE) != ACLCHECK_OK;
+	table->writable = true;
+	table_close(rel, NoLock);
+}
+
+/* Runs the CHECK constraints on a key now, so that they do not fail the commit. */
+void
+table_check_constraints(CounterTable *table, const NullableDatum *row)
+{
+	KeyChecks *checks = table->checks;
+	TupleTableSlot *slot = checks->econtext->ecxt_scantuple;
+	ListCell *name;
+	ListCell *state;
+	SavedRole saved;
+
+	ResetExprContext(checks->econtext);
+	ExecStoreAllNullTuple(slot);
+	for (int i = 0; i < table->nkeys; i++)
+	{
+		slot->tts_values[table->columns[i].attnum - 1] = row[i].value;
+		slot->tts_isnull[table->columns[i].attnum - 1] = row[i].isnull;
+	}
+
+	become_owner(table->owner, true, &saved);
+	forboth(name, checks->names, state, checks->states)
+		if (!ExecCheck(lfirst(state), checks->econtext))
+			ereport(
+				ERROR, errcode(ERRCODE_CHECK_VIOLATION),
+				errmsg("new row for counter \"%s\" violates check constraint \"%s\"",
+					   get_rel_name(table->view), (char *) lfirst(name)),
+				errdetail("Failing key has %s.", key_as_condition(table, row)));
+	restore_role(&saved);
+}

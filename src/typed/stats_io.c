@@ -1,0 +1,252 @@
+/*
+ * stats_io.c
+ *		The stored, text and binary forms of sc_stats.
+ *
+ *	stored	StoredStats, then sum, squares, min and max as int-aligned numerics
+ *	text	(count,sum,squares,min,max), or on input just one number
+ *	binary	version byte, int64 count, then each numeric's binary form after
+ *			its int32 length
+ */
+#include "postgres.h"
+
+#include "libpq/pqformat.h"
+#include "utils/builtins.h"
+#include "utils/numeric.h"
+
+#include "compat.h"
+#include "typed/stats.h"
+
+PG_FUNCTION_INFO_V1(sc_stats_in);
+PG_FUNCTION_INFO_V1(sc_stats_out);
+PG_FUNCTION_INFO_V1(sc_stats_recv);
+PG_FUNCTION_INFO_V1(sc_stats_send);
+
+#define WHITESPACE " \t\n\r\f\v"
+
+typedef struct StoredStats
+{
+	int32 varlena_header;
+	int32 version;
+	int64 count;
+} StoredStats;
+
+static void
+check_version(int version, int sqlstate)
+{
+	if (version != STATS_VERSION)
+		ereport(ERROR, errcode(sqlstate),
+				errmsg("unsupported sc_stats version %d", version));
+}
+
+Stats
+stats_unpack(Datum stored)
+{
+	StoredStats *header = (StoredStats *) PG_DETOAST_DATUM(stored);
+	char *position = (char *) (header + 1);
+	Stats stats;
+
+	check_version(header->version, ERRCODE_FEATURE_NOT_SUPPORTED);
+	memcpy(&stats.count, &header->count, sizeof(stats.count));
+	for (int i = 0; i < STATS_FIELDS; i++)
+	{
+		stats.fields[i] = PointerGetDatum(position);
+		position += INTALIGN(VARSIZE(position));
+	}
+	return stats;
+}
+
+Datum
+stats_pack(const Stats *stats)
+{
+	Size size = sizeof(StoredStats);
+	StoredStats *header;
+	char *position;
+
+	for (int i = 0; i < STATS_FIELDS; i++)
+		size += INTALIGN(VARSIZE(DatumGetPointer(stats->fields[i])));
+	header = palloc0(size);
+	SET_VARSIZE(header, size);
+	header->version = STATS_VERSION;
+	header->count = stats->count;
+	position = (char *) (header + 1);
+	for (int i = 0; i < STATS_FIELDS; i++)
+	{
+		Pointer number = DatumGetPointer(stats->fields[i]);
+
+		memcpy(position, number, VARSIZE(number));
+		position += INTALIGN(VARSIZE(number));
+	}
+	return PointerGetDatum(header);
+}
+
+bool
+is_finite_numeric(Datum number)
+{
+	return !numeric_is_nan(DatumGetNumeric(number)) &&
+		   !numeric_is_inf(DatumGetNumeric(number));
+}
+
+static bool
+at_most(Datum a, Datum b)
+{
+	return DatumGetBool(DirectFunctionCall2(numeric_le, a, b));
+}
+
+/* What makes it impossible for any numbers to have these statistics, or NULL */
+static const char *
+find_contradiction(const Stats *stats)
+{
+	const Datum *fields = stats->fields;
+	bool finite =
+		is_finite_numeric(fields[STATS_MIN]) && is_finite_numeric(fields[STATS_MAX]);
+	Datum count = NumericGetDatum(int64_to_numeric(stats->count));
+
+	if (stats->count < 1)
+		return "The count must be positive.";
+	if (!at_most(fields[STATS_MIN], fields[STATS_MAX]))
+		return "The minimum must not exceed the maximum.";
+	if (!at_most(NumericGetDatum(int64_to_numeric(0)), fields[STATS_SQUARES]))
+		return "The sum of squares must not be negative.";
+	if (finite != is_finite_numeric(fields[STATS_SUM]) ||
+		finite != is_finite_numeric(fields[STATS_SQUARES]))
+		return "The sums must be finite exactly if the minimum and maximum are.";
+	if (finite && !(at_most(DirectFunctionCall2(numeric_mul, count, fields[STATS_MIN]),
+							fields[STATS_SUM]) &&
+					at_most(fields[STATS_SUM], DirectFunctionCall2(numeric_mul, count,
+																   fields[STATS_MAX]))))
+		return "The average must lie between the minimum and the maximum.";
+	return NULL;
+}
+
+static Datum
+pack_if_possible(const Stats *stats, int sqlstate)
+{
+	const char *contradiction = find_contradiction(stats);
+
+	if (contradiction != NULL)
+		ereport(ERROR, errcode(sqlstate), errmsg("invalid sc_stats value"),
+				errdetail_internal("%s", contradiction));
+	return stats_pack(stats);
+}
+
+static Datum
+parse_number(const char *text)
+{
+	return DirectFunctionCall3(numeric_in, CStringGetDatum(text),
+							   ObjectIdGetDatum(InvalidOid), Int32GetDatum(-1));
+}
+
+static void
+report_bad_syntax(const char *input)
+{
+	ereport(ERROR, errcode(ERRCODE_INVALID_TEXT_REPRESENTATION),
+			errmsg("invalid input syntax for type %s: \"%s\"", "sc_stats", input),
+			errhint("Give one number, or (count,sum,sum of squares,min,max)."));
+}
+
+/* Cuts the text before the delimiter off *rest. */
+static char *
+next_field(const char **rest, char delimiter, const char *input)
+{
+	size_t length = strcspn(*rest, ",)");
+	char *field = pnstrdup(*rest, length);
+
+	if ((*rest)[length] != delimiter)
+		report_bad_syntax(input);
+	*rest += length + 1;
+	return field;
+}
+
+Datum
+sc_stats_in(PG_FUNCTION_ARGS)
+{
+	const char *input = PG_GETARG_CSTRING(0);
+	const char *rest = input + strspn(input, WHITESPACE);
+	Stats stats = {.count = 1};
+
+	if (*rest++ != '(')
+	{
+		Datum number = parse_number(input);
+
+		stats.fields[STATS_SUM] = stats.fields[STATS_MIN] = stats.fields[STATS_MAX] =
+			number;
+		stats.fields[STATS_SQUARES] = DirectFunctionCall2(numeric_mul, number, number);
+		return stats_pack(&stats);
+	}
+
+	stats.count = pg_strtoint64(next_field(&rest, ',', input));
+	for (int i = 0; i < STATS_FIELDS; i++)
+		stats.fields[i] =
+			parse_number(next_field(&rest, i < STATS_FIELDS - 1 ? ',' : ')', input));
+	if (rest[strspn(rest, WHITESPACE)] != '\0')
+		report_bad_syntax(input);
+	return pack_if_possible(&stats, ERRCODE_INVALID_TEXT_REPRESENTATION);
+}
+
+Datum
+sc_stats_out(PG_FUNCTION_ARGS)
+{
+	Stats stats = stats_unpack(PG_GETARG_DATUM(0));
+	StringInfoData text;
+
+	initStringInfo(&text);
+	appendStringInfo(&text, "(" INT64_FORMAT, stats.count);
+	for (int i = 0; i < STATS_FIELDS; i++)
+		appendStringInfo(
+			&text, ",%s",
+			DatumGetCString(DirectFunctionCall1(numeric_out, stats.fields[i])));
+	appendStringInfoChar(&text, ')');
+	PG_RETURN_CSTRING(text.data);
+}
+
+static Datum
+receive_number(StringInfo message)
+{
+	int length = (int) pq_getmsgint(message, 4);
+	const char *bytes = pq_getmsgbytes(message, length);
+	StringInfoData field;
+	Datum number;
+
+	initStringInfo(&field);
+	appendBinaryStringInfo(&field, bytes, length);
+	number = DirectFunctionCall3(numeric_recv, PointerGetDatum(&field),
+								 ObjectIdGetDatum(InvalidOid), Int32GetDatum(-1));
+	if (field.cursor != field.len)
+		ereport(ERROR, errcode(ERRCODE_INVALID_BINARY_REPRESENTATION),
+				errmsg("incorrect length of a number in external sc_stats value"));
+	return number;
+}
+
+Datum
+sc_stats_recv(PG_FUNCTION_ARGS)
+{
+	StringInfo message = (StringInfo) PG_GETARG_POINTER(0);
+	Stats stats;
+
+	check_version(pq_getmsgbyte(message), ERRCODE_INVALID_BINARY_REPRESENTATION);
+	stats.count = pq_getmsgint64(message);
+	for (int i = 0; i < STATS_FIELDS; i++)
+		stats.fields[i] = receive_number(message);
+	return pack_if_possible(&stats, ERRCODE_INVALID_BINARY_REPRESENTATION);
+}
+
+Datum
+sc_stats_send(PG_FUNCTION_ARGS)
+{
+	Stats stats = stats_unpack(PG_GETARG_DATUM(0));
+	StringInfoData message;
+
+	pq_begintypsend(&message);
+	pq_sendbyte(&message, STATS_VERSION);
+	pq_sendint64(&message, stats.count);
+	for (int i = 0; i < STATS_FIELDS; i++)
+	{
+		bytea *number =
+			DatumGetByteaPP(DirectFunctionCall1(numeric_send, stats.fields[i]));
+		int length = (int) VARSIZE_ANY_EXHDR(number);
+
+		pq_sendint32(&message, length);
+		pq_sendbytes(&message, VARDATA_ANY(number), length);
+	}
+	PG_RETURN_BYTEA_P(pq_endtypsend(&message));
+}

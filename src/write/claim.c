@@ -1,0 +1,161 @@
+/*
+ * claim.c
+ *		Taking a bucket for oneself without waiting for it.
+ *
+ * Locking rules:
+ *
+ * A claim is a heavyweight lock on (table, key hash, bucket).  Whoever inserts,
+ * updates or locks a bucket's row holds its claim while doing so, and releases
+ * it straight after: from then on the row itself shows that it is taken, until
+ * its transaction ends, prepared or not.  So a backend holds only a few claims,
+ * and none between statements.
+ *
+ * A writer only ever tries for a claim.  With it, nobody else can begin to
+ * change the bucket, and a dirty read shows whether somebody already has.  If
+ * so the writer moves on; if not, its INSERT or UPDATE has nobody to wait for.
+ * A dirty read takes no predicate locks.
+ *
+ * Resets may wait, for a claim and then for its row.  Writers step around both.
+ *
+ * A statement run by hand on a bucket table takes no claims.  Writers step
+ * around its rows too, unless it slips in between their probe and their write.
+ */
+#include "postgres.h"
+
+#include "access/heapam.h"
+#include "access/relscan.h"
+#include "access/xact.h"
+#include "miscadmin.h"
+#include "storage/bufmgr.h"
+#include "utils/snapmgr.h"
+
+#include "write/claim.h"
+
+/* The advisory lock functions of SQL use classes 1 and 2, and can reach no other. */
+#define BUCKET_LOCK_CLASS 0x5343
+#define KEY_LOCK_CLASS 0x5344
+
+static bool
+take_claim(Claim *claim, const CounterTable *table, uint32 hash, int32 bucket,
+		   bool wait)
+{
+	/* Multiplying by an odd number keeps the buckets of one key apart. */
+	SET_LOCKTAG_ADVISORY(claim->lock, MyDatabaseId, table->relid,
+						 hash + (uint32) bucket * 0x9E3779B1U, BUCKET_LOCK_CLASS);
+	claim->bucket = bucket;
+	return LockAcquire(&claim->lock, ExclusiveLock, false, !wait) !=
+		   LOCKACQUIRE_NOT_AVAIL;
+}
+
+void
+claim_release(const Claim *claim)
+{
+	LockRelease(&claim->lock, ExclusiveLock, false);
+}
+
+/* Keeps those who lock all of a key's rows from deadlocking.  Writers ignore it. */
+void
+lock_whole_key(const CounterTable *table, uint32 hash, Claim *claim)
+{
+	SET_LOCKTAG_ADVISORY(claim->lock, MyDatabaseId, table->relid, hash, KEY_LOCK_CLASS);
+	(void) LockAcquire(&claim->lock, ExclusiveLock, false, false);
+}
+
+void
+probe_begin(Probe *probe, CounterTable *table, Snapshot reader)
+{
+	InitDirtySnapshot(probe->dirty);
+	probe->reader = reader;
+	bucket_scan_begin(&probe->scan, table, &probe->dirty, SCAN_BUCKET);
+}
+
+void
+probe_end(Probe *probe)
+{
+	bucket_scan_end(&probe->scan);
+}
+
+/* Could we update the row that the probe found, without waiting? */
+static bool
+found_row_is_free(Probe *probe, Claim *claim)
+{
+	BufferHeapTupleTableSlot *slot = (BufferHeapTupleTableSlot *) probe->scan.slot;
+	HeapTuple tuple = slot->base.tuple;
+	TM_Result state;
+	bool is_free;
+
+	if (TransactionIdIsValid(probe->dirty.xmin) ||
+		TransactionIdIsValid(probe->dirty.xmax))
+		return false;
+
+	/* A dirty read does not report those who merely locked the row. */
+	LockBuffer(slot->buffer, BUFFER_LOCK_SHARE);
+	state = HeapTupleSatisfiesUpdate(tuple, GetCurrentCommandId(false), slot->buffer);
+	is_free =
+		state == TM_Ok ||
+		(state == TM_BeingModified &&
+		 !(tuple->t_data->t_infomask & HEAP_XMAX_IS_MULTI) &&
+		 TransactionIdIsCurrentTransactionId(HeapTupleHeaderGetRawXmax(tuple->t_data)));
+	if (is_free && probe->reader != NULL)
+		is_free = HeapTupleSatisfiesVisibility(tuple, probe->reader, slot->buffer);
+	claim->xmin = HeapTupleHeaderGetRawXmin(tuple->t_data);
+	LockBuffer(slot->buffer, BUFFER_LOCK_UNLOCK);
+
+	claim->tid = slot->base.base.tts_tid;
+	return is_free;
+}
+
+/* Claims one bucket of a key, if nobody else is using it. */
+bool
+claim_if_free(Probe *probe, const NullableDatum *key, uint32 hash, int32 bucket,
+			  Claim *claim)
+{
+	if (!take_claim(claim, probe->scan.table, hash, bucket, false))
+		return false;
+
+	bucket_scan_seek(&probe->scan, key, bucket);
+	claim->has_row = bucket_scan_next(&probe->scan);
+	if (!claim->has_row || found_row_is_free(probe, claim))
+		return true;
+	claim_release(claim);
+	return false;
+}
+
+/* Claims the first free bucket that the clock offers. */
+void
+claim_any_bucket(Probe *probe, const NullableDatum *key, Spreading spreading,
+				 Claim *claim)
+{
+	uint32 hash = key_hash(probe->scan.table, key);
+	Spread spread;
+	int32 bucket = spread_first(&spread, probe->scan.table->relid, hash, spreading);
+
+	while (!claim_if_free(probe, key, hash, bucket, claim))
+		bucket = spread_next(&spread);
+	spread_settle(&spread, probe->scan.entries_read);
+}
+
+/*
+ * Locks the row that an MVCC scan has found, until the transaction ends.  At
+ * READ COMMITTED that is its newest version.  On TM_Ok it is in locked.
+ */
+TM_Result
+lock_scanned_row(BucketScan *scan, uint32 hash, bool wait, TupleTableSlot *locked)
+{
+	ItemPointerData tid = scan->slot->tts_tid;
+	bool isnull;
+	int32 bucket =
+		DatumGetInt32(slot_getattr(scan->slot, scan->table->bucket.attnum, &isnull));
+	TM_FailureData failure;
+	TM_Result result;
+	Claim claim;
+
+	if (!take_claim(&claim, scan->table, hash, bucket, wait))
+		return TM_WouldBlock;
+	result = table_tuple_lock(
+		scan->heap, &tid, scan->scan->xs_snapshot, locked, GetCurrentCommandId(true),
+		LockTupleExclusive, wait ? LockWaitBlock : LockWaitSkip,
+		IsolationUsesXactSnapshot() ? 0 : TUPLE_LOCK_FLAG_FIND_LAST_VERSION, &failure);
+	claim_release(&claim);
+	return result;
+}

@@ -1,0 +1,44 @@
+/*
+ * claim.h
+ *		Taking a bucket for oneself without waiting for it.
+ */
+#ifndef SC_CLAIM_H
+#define SC_CLAIM_H
+
+#include "access/tableam.h"
+#include "storage/lock.h"
+
+#include "table/buckets.h"
+#include "write/spread.h"
+
+/* Looks at buckets as they are now, whatever any snapshot says. */
+typedef struct Probe
+{
+	BucketScan scan;
+	SnapshotData dirty;
+	Snapshot reader; /* if set, rows that it cannot see count as busy */
+} Probe;
+
+typedef struct Claim
+{
+	LOCKTAG lock;
+	int32 bucket;
+	bool has_row; /* if so, it is in the probe's slot */
+	ItemPointerData tid;
+	TransactionId xmin;
+} Claim;
+
+extern void probe_begin(Probe *probe, CounterTable *table, Snapshot reader);
+extern void probe_end(Probe *probe);
+
+extern bool claim_if_free(Probe *probe, const NullableDatum *key, uint32 hash,
+						  int32 bucket, Claim *claim);
+extern void claim_any_bucket(Probe *probe, const NullableDatum *key,
+							 Spreading spreading, Claim *claim);
+extern void claim_release(const Claim *claim);
+
+extern TM_Result lock_scanned_row(BucketScan *scan, uint32 hash, bool wait,
+								  TupleTableSlot *locked);
+extern void lock_whole_key(const CounterTable *table, uint32 hash, Claim *claim);
+
+#endif /* SC_CLAIM_H */

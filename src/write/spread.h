@@ -1,0 +1,37 @@
+/*
+ * spread.h
+ *		Which bucket to try next.
+ */
+#ifndef SC_SPREAD_H
+#define SC_SPREAD_H
+
+#include "table/table.h"
+
+/* A bucket number is node * BUCKETS_PER_NODE + slot, and only node 0 exists. */
+#define BUCKETS_PER_NODE 65536
+
+typedef enum Spreading
+{
+	SPREAD_WHEN_HOT,  /* widen a key that is written again soon, or is busy */
+	SPREAD_WHEN_BUSY, /* only the latter */
+	SPREAD_NEVER	  /* take the lowest free bucket */
+} Spreading;
+
+/* The search for one key's bucket */
+typedef struct Spread
+{
+	struct Heat *heat; /* NULL for SPREAD_NEVER */
+	int width;
+	int slot;
+	int busy; /* buckets found busy at this width */
+} Spread;
+
+extern int clock_buckets;
+
+extern void spread_init(void);
+extern int32 spread_first(Spread *spread, Oid relid, uint32 key_hash,
+						  Spreading spreading);
+extern int32 spread_next(Spread *spread);
+extern void spread_settle(Spread *spread, int entries_read);
+
+#endif /* SC_SPREAD_H */

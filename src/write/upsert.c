@@ -1,0 +1,328 @@
+/*
+ * upsert.c
+ *		The SPI statements that change a bucket table.
+ *
+ * The claim has settled whether a bucket has a row, so the upsert is a plain
+ * INSERT or a plain UPDATE by TID.  ON CONFLICT would search the index again,
+ * and lock the row and log that lock before updating it.
+ *
+ * Snapshot rules: statements run under the latest snapshot at every isolation
+ * level, since they name exactly the rows they change.  They must use TID
+ * scans: any other scan would take predicate locks, and make SERIALIZABLE
+ * writers fail each other.
+ */
+#include "postgres.h"
+
+#include "access/htup_details.h"
+#include "access/table.h"
+#include "access/xact.h"
+#include "catalog/pg_type.h"
+#include "miscadmin.h"
+#include "optimizer/cost.h"
+#include "utils/array.h"
+#include "utils/builtins.h"
+#include "utils/snapmgr.h"
+#include "utils/tuplestore.h"
+
+#include "table/owner.h"
+#include "write/upsert.h"
+
+/* Fewer rows than this are quicker with a statement each. */
+#define MIN_ROWS_FOR_BATCH 3
+
+#define EQUALS "OPERATOR(pg_catalog.=)"
+
+/*
+ * A statement's inputs for one row: parameters $1.., or columns c1.. of the
+ * relation "batch".  INSERT takes the row and the bucket; UPDATE takes the
+ * TID, the xmin and the merged columns.
+ */
+typedef struct Inputs
+{
+	int count;
+	Oid *types;
+	Datum *values;
+	bool *isnull;
+} Inputs;
+
+static void
+add_input(Inputs *inputs, Oid type, Datum value, bool isnull)
+{
+	inputs->types[inputs->count] = type;
+	inputs->values[inputs->count] = value;
+	inputs->isnull[inputs->count++] = isnull;
+}
+
+static void
+allocate_inputs(Inputs *inputs, const CounterTable *table)
+{
+	int most = table->ncolumns + 1;
+
+	inputs->count = 0;
+	inputs->types = palloc(most * sizeof(Oid));
+	inputs->values = palloc(most * sizeof(Datum));
+	inputs->isnull = palloc(most * sizeof(bool));
+}
+
+static void
+fill_inputs(Inputs *inputs, const CounterTable *table, const BucketWrite *write)
+{
+	const Claim *claim = &write->claim;
+
+	inputs->count = 0;
+	if (claim->has_row)
+	{
+		add_input(inputs, TIDOID, PointerGetDatum(&claim->tid), false);
+		add_input(inputs, XIDOID, TransactionIdGetDatum(claim->xmin), false);
+	}
+	for (int i = claim->has_row ? table->nkeys : 0; i < table->ncolumns; i++)
+		add_input(inputs, table->columns[i].type, write->row[i].value,
+				  write->row[i].isnull);
+	if (!claim->has_row)
+		add_input(inputs, INT4OID, Int32GetDatum(claim->bucket), false);
+}
+
+static char *
+insert_sql(const CounterTable *table, bool batch)
+{
+	StringInfoData sql;
+
+	initStringInfo(&sql);
+	appendStringInfo(&sql, "INSERT INTO %s (", table->name);
+	for (int i = 0; i < table->ncolumns; i++)
+		appendStringInfo(&sql, "%s, ", quote_identifier(table->columns[i].name));
+	appendStringInfo(&sql, "%s) SELECT ", quote_identifier(table->bucket.name));
+	for (int i = 0; i <= table->ncolumns; i++)
+		appendStringInfo(&sql, "%s%s%d", i > 0 ? ", " : "", batch ? "c" : "$", i + 1);
+	if (batch)
+		appendStringInfoString(&sql, " FROM batch");
+	return sql.data;
+}
+
+static char *
+update_sql(const CounterTable *table, bool batch)
+{
+	const char *input = batch ? "batch.c" : "$";
+	StringInfoData sql;
+
+	initStringInfo(&sql);
+	appendStringInfo(&sql, "UPDATE ONLY %s t SET ", table->name);
+	for (int i = 0; i < table->nvalues; i++)
+		appendStringInfo(&sql, "%s%s = %s%d", i > 0 ? ", " : "",
+						 quote_identifier(table->columns[table->nkeys + i].name), input,
+						 i + 3);
+	appendStringInfo(&sql, "%s WHERE t.ctid " EQUALS " %s1 AND t.xmin " EQUALS " %s2",
+					 batch ? " FROM batch" : "", input, input);
+	return sql.data;
+}
+
+static char *
+statement_sql(const CounterTable *table, TableStatement statement)
+{
+	if (statement == DELETE_MANY)
+		return psprintf("DELETE FROM ONLY %s WHERE ctid " EQUALS " ANY ($1)",
+						table->name);
+	if (statement == INSERT_ONE || statement == INSERT_MANY)
+		return insert_sql(table, statement == INSERT_MANY);
+	return update_sql(table, statement == UPDATE_MANY);
+}
+
+/* Returns the number of rows changed.  The caller is connected, and is the owner. */
+static uint64
+execute(CounterTable *table, TableStatement statement, const Inputs *parameters)
+{
+	bool seqscan = enable_seqscan;
+	bool tidscan = enable_tidscan;
+	bool nestloop = enable_nestloop;
+	char *nulls = palloc(parameters->count + 1);
+
+	for (int i = 0; i < parameters->count; i++)
+		nulls[i] = parameters->isnull[i] ? 'n' : ' ';
+	if (!kept_plan_is_usable(table->plans[statement]))
+		keep_plan(&table->plans[statement], statement_sql(table, statement),
+				  parameters->count, parameters->types);
+
+	/* Any execution may plan again, and the settings machinery is too slow for each. */
+	PG_TRY();
+	{
+		int result;
+
+		enable_seqscan = false;
+		enable_tidscan = enable_nestloop = true;
+		/* Only DELETE has a trigger to consider: the link, which never fires. */
+		result = SPI_execute_snapshot(table->plans[statement], parameters->values,
+									  nulls, GetLatestSnapshot(), InvalidSnapshot,
+									  false, statement == DELETE_MANY, 0);
+		if (result < 0)
+			elog(ERROR, "SPI_execute_snapshot returned %s",
+				 SPI_result_code_string(result));
+	}
+	PG_FINALLY();
+	{
+		enable_seqscan = seqscan;
+		enable_tidscan = tidscan;
+		enable_nestloop = nestloop;
+	}
+	PG_END_TRY();
+	return SPI_processed;
+}
+
+static TupleDesc
+describe_batch(const Inputs *inputs)
+{
+	TupleDesc tupdesc = CreateTemplateTupleDesc(inputs->count);
+
+	for (int i = 0; i < inputs->count; i++)
+		TupleDescInitEntry(tupdesc, (AttrNumber) (i + 1), psprintf("c%d", i + 1),
+						   inputs->types[i], -1, 0);
+	return tupdesc;
+}
+
+static uint64
+execute_batch(CounterTable *table, List *writes, bool updating)
+{
+	Tuplestorestate *rows = tuplestore_begin_heap(false, false, work_mem);
+	EphemeralNamedRelationData batch = {.md = {.name = "batch",
+											   .enrtype = ENR_NAMED_TUPLESTORE,
+											   .enrtuples = MIN_ROWS_FOR_BATCH},
+										.reldata = rows};
+	Inputs none = {0};
+	Inputs inputs;
+	ListCell *cell;
+	uint64 changed;
+
+	allocate_inputs(&inputs, table);
+	foreach(cell, writes)
+	{
+		fill_inputs(&inputs, table, lfirst(cell));
+		if (batch.md.tupdesc == NULL)
+			batch.md.tupdesc = describe_batch(&inputs);
+		tuplestore_putvalues(rows, batch.md.tupdesc, inputs.values, inputs.isnull);
+	}
+
+	if (SPI_register_relation(&batch) != SPI_OK_REL_REGISTER)
+		elog(ERROR, "SPI_register_relation failed");
+	changed = execute(table, updating ? UPDATE_MANY : INSERT_MANY, &none);
+	SPI_unregister_relation(batch.md.name);
+	tuplestore_end(rows);
+	return changed;
+}
+
+static uint64
+execute_each(CounterTable *table, List *writes, bool updating)
+{
+	uint64 changed = 0;
+	Inputs inputs;
+	ListCell *cell;
+
+	allocate_inputs(&inputs, table);
+	foreach(cell, writes)
+	{
+		fill_inputs(&inputs, table, lfirst(cell));
+		changed += execute(table, updating ? UPDATE_ONE : INSERT_ONE, &inputs);
+	}
+	return changed;
+}
+
+/* A statement that takes no claims got to some rows first.  Finds out which. */
+static void
+mark_missed(CounterTable *table, List *updates)
+{
+	Relation heap = table_open(table->relid, NoLock);
+	TupleTableSlot *slot = table_slot_create(heap, NULL);
+	ListCell *cell;
+
+	foreach(cell, updates)
+	{
+		BucketWrite *write = lfirst(cell);
+		HeapTupleHeader header;
+
+		write->missed = true;
+		if (!table_tuple_fetch_row_version(heap, &write->claim.tid, SnapshotAny, slot))
+			continue;
+		header = ExecFetchSlotHeapTuple(slot, false, NULL)->t_data;
+		write->missed =
+			HEAP_XMAX_IS_LOCKED_ONLY(header->t_infomask) ||
+			!TransactionIdIsCurrentTransactionId(HeapTupleHeaderGetUpdateXid(header));
+	}
+	ExecDropSingleTupleTableSlot(slot);
+	table_close(heap, NoLock);
+}
+
+static void
+write_rows(CounterTable *table, List *writes, bool updating)
+{
+	uint64 changed;
+
+	if (writes == NIL)
+		return;
+	changed = list_length(writes) < MIN_ROWS_FOR_BATCH
+				  ? execute_each(table, writes, updating)
+				  : execute_batch(table, writes, updating);
+	if (changed == (uint64) list_length(writes))
+		return;
+	if (!updating)
+		elog(ERROR, "rows inserted into %s were not stored", table->name);
+	mark_missed(table, writes);
+}
+
+/* Stores each row in its claimed bucket, and releases the claims. */
+void
+upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
+{
+	List *inserts = NIL;
+	List *updates = NIL;
+	SavedRole saved;
+
+	table_prepare_for_writes(table);
+	become_owner(table->owner, table->pin_settings, &saved);
+	spi_connect();
+	for (int i = 0; i < count; i++)
+	{
+		writes[i].missed = false;
+		if (writes[i].claim.has_row)
+			updates = lappend(updates, &writes[i]);
+		else
+			inserts = lappend(inserts, &writes[i]);
+	}
+	write_rows(table, updates, true);
+	write_rows(table, inserts, false);
+	spi_finish();
+	restore_role(&saved);
+
+	for (int i = 0; i < count; i++)
+	{
+		claim_release(&writes[i].claim);
+		if (writes[i].claim.has_row && !writes[i].missed)
+			serializable_note_write(table, writes[i].row);
+	}
+}
+
+/* Deletes rows that lock_scanned_row has locked, given as ItemPointers. */
+void
+delete_locked_rows(CounterTable *table, List *tids)
+{
+	int count = list_length(tids);
+	Inputs inputs;
+	SavedRole saved;
+	Datum *elements;
+
+	if (count == 0)
+		return;
+	table_prepare_for_writes(table);
+	become_owner(table->owner, table->pin_settings, &saved);
+	spi_connect();
+	elements = palloc(count * sizeof(Datum));
+	for (int i = 0; i < count; i++)
+		elements[i] = PointerGetDatum(list_nth(tids, i));
+	allocate_inputs(&inputs, table);
+	add_input(&inputs, TIDARRAYOID,
+			  PointerGetDatum(construct_array(elements, count, TIDOID,
+											  sizeof(ItemPointerData), false,
+											  TYPALIGN_SHORT)),
+			  false);
+	if (execute(table, DELETE_MANY, &inputs) != (uint64) count)
+		elog(ERROR, "locked rows of %s were not deleted", table->name);
+	spi_finish();
+	restore_role(&saved);
+}

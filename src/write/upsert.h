@@ -1,0 +1,21 @@
+/*
+ * upsert.h
+ *		The SPI statements that change a bucket table.
+ */
+#ifndef SC_UPSERT_H
+#define SC_UPSERT_H
+
+#include "write/claim.h"
+
+/* A claimed bucket and what it is to hold */
+typedef struct BucketWrite
+{
+	Claim claim;
+	NullableDatum *row;
+	bool missed; /* set if the row changed after it was probed, and was left alone */
+} BucketWrite;
+
+extern void upsert_buckets(CounterTable *table, BucketWrite *writes, int count);
+extern void delete_locked_rows(CounterTable *table, List *tids);
+
+#endif /* SC_UPSERT_H */
