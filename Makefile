@@ -12,6 +12,7 @@ SQL_PARTS = \
 	src/admin/admin.sql \
 	src/typed/types.sql \
 	src/typed/stats.sql \
+	src/typed/shard.sql \
 	src/named/named.sql \
 	src/admin/status.sql \
 	src/admin/events.sql

@@ -1,0 +1,355 @@
+/*
+ * shard.c
+ *		sc_shard, sc_add_column and sc_unshard.
+ *
+ * The user's table itself becomes the bucket table, so its rows, partitions,
+ * indexes and storage settings stay where they are.  Each function locks the
+ * counter exclusively, and runs its DDL as the caller, who must own it.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/relation.h"
+#include "catalog/dependency.h"
+#include "catalog/pg_constraint.h"
+#include "catalog/pg_inherits.h"
+#include "commands/comment.h"
+#include "commands/defrem.h"
+#include "commands/tablespace.h"
+#include "parser/parse_type.h"
+#include "utils/builtins.h"
+#include "utils/guc.h"
+#include "utils/lsyscache.h"
+#include "utils/rel.h"
+#include "utils/ruleutils.h"
+
+#include "admin/admin.h"
+#include "named/named.h"
+#include "remove/remove.h"
+#include "table/owner.h"
+#include "typed/typed.h"
+#include "write/write.h"
+
+PG_FUNCTION_INFO_V1(sc_shard);
+PG_FUNCTION_INFO_V1(sc_add_column);
+PG_FUNCTION_INFO_V1(sc_unshard);
+
+/* What to make the primary key again from */
+typedef struct PrimaryKey
+{
+	char *name;
+	char *comment;
+	char *columns; /* without the bucket */
+	char *tablespace_clause;
+} PrimaryKey;
+
+static PrimaryKey
+drop_primary_key(Oid relid, Oid index_oid, bool has_bucket)
+{
+	Relation index = index_open(index_oid, AccessShareLock);
+	Oid constraint = get_index_constraint(index_oid);
+	Oid tablespace = index->rd_rel->reltablespace;
+	StringInfoData columns;
+	PrimaryKey key;
+
+	initStringInfo(&columns);
+	for (int i = 0; i < index->rd_index->indnkeyatts - (has_bucket ? 1 : 0); i++)
+		appendStringInfo(&columns, "%s%s", i > 0 ? ", " : "",
+						 quote_identifier(get_attname(
+							 relid, index->rd_index->indkey.values[i], false)));
+	index_close(index, NoLock);
+
+	key.name = get_rel_name(index_oid);
+	key.comment = GetComment(constraint, ConstraintRelationId, 0);
+	key.columns = columns.data;
+	key.tablespace_clause =
+		OidIsValid(tablespace)
+			? psprintf(" USING INDEX TABLESPACE %s",
+					   quote_identifier(get_tablespace_name(tablespace)))
+			: "";
+	spi_run("ALTER TABLE %s DROP CONSTRAINT %s", qualified_name(relid),
+			quote_identifier(key.name));
+	return key;
+}
+
+static void
+add_primary_key(Oid relid, const PrimaryKey *key, const char *bucket)
+{
+	ListCell *cell;
+
+	spi_run("ALTER TABLE %s ADD CONSTRAINT %s PRIMARY KEY (%s%s%s)%s",
+			qualified_name(relid), quote_identifier(key->name), key->columns,
+			bucket != NULL ? ", " : "", bucket != NULL ? quote_identifier(bucket) : "",
+			key->tablespace_clause);
+	CreateComments(get_relation_constraint_oid(relid, key->name, false),
+				   ConstraintRelationId, 0, key->comment);
+
+	/* A replica identity that named the old index went with it. */
+	foreach(cell, find_all_inheritors(relid, NoLock, NULL))
+	{
+		Relation rel = relation_open(lfirst_oid(cell), NoLock);
+		bool named_index = rel->rd_rel->relreplident == REPLICA_IDENTITY_INDEX;
+
+		relation_close(rel, NoLock);
+		if (named_index)
+			spi_run("ALTER TABLE %s REPLICA IDENTITY DEFAULT",
+					qualified_name(lfirst_oid(cell)));
+	}
+}
+
+/* "bucket", unless the user has a column of that name */
+static char *
+choose_bucket_name(Oid relid)
+{
+	char *name = "bucket";
+
+	while (get_attnum(relid, name) != InvalidAttrNumber)
+		name = psprintf("sc_%s", name);
+	return name;
+}
+
+/* The query of a table's first view.  The table is as the user made it. */
+static char *
+first_view_query(Relation rel, Oid key_index, const char *table_name,
+				 const char *bucket)
+{
+	TupleDesc tupdesc = RelationGetDescr(rel);
+	Bitmapset *keys = index_key_columns(key_index);
+	List *aggregates = NIL;
+	StringInfoData columns;
+
+	initStringInfo(&columns);
+	for (int i = 0; i < tupdesc->natts; i++)
+	{
+		Form_pg_attribute attribute = TupleDescAttr(tupdesc, i);
+
+		if (attribute->attisdropped)
+			continue;
+		appendStringInfo(&columns, "%s%s", columns.len > 0 ? ", " : "",
+						 quote_identifier(NameStr(attribute->attname)));
+		if (!bms_is_member(attribute->attnum, keys))
+			aggregates = lappend_oid(
+				aggregates,
+				find_merge_aggregate(attribute->atttypid, RelationGetNamespace(rel)));
+	}
+	return psprintf("SELECT %s FROM %s WHERE %s", columns.data, table_name,
+					per_key_condition(bucket, aggregates));
+}
+
+static void
+shard(Oid relid)
+{
+	Relation rel = relation_open(relid, AccessExclusiveLock);
+	Oid key_index = check_shardable(rel);
+	Oid schema = RelationGetNamespace(rel);
+	Oid owner = rel->rd_rel->relowner;
+	char *name = get_rel_name(relid);
+	char *view_name = qualified_name(relid);
+	char *new_name = ChooseRelationName(name, NULL, "buckets", schema, false);
+	char *table_name = quote_qualified_identifier(get_namespace_name(schema), new_name);
+	char *bucket = choose_bucket_name(relid);
+	char *query = first_view_query(rel, key_index, table_name, bucket);
+	PrimaryKey key;
+	Oid view;
+
+	relation_close(rel, NoLock);
+	spi_run("ALTER TABLE %s RENAME TO %s", view_name, quote_identifier(new_name));
+	key = drop_primary_key(relid, key_index, false);
+	spi_run("ALTER TABLE %s ADD COLUMN %s integer NOT NULL DEFAULT 0", table_name,
+			quote_identifier(bucket));
+	add_primary_key(relid, &key, bucket);
+	set_leaf_options(relid);
+
+	spi_run("CREATE VIEW %s AS %s", view_name, query);
+	view = get_relname_relid(name, schema);
+	set_owner(view, owner);
+	carry_over(relid, view);
+	spi_run("CREATE TRIGGER sc_write INSTEAD OF INSERT OR UPDATE OR DELETE ON %s "
+			"FOR EACH ROW EXECUTE FUNCTION %s._sc_view_write()",
+			view_name, extension_prefix());
+	spi_run("CREATE TRIGGER sc_refuse_update BEFORE UPDATE ON %s "
+			"FOR EACH STATEMENT EXECUTE FUNCTION %s._sc_view_write()",
+			view_name, extension_prefix());
+	create_link(relid, view, KIND_TYPED);
+
+	/* Describing it checks the aggregates. */
+	(void) counter_open(view, AccessExclusiveLock);
+}
+
+/* Locks a sharded table exclusively, and writes what is pending for it. */
+static CounterTable *
+open_sharded(Oid view)
+{
+	CounterTable *table;
+
+	check_owner(view);
+	table = counter_open(view, AccessExclusiveLock);
+	if (strcmp(table->kind, KIND_TYPED) != 0)
+		ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
+				errmsg("\"%s\" is a %s counter, not a sharded table",
+					   get_rel_name(view), table->kind));
+	(void) find_all_inheritors(table->relid, AccessExclusiveLock, NULL);
+	flush_table(table->relid);
+	return table;
+}
+
+static void
+drop_link(const CounterTable *table)
+{
+	spi_run("DROP TRIGGER " LINK_TRIGGER " ON %s", table->name);
+}
+
+static char *
+view_column_name(const CounterTable *table, const Column *column)
+{
+	return get_attname(table->view, column->view_attnum, false);
+}
+
+/* The view's columns as they are now, renamed or not */
+static char *
+current_view_columns(const CounterTable *table)
+{
+	StringInfoData columns;
+
+	initStringInfo(&columns);
+	for (int attnum = 1; attnum <= table->ncolumns; attnum++)
+		for (int i = 0; i < table->ncolumns; i++)
+			if (table->columns[i].view_attnum == attnum)
+				appendStringInfo(
+					&columns, "%s%s AS %s", attnum > 1 ? ", " : "",
+					quote_identifier(table->columns[i].name),
+					quote_identifier(view_column_name(table, &table->columns[i])));
+	return columns.data;
+}
+
+static void
+add_column(Oid view, const char *name, Oid type, int32 typmod)
+{
+	CounterTable *table = open_sharded(view);
+	Oid aggregate = find_merge_aggregate(type, get_rel_namespace(table->relid));
+	List *aggregates = NIL;
+	char *options;
+
+	if (!type_merges_itself(type) && !OidIsValid(aggregate))
+		report_unmergeable(name, type,
+						   "Use a counter type such as sc_count or sc_sum.");
+	for (int i = 0; i < table->nvalues; i++)
+		aggregates = lappend_oid(aggregates, table->merges[i].aggregate);
+	aggregates = lappend_oid(aggregates, aggregate);
+
+	/* Replacing a view replaces its options too. */
+	spi_run("SELECT array_to_string(reloptions, ', ') FROM pg_class WHERE oid = '%u'",
+			view);
+	options = SPI_processed > 0 ? spi_text(0, 1) : NULL;
+
+	/* Without its link the table may disagree with the view for a moment. */
+	drop_link(table);
+	spi_run("ALTER TABLE %s ADD COLUMN %s %s", table->name, quote_identifier(name),
+			format_type_with_typemod(type, typmod));
+	spi_run("CREATE OR REPLACE VIEW %s %s AS SELECT %s, %s FROM %s WHERE %s",
+			qualified_name(view), options != NULL ? psprintf("WITH (%s)", options) : "",
+			current_view_columns(table), quote_identifier(name), table->name,
+			per_key_condition(table->bucket.name, aggregates));
+	create_link(table->relid, view, KIND_TYPED);
+	(void) counter_open(view, AccessExclusiveLock);
+}
+
+/* Gives the table's columns the view's names, by way of others in case two were swapped. */
+static void
+rename_columns(const CounterTable *table)
+{
+	List *renamed = NIL;
+	ListCell *cell;
+
+	for (int i = 0; i < table->ncolumns; i++)
+		if (strcmp(table->columns[i].name,
+				   view_column_name(table, &table->columns[i])) != 0)
+		{
+			spi_run("ALTER TABLE %s RENAME COLUMN %s TO sc_renaming_%d", table->name,
+					quote_identifier(table->columns[i].name), i);
+			renamed = lappend_int(renamed, i);
+		}
+	foreach(cell, renamed)
+		spi_run("ALTER TABLE %s RENAME COLUMN sc_renaming_%d TO %s", table->name,
+				lfirst_int(cell),
+				quote_identifier(
+					view_column_name(table, &table->columns[lfirst_int(cell)])));
+}
+
+static void
+unshard(Oid view)
+{
+	CounterTable *table = open_sharded(view);
+	List *leaves = leaf_tables(table->relid, NoLock);
+	char *name = get_rel_name(view);
+	Oid schema = get_rel_namespace(view);
+	Progress progress;
+	PrimaryKey key;
+	ListCell *cell;
+
+	progress_start(&progress);
+	foreach(cell, leaves)
+		fold_table(view, lfirst_oid(cell), FOLD_COMPLETELY, &progress);
+
+	drop_link(table);
+	rename_columns(table);
+	carry_over(view, table->relid);
+	spi_run("DROP VIEW %s", qualified_name(view));
+
+	key = drop_primary_key(table->relid, table->index, true);
+	spi_run("ALTER TABLE %s DROP COLUMN %s", table->name,
+			quote_identifier(table->bucket.name));
+	add_primary_key(table->relid, &key, NULL);
+	foreach(cell, leaves)
+		spi_run("ALTER TABLE %s RESET (vacuum_truncate, toast.vacuum_truncate)",
+				qualified_name(lfirst_oid(cell)));
+
+	if (schema != get_rel_namespace(table->relid))
+		spi_run("ALTER TABLE %s SET SCHEMA %s", table->name,
+				quote_identifier(get_namespace_name(schema)));
+	if (strcmp(name, get_rel_name(table->relid)) != 0)
+		spi_run("ALTER TABLE %s RENAME TO %s", qualified_name(table->relid),
+				quote_identifier(name));
+}
+
+Datum
+sc_shard(PG_FUNCTION_ARGS)
+{
+	Oid relid = DatumGetObjectId(required_argument(fcinfo, 0, "counters").value);
+	int guc_level = begin_ddl("sc_shard()");
+
+	check_owner(relid);
+	shard(relid);
+	end_ddl(guc_level);
+	PG_RETURN_VOID();
+}
+
+Datum
+sc_add_column(PG_FUNCTION_ARGS)
+{
+	Oid view = DatumGetObjectId(required_argument(fcinfo, 0, "counters").value);
+	char *name = TextDatumGetCString(required_argument(fcinfo, 1, "column_name").value);
+	char *type_name =
+		TextDatumGetCString(required_argument(fcinfo, 2, "column_type").value);
+	int guc_level;
+	Oid type;
+	int32 typmod;
+
+	/* The type's name is the caller's, so it resolves through the caller's search_path. */
+	parse_type_name(type_name, &type, &typmod);
+	guc_level = begin_ddl("sc_add_column()");
+	add_column(view, name, type, typmod);
+	end_ddl(guc_level);
+	PG_RETURN_VOID();
+}
+
+Datum
+sc_unshard(PG_FUNCTION_ARGS)
+{
+	Oid view = DatumGetObjectId(required_argument(fcinfo, 0, "counters").value);
+	int guc_level = begin_ddl("sc_unshard()");
+
+	unshard(view);
+	end_ddl(guc_level);
+	PG_RETURN_VOID();
+}

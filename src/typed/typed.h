@@ -1,0 +1,19 @@
+/*
+ * typed.h
+ *		Turning a user's table into a counter and back.
+ */
+#ifndef SC_TYPED_H
+#define SC_TYPED_H
+
+#include "table/table.h"
+
+/* shardable.c */
+extern Bitmapset *index_key_columns(Oid index);
+extern Oid check_shardable(Relation rel);
+extern Oid find_merge_aggregate(Oid type, Oid table_schema);
+extern void report_unmergeable(const char *column, Oid type, const char *remedy);
+
+/* carry.c */
+extern void carry_over(Oid from, Oid to);
+
+#endif /* SC_TYPED_H */
