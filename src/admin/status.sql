@@ -2,7 +2,8 @@ CREATE FUNCTION _sc_bucket_rows(counters regclass) RETURNS bigint
     AS 'MODULE_PATHNAME', 'sc_bucket_rows' LANGUAGE c STABLE STRICT PARALLEL RESTRICTED;
 COMMENT ON FUNCTION _sc_bucket_rows(regclass) IS 'internal: counts a counter''s stored rows';
 
-CREATE VIEW sc_status AS
+SET LOCAL search_path = pg_catalog, pg_temp;
+CREATE VIEW @extschema@.sc_status AS
 SELECT counters,
        kind,
        'ready'::text AS state,
@@ -15,6 +16,7 @@ FROM (SELECT tgconstrrelid::regclass AS counters,
       FROM pg_trigger
       WHERE tgname = 'sc_counter' AND tgparentid = 0 AND tgconstrrelid <> 0) links
 WHERE kind IN ('named', 'typed', 'tracked', 'stock') AND has_table_privilege(counters, 'SELECT');
+SET LOCAL search_path = @extschema@, pg_temp;
 COMMENT ON VIEW sc_status IS 'the counters that the caller may read, with their state and size';
 COMMENT ON COLUMN sc_status.counters IS 'the counter''s view';
 COMMENT ON COLUMN sc_status.kind IS 'named, typed, tracked or stock';

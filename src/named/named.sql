@@ -14,7 +14,7 @@ COMMENT ON COLUMN sc_buckets.total IS 'this row''s share of the total';
 COMMENT ON COLUMN sc_buckets.last_seen IS 'the latest increment that went into this row';
 COMMENT ON INDEX sc_buckets_pkey IS 'finds the rows of a key';
 COMMENT ON CONSTRAINT sc_buckets_pkey ON sc_buckets IS 'one row for each key and bucket';
-SELECT pg_extension_config_dump('@extschema@.sc_buckets', '');
+SELECT pg_catalog.pg_extension_config_dump('@extschema@.sc_buckets', '');
 
 CREATE VIEW sc_counters AS
 SELECT key, total, last_seen
