@@ -239,7 +239,8 @@ is_key_index(Relation index, AttrNumber bucket)
 	if (!form->indisunique || !form->indisvalid || !form->indimmediate ||
 		index->rd_rel->relam != BTREE_AM_OID || ncolumns < 2 ||
 		form->indkey.values[ncolumns - 1] != bucket ||
-		RelationGetIndexPredicate(index) != NIL)
+		/* RelationGetIndexPredicate would run the owner's functions as the caller. */
+		!heap_attisnull(index->rd_indextuple, Anum_pg_index_indpred, NULL))
 		return false;
 	for (int i = 0; i < ncolumns; i++)
 		if (form->indkey.values[i] <= 0 || index->rd_indoption[i] != 0)

@@ -19,6 +19,7 @@
 #include "catalog/pg_constraint.h"
 #include "catalog/pg_inherits.h"
 #include "catalog/pg_namespace.h"
+#include "catalog/pg_trigger.h"
 #include "commands/trigger.h"
 #include "executor/executor.h"
 #include "optimizer/optimizer.h"
@@ -95,6 +96,18 @@ refuse_table_properties(Relation rel, const char *name)
 	}
 }
 
+/* Is this the link as create_link makes it, which never runs anything? */
+static bool
+is_inert_link(const Trigger *trigger)
+{
+	return strcmp(trigger->tgname, LINK_TRIGGER) == 0 && trigger->tgnargs == 1 &&
+		   OidIsValid(trigger->tgconstrrelid) &&
+		   trigger->tgtype == (TRIGGER_TYPE_ROW | TRIGGER_TYPE_DELETE) &&
+		   trigger->tgqual != NULL && IsA(stringToNode(trigger->tgqual), Const) &&
+		   strcmp(get_func_name(trigger->tgfoid), "_sc_link") == 0 &&
+		   get_func_namespace(trigger->tgfoid) == extension_schema();
+}
+
 /* A foreign key has triggers at both of its ends. */
 static void
 refuse_triggers(Relation rel, const char *name)
@@ -109,8 +122,7 @@ refuse_triggers(Relation rel, const char *name)
 								  ? RelationGetRelid(rel)
 								  : trigger->tgconstrrelid,
 							  get_constraint_name(trigger->tgconstraint));
-		if (!trigger->tgisinternal && !(strcmp(trigger->tgname, LINK_TRIGGER) == 0 &&
-										OidIsValid(linked_view(rel, NULL))))
+		if (!trigger->tgisinternal && !is_inert_link(trigger))
 			refuse(rel, psprintf("it has trigger \"%s\"", trigger->tgname),
 				   psprintf("DROP TRIGGER %s ON %s", quote_identifier(trigger->tgname),
 							name));
@@ -234,6 +246,7 @@ refuse_unsupported(Relation rel, Oid key_index_oid, bool defining)
 	int nkeys = key_index->rd_index->indnkeyatts;
 	Bitmapset *key_columns = NULL;
 	Bitmapset *checkable = NULL;
+	SavedRole saved;
 	ListCell *cell;
 
 	/* Once there is a bucket column it comes last, and no constraint may judge it. */
@@ -244,6 +257,8 @@ refuse_unsupported(Relation rel, Oid key_index_oid, bool defining)
 			checkable = add_column(checkable, key_index->rd_index->indkey.values[i]);
 	}
 
+	/* Loading an index's or a domain's expressions runs their immutable functions. */
+	become_owner(rel->rd_rel->relowner, true, &saved);
 	refuse_table_properties(rel, name);
 	refuse_triggers(rel, name);
 	foreach(cell, RelationGetIndexList(rel))
@@ -255,6 +270,7 @@ refuse_unsupported(Relation rel, Oid key_index_oid, bool defining)
 	}
 	refuse_columns(rel, name, key_columns);
 	refuse_checks(rel, checkable);
+	restore_role(&saved);
 	index_close(key_index, AccessShareLock);
 }
 
