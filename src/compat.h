@@ -22,6 +22,12 @@
 #define parse_type_name(name, type, typmod) parseTypeString(name, type, typmod, false)
 #endif
 
+#if PG_VERSION_NUM >= 170000
+#define search_path_is_current(path) SearchPathMatchesCurrentEnvironment(path)
+#else
+#define search_path_is_current(path) OverrideSearchPathMatchesCurrent(path)
+#endif
+
 /* Does a btree scan stay in order with "= ANY" on any of its columns? */
 #define BTREE_ORDERS_ALL_ARRAYS (PG_VERSION_NUM >= 170000)
 

@@ -14,7 +14,6 @@
 #include "common/int.h"
 #include "miscadmin.h"
 #include "parser/parse_coerce.h"
-#include "parser/parse_func.h"
 #include "utils/builtins.h"
 #include "utils/datum.h"
 #include "utils/fmgroids.h"
@@ -69,15 +68,16 @@ type_merges_itself(Oid type)
 	return find_counter_type(type) != NULL;
 }
 
+/* Straight from the catalog, since the caller may have no USAGE on our schema */
 static Oid
 own_merge_function(const CounterType *counter_type, Oid type)
 {
 	Oid args[2] = {type, type};
 
-	return LookupFuncName(
-		list_make2(makeString(get_namespace_name(extension_schema())),
-				   makeString(psprintf("_%s_merge", counter_type->name))),
-		2, args, false);
+	return GetSysCacheOid3(PROCNAMEARGSNSP, Anum_pg_proc_oid,
+						   CStringGetDatum(psprintf("_%s_merge", counter_type->name)),
+						   PointerGetDatum(buildoidvector(args, 2)),
+						   ObjectIdGetDatum(extension_schema()));
 }
 
 /* An aggregate runs as the table's owner, so its author must have those rights. */

@@ -9,6 +9,7 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "catalog/namespace.h"
 #include "catalog/objectaddress.h"
 #include "catalog/pg_authid.h"
 #include "catalog/pg_class.h"
@@ -16,6 +17,7 @@
 #include "tcop/utility.h"
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
+#include "utils/plancache.h"
 #include "utils/snapmgr.h"
 
 #include "table/owner.h"
@@ -25,6 +27,8 @@
  * It marks code that a counter runs, which must not reenter the write path.
  */
 #define SECURITY_INSIDE_COUNTER 0x10000
+
+#define PINNED_SEARCH_PATH "pg_catalog, pg_temp"
 
 bool
 counter_has_privilege(Oid view, AclMode privilege)
@@ -71,7 +75,7 @@ pin_search_path(void)
 {
 	int level = NewGUCNestLevel();
 
-	(void) set_config_option("search_path", "pg_catalog, pg_temp", PGC_USERSET,
+	(void) set_config_option("search_path", PINNED_SEARCH_PATH, PGC_USERSET,
 							 PGC_S_SESSION, GUC_ACTION_SAVE, true, 0, false);
 	return level;
 }
@@ -152,10 +156,20 @@ spi_oid(uint64 row, int column)
 	return isnull ? InvalidOid : DatumGetObjectId(value);
 }
 
+/*
+ * False if PostgreSQL would parse the statement again, which is for keep_plan
+ * to do.  Even a pinned search_path changes, with the first temporary table.
+ */
 bool
 kept_plan_is_usable(SPIPlanPtr plan)
 {
-	return plan != NULL && SPI_plan_is_valid(plan);
+	CachedPlanSource *source;
+
+	if (plan == NULL || !SPI_plan_is_valid(plan))
+		return false;
+	source = linitial(SPI_plan_get_plan_sources(plan));
+	return strcmp(namespace_search_path, PINNED_SEARCH_PATH) != 0 ||
+		   search_path_is_current(source->search_path);
 }
 
 /*
