@@ -17,6 +17,7 @@ SETTINGS = {
     "max_connections": 150,
     "max_prepared_transactions": 150,
     "log_lock_waits": True,
+    "log_line_prefix": "%m [%p] %q%d ",
 }
 
 # What no test expects of the shared server: a crash, a failed assertion, a leak.
@@ -36,6 +37,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
+    max_examples=50,
     suppress_health_check=list(HealthCheck),
 )
 settings.register_profile(

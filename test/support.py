@@ -1,8 +1,10 @@
 """Connections, and a few helpers that tests of every kind of counter need."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 
 import psycopg
 import pytest
@@ -124,3 +126,39 @@ def concurrently(*jobs):
         return [future.result() for future in [pool.submit(job) for job in jobs]]
     finally:
         pool.shutdown(wait=False)  # after a failure the rest may be stuck behind it
+
+
+def pgbench(db, script, *, clients, transactions, level=LEVELS[0], settings=None):
+    """Run a script from many clients, all of whose transactions must commit; count them."""
+    options = server_options({"default_transaction_isolation": level, **(settings or {})})
+    report = db.run(
+        *("pgbench", "--no-vacuum", "--protocol=prepared", "--file=-", "--jobs=2"),
+        *(f"--client={clients}", f"--transactions={transactions}", "--random-seed=1"),
+        input=script,
+        env={"PGOPTIONS": options},
+    ).stdout
+    expected = clients * transactions
+    assert f"actually processed: {expected}/{expected}" in report, report
+    return expected
+
+
+def meanwhile(work, *chores):
+    """Call work() while each chore is called over and over in a thread of its own.
+
+    Returns work's result, and for each chore the list of its results.
+    """
+    finished = threading.Event()
+
+    def repeat(chore):
+        results = []
+        while not finished.is_set():
+            results.append(chore())
+        return results
+
+    def lead():
+        try:
+            return work()
+        finally:
+            finished.set()
+
+    return concurrently(lead, *(partial(repeat, chore) for chore in chores))

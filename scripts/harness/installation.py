@@ -124,7 +124,7 @@ def temporary_installation() -> Iterator[Installation]:
 def _install(scratch: Path) -> Installation:
     prefix = scratch / "install"
     environment = dict(os.environ)
-    make_options = ["with_llvm=no"]
+    make_options = []
     conda_version = os.environ.get("SC_CONDA_VERSION")
 
     if conda_version:

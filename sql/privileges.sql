@@ -1,0 +1,92 @@
+-- The privileges on sc_counters decide: SELECT reads, INSERT adds, DELETE resets and
+-- compacts.
+\set SHOW_CONTEXT never
+CREATE ROLE regress_nobody;
+CREATE ROLE regress_reader;
+CREATE ROLE regress_adder;
+CREATE ROLE regress_remover;
+GRANT SELECT ON sc_counters TO regress_reader;
+GRANT INSERT ON sc_counters TO regress_adder;
+GRANT DELETE ON sc_counters TO regress_remover;
+SELECT sc_increment('k', 5);
+
+CREATE FUNCTION allowed(who text, statement text) RETURNS boolean LANGUAGE plpgsql AS $$
+BEGIN
+    PERFORM set_config('role', who, true);
+    EXECUTE statement;
+    RAISE 'undo it';
+EXCEPTION
+    WHEN raise_exception THEN RETURN true;
+    WHEN insufficient_privilege THEN RETURN false;
+END $$;
+SELECT statement,
+       allowed('regress_nobody', statement) AS nobody,
+       allowed('regress_reader', statement) AS reader,
+       allowed('regress_adder', statement) AS adder,
+       allowed('regress_remover', statement) AS remover
+FROM unnest(ARRAY[
+    $$SELECT sc_total('k')$$,
+    $$SELECT * FROM sc_counters$$,
+    $$SELECT sc_increment('k')$$,
+    $$INSERT INTO sc_counters VALUES ('k', 1)$$,
+    $$SELECT sc_reset('k')$$,
+    $$DELETE FROM sc_counters$$,
+    $$DELETE FROM sc_counters RETURNING *$$,
+    $$SELECT * FROM sc_buckets$$,
+    $$DELETE FROM sc_buckets$$]) AS statement;
+DROP FUNCTION allowed;
+
+-- The write at COMMIT needs nothing more, and a role cannot read what it has added.
+SET ROLE regress_adder;
+BEGIN;
+SELECT sc_increment('k');
+SAVEPOINT s;
+SELECT sc_total('k');
+ROLLBACK TO s;
+COMMIT;
+RESET ROLE;
+SELECT sc_total('k');
+
+-- Each call is checked, as the role that makes it and with the grants of the moment.
+BEGIN;
+SET ROLE regress_adder;
+SELECT sc_increment('k');
+SET ROLE regress_nobody;
+SAVEPOINT s;
+SELECT sc_increment('k');
+ROLLBACK TO s;
+RESET ROLE;
+REVOKE INSERT ON sc_counters FROM regress_adder;
+SET ROLE regress_adder;
+SAVEPOINT s;
+SELECT sc_increment('k');
+ROLLBACK TO s;
+COMMIT;
+RESET ROLE;
+SELECT sc_total('k');
+
+-- So is membership of a role.
+GRANT regress_reader TO regress_nobody;
+SET ROLE regress_nobody;
+SELECT sc_total('k');
+RESET ROLE;
+REVOKE regress_reader FROM regress_nobody;
+SET ROLE regress_nobody;
+SELECT sc_total('k');
+RESET ROLE;
+
+-- sc_compact() passes over what the caller may not compact; naming it is an error.
+INSERT INTO sc_buckets VALUES ('wide', 0, 1, now()), ('wide', 1, 2, now());
+SET ROLE regress_reader;
+CALL sc_compact('sc_counters');
+CALL sc_compact();
+RESET ROLE;
+SELECT count(*) FROM sc_buckets WHERE key = 'wide';
+SET ROLE regress_remover;
+CALL sc_compact();
+RESET ROLE;
+SELECT count(*) FROM sc_buckets WHERE key = 'wide';
+
+REVOKE ALL ON sc_counters FROM regress_reader, regress_remover;
+DROP ROLE regress_nobody, regress_reader, regress_adder, regress_remover;
+TRUNCATE sc_buckets;
