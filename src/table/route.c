@@ -62,6 +62,7 @@ child_for_key(const CounterTable *parent, const NullableDatum *key)
 	bool isnull[PARTITION_MAX_KEYS] = {false};
 	Oid child = InvalidOid;
 
+	Assert(by->partnatts > 0);
 	for (int i = 0; i < by->partnatts; i++)
 		values[i] = key_column(parent, key, by->partattrs[i]);
 	if (partitions->nparts > 0)

@@ -129,6 +129,7 @@ spread_next(Spread *spread)
 	if (old_width == BUCKETS_PER_NODE)
 		ereport(ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
 				errmsg("all %d buckets of a key are in use", BUCKETS_PER_NODE));
+	Assert(spread->heat != NULL); /* or it would have begun at full width */
 	spread->width = Min(old_width * 2,
 						old_width < clock_buckets ? clock_buckets : BUCKETS_PER_NODE);
 	spread->heat->width = spread->width;
