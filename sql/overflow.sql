@@ -43,6 +43,10 @@ CALL sc_compact();
 SELECT key, total FROM sc_counters WHERE key = 'small';
 SELECT key, bucket, total FROM sc_buckets ORDER BY key, bucket;
 
+-- A total that fits is read, even if a part of its sum would not.
+INSERT INTO sc_buckets VALUES ('fits', 0, :max, now()), ('fits', 1, 5, now()), ('fits', 2, -6, now());
+SELECT sc_total('fits'), sc_reset('fits');
+
 -- The statement in the hint removes the key.
 DO $$
 DECLARE

@@ -27,9 +27,25 @@ BEGIN
     RETURN CASE WHEN actual = expected THEN cardinality(actual) END;
 END $$;
 
-SELECT condition,
-       agreed_rows('SELECT key, total FROM @ WHERE ' || condition || ' ORDER BY key') AS forward,
-       agreed_rows('SELECT key, total FROM @ WHERE ' || condition || ' ORDER BY key DESC') AS backward
+-- The same under each method of one kind, scan or join, with the others discouraged.
+CREATE FUNCTION agreed_rows(query text, methods text[]) RETURNS int[] LANGUAGE plpgsql AS $$
+DECLARE
+    method text;
+    results int[];
+BEGIN
+    FOREACH method IN ARRAY methods LOOP
+        PERFORM set_config('enable_' || m, (m = method)::text, true) FROM unnest(methods) AS m;
+        results := results || agreed_rows(query);
+    END LOOP;
+    PERFORM set_config('enable_' || m, 'on', true) FROM unnest(methods) AS m;
+    RETURN results;
+END $$;
+\set scans '''{seqscan,indexscan,bitmapscan}'''
+\set joins '''{nestloop,hashjoin,mergejoin}'''
+SET LOCAL jit = off;
+
+SELECT condition, agreed_rows(query, :scans) AS forward,
+       agreed_rows(query || ' DESC', :scans) AS backward
 FROM unnest(ARRAY[
     $$true$$, $$key = '002'$$, $$key = '003'$$, $$'006' = key$$, $$key = '007'$$,
     $$key = (SELECT NULL)$$, $$key IS NULL$$, $$key IS NOT NULL$$, $$key <> '006'$$,
@@ -40,9 +56,11 @@ FROM unnest(ARRAY[
     $$key < ANY ('{004,007}')$$, $$key = '002' OR key = '003'$$,
     $$key LIKE '01%'$$, $$starts_with(key, '01')$$, $$key LIKE '%5'$$, $$key = '006'::name$$,
     $$key COLLATE "POSIX" < '009'$$, $$(key, total) > ('294', 0)$$,
-    $$total = 42$$, $$total > 1800$$, $$key = to_char(total, 'FM000')$$]) AS condition;
+    $$total = 42$$, $$total > 1800$$, $$key = to_char(total, 'FM000')$$]) AS condition,
+     format('SELECT key, total FROM @ WHERE %s ORDER BY key', condition) AS query;
 
-CREATE TABLE queries AS SELECT * FROM unnest(ARRAY[
+SELECT n, agreed_rows(query, :scans) AS scans, agreed_rows(query, :joins) AS joins
+FROM unnest(ARRAY[
     $$SELECT count(*) FROM @$$,
     $$SELECT min(key), max(key) FROM @$$,
     $$SELECT total FROM @ ORDER BY total DESC LIMIT 5$$,
@@ -53,21 +71,16 @@ CREATE TABLE queries AS SELECT * FROM unnest(ARRAY[
     $$SELECT name, total FROM wanted FULL JOIN @ ON key = name ORDER BY 1, 2$$,
     $$SELECT key FROM @ WHERE NOT EXISTS (SELECT FROM wanted WHERE name = key) ORDER BY 1$$,
     $$SELECT a.key, b.total FROM @ a JOIN @ b USING (key) ORDER BY 1$$,
+    $$SELECT * FROM (SELECT key, total FROM @ UNION ALL SELECT key, -total FROM @) u
+      WHERE key < '005' ORDER BY 1, 2$$,
+    $$SELECT name FROM wanted WHERE name IN (SELECT key FROM @ WHERE total > 1000) ORDER BY 1$$,
     $$SELECT (SELECT total FROM @ WHERE key > name ORDER BY key LIMIT 1) FROM wanted ORDER BY name$$
     ]) WITH ORDINALITY AS q (query, n);
-CREATE FUNCTION agreed_rows(query text, method text) RETURNS int LANGUAGE sql AS $$
-    SELECT set_config('enable_' || each, (each = method)::text, true)
-    FROM unnest('{nestloop,hashjoin,mergejoin}'::text[]) AS each;
-    SELECT agreed_rows(query);
-$$;
-SET LOCAL jit = off;
-SELECT n, agreed_rows(query, 'nestloop') AS nestloop, agreed_rows(query, 'hashjoin') AS hashjoin,
-       agreed_rows(query, 'mergejoin') AS mergejoin
-FROM queries ORDER BY n;
 ROLLBACK;
 
 -- Parallel workers have no pending increments, so no plan may leave the reading to them.
 BEGIN;
+SET LOCAL max_parallel_workers_per_gather = 2;
 SET LOCAL parallel_setup_cost = 0;
 SET LOCAL parallel_tuple_cost = 0;
 SET LOCAL min_parallel_table_scan_size = 0;
@@ -82,6 +95,16 @@ EXECUTE joined;
 SELECT sum(sc_total(name)) FROM wanted WHERE name IS NOT NULL;
 SELECT count(sc_increment('007')) FROM wanted;
 SELECT total FROM sc_counters WHERE key = '007';
+-- A function that wrongly claims to be safe there gets an error, not a wrong count.
+CREATE FUNCTION run(statement text) RETURNS boolean PARALLEL SAFE LANGUAGE plpgsql
+    AS $$ BEGIN EXECUTE statement; RETURN true; END $$;
+\set VERBOSITY terse
+SAVEPOINT s;
+SELECT count(*) FROM wanted WHERE run($$SELECT sc_total('007')$$);
+ROLLBACK TO s;
+SELECT count(*) FROM wanted WHERE run($$TABLE sc_counters$$);
+ROLLBACK TO s;
+SELECT count(*) FROM wanted WHERE run($$SELECT sc_increment('007')$$);
 ROLLBACK;
 DROP TABLE plain, wanted;
 TRUNCATE sc_buckets;

@@ -91,6 +91,26 @@ def test_every_snapshot_agrees_with_a_ledger(db, level):
     assert db.value("SELECT count(*) FROM sc_counters") == 3
 
 
+@pytest.mark.parametrize(
+    "upkeep",
+    [
+        "VACUUM (FREEZE) sc_buckets",
+        "VACUUM FULL sc_buckets",
+        "REINDEX TABLE CONCURRENTLY sc_buckets",
+    ],
+    ids=["vacuum", "vacuum_full", "reindex"],
+)
+def test_upkeep_beside_writers_loses_nothing(db, upkeep):
+    keeper, reader = db.connect(), db.connect()
+    committed, _, totals = meanwhile(
+        lambda: pgbench(db, HOT_KEY, clients=4, transactions=500),
+        lambda: keeper.execute(upkeep),
+        lambda: reader.value("SELECT sc_total('hot')"),
+    )
+    assert totals == sorted(totals)
+    assert db.value("SELECT sc_total('hot')") == committed
+
+
 def test_increment_after_every_bucket_changed(db, level):
     settings = {"sharded_counter.buckets": 4}
     late = db.connect(level=level, settings=settings)
