@@ -14,6 +14,7 @@ SQL_PARTS = \
 	src/typed/stats.sql \
 	src/typed/shard.sql \
 	src/named/named.sql \
+	src/async/async.sql \
 	src/admin/status.sql \
 	src/admin/events.sql
 DATA_built = sharded_counter--1.0.sql

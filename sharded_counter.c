@@ -14,6 +14,7 @@
 #include "utils/timestamp.h"
 
 #include "admin/admin.h"
+#include "async/async.h"
 #include "named/named.h"
 #include "read/read.h"
 #include "remove/remove.h"
@@ -40,6 +41,7 @@ _PG_init(void)
 	merge_plan_init();
 	view_writes_init();
 	builtin_init();
+	async_init();
 	MarkGUCPrefixReserved("sharded_counter");
 }
 

@@ -28,6 +28,8 @@
 #define search_path_is_current(path) OverrideSearchPathMatchesCurrent(path)
 #endif
 
+#define HAS_TRANSACTION_TIMEOUT (PG_VERSION_NUM >= 170000)
+
 /* Does a btree scan stay in order with "= ANY" on any of its columns? */
 #define BTREE_ORDERS_ALL_ARRAYS (PG_VERSION_NUM >= 170000)
 

@@ -48,11 +48,8 @@ has_expected_columns(const CounterTable *table, const BuiltinCounter *counter)
 }
 
 static CounterTable *
-find_counter(const BuiltinCounter *counter, LOCKMODE lockmode)
+verified(CounterTable *table, const BuiltinCounter *counter)
 {
-	Oid view = get_relname_relid(counter->view, extension_schema());
-	CounterTable *table = OidIsValid(view) ? counter_try_open(view, lockmode) : NULL;
-
 	if (table == NULL || !has_expected_columns(table, counter))
 		ereport(
 			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
@@ -61,6 +58,25 @@ find_counter(const BuiltinCounter *counter, LOCKMODE lockmode)
 				counter->view));
 	table->verified_as = counter;
 	return table;
+}
+
+static CounterTable *
+find_counter(const BuiltinCounter *counter, LOCKMODE lockmode)
+{
+	Oid view = get_relname_relid(counter->view, extension_schema());
+
+	return verified(OidIsValid(view) ? counter_try_open(view, lockmode) : NULL,
+					counter);
+}
+
+/* Locks a counter that was checked earlier.  NULL if it has been dropped since. */
+CounterTable *
+builtin_reopen(const BuiltinCounter *counter, Oid view, LOCKMODE lockmode)
+{
+	CounterTable *table = counter_try_open(view, lockmode);
+
+	return table == NULL && get_rel_name(view) == NULL ? NULL
+													   : verified(table, counter);
 }
 
 static CounterTable *

@@ -5,7 +5,7 @@
 #ifndef SC_NAMED_H
 #define SC_NAMED_H
 
-#include "datatype/timestamp.h"
+#include "utils/timestamp.h"
 
 #include "table/table.h"
 
@@ -46,6 +46,16 @@ extern const BuiltinCounter named_counters;
 
 extern void builtin_init(void);
 extern CounterTable *builtin_open(BuiltinAccess *access);
+extern CounterTable *builtin_reopen(const BuiltinCounter *counter, Oid view,
+									LOCKMODE lockmode);
+
+static inline void
+named_row(NullableDatum *row, Datum key, int64 amount, TimestampTz last_seen)
+{
+	row[NAMED_KEY] = (NullableDatum){key};
+	row[NAMED_TOTAL] = (NullableDatum){Int64GetDatum(amount)};
+	row[NAMED_LAST_SEEN] = (NullableDatum){TimestampTzGetDatum(last_seen)};
+}
 
 static inline NullableDatum
 required_argument(FunctionCallInfo fcinfo, int position, const char *name)

@@ -1,0 +1,40 @@
+/*
+ * async.h
+ *		sc_increment_async: increments that a background worker writes.
+ *
+ * call.c checks an increment, and batch.c keeps it until its transaction
+ * commits.  It then waits in shared memory (queue.c) for the database's worker
+ * (worker.c), which gives it to the write path (drain.c).  An increment that
+ * cannot go that way is given to the write path by its own transaction.
+ */
+#ifndef SC_ASYNC_H
+#define SC_ASYNC_H
+
+#include "async/queue.h"
+
+typedef enum DrainResult
+{
+	DRAIN_DONE,
+	DRAIN_LOCKED, /* the counter is locked against writers */
+	DRAIN_FAILED  /* the error is in the log */
+} DrainResult;
+
+/* call.c */
+extern void async_init(void);
+
+/* batch.c */
+extern void batch_init(void);
+extern bool batch_add(Oid view, const text *key, int64 amount);
+
+/* worker.c */
+extern void worker_init(void);
+extern bool worker_register(int queue_number, TimestampTz launched_at);
+extern void follow_database_owner(void);
+extern PGDLLEXPORT void sc_async_worker(Datum queue_number);
+
+/* drain.c */
+extern void drain_init(void);
+extern DrainResult drain(Queue *queue);
+extern void abandon(Queue *queue, const char *reason);
+
+#endif /* SC_ASYNC_H */
