@@ -53,6 +53,9 @@ permutation a_read compact rewrite b_flag b_delete b_commit a_flag a_commit
 # a reads after b has committed, from an earlier snapshot.
 permutation a_flag b_flag b_add b_commit a_read a_commit
 permutation a_flag b_flag compact b_read b_add b_commit a_read a_commit
+permutation a_flag rewrite b_flag b_add b_commit a_read a_commit
+permutation a_flag rewrite b_flag b_add b_commit a_scan a_commit
+permutation a_flag rewrite b_flag b_reset b_commit a_read a_commit
 
 # The key that a read did not exist.
 permutation a_read_new b_flag b_add_new b_commit a_flag a_commit
