@@ -29,6 +29,8 @@ step a_slow_delete
 session compactor
 setup		{ SET lock_timeout = '5s'; }
 step compact	{ CALL sc_compact(); }
+step c_begin	{ BEGIN; }
+step c_commit	{ COMMIT; }
 
 session observer
 step close_gate	{ DO 'BEGIN PERFORM pg_advisory_lock(1); END'; }
@@ -47,3 +49,7 @@ permutation a_begin a_reset compact a_commit remains
 permutation a_begin a_reset compact a_rollback remains
 permutation a_begin compact a_reset a_commit remains
 permutation close_gate a_slow_delete compact open_gate remains
+
+# While it holds the rows, an increment goes elsewhere and a reset waits for all of it.
+permutation c_begin compact a_add c_commit remains
+permutation c_begin compact a_reset c_commit remains
