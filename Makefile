@@ -15,8 +15,10 @@ SQL_PARTS = \
 	src/typed/shard.sql \
 	src/named/named.sql \
 	src/async/async.sql \
+	src/track/track.sql \
 	src/admin/status.sql \
-	src/admin/events.sql
+	src/admin/events.sql \
+	src/track/events.sql
 DATA_built = sharded_counter--1.0.sql
 
 REGRESS = $(basename $(notdir $(sort $(wildcard sql/*.sql))))

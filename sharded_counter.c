@@ -19,6 +19,7 @@
 #include "read/read.h"
 #include "remove/remove.h"
 #include "table/owner.h"
+#include "track/track.h"
 #include "write/pending.h"
 #include "write/spread.h"
 #include "write/write.h"
@@ -42,6 +43,7 @@ _PG_init(void)
 	view_writes_init();
 	builtin_init();
 	async_init();
+	track_events_init();
 	MarkGUCPrefixReserved("sharded_counter");
 }
 

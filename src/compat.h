@@ -33,7 +33,15 @@
 /* Does a btree scan stay in order with "= ANY" on any of its columns? */
 #define BTREE_ORDERS_ALL_ARRAYS (PG_VERSION_NUM >= 170000)
 
+/* ALTER COLUMN ... SET EXPRESSION */
+#define HAVE_SET_EXPRESSION (PG_VERSION_NUM >= 170000)
+#if !HAVE_SET_EXPRESSION
+#define AT_SetExpression AT_DropExpression
+#endif
+
 #if PG_VERSION_NUM >= 180000
+#define targets_over_input(query) \
+	((List *) flatten_group_exprs(NULL, query, (Node *) (query)->targetList))
 #define begin_index_scan(heap, index, snapshot, nkeys) \
 	index_beginscan(heap, index, snapshot, NULL, nkeys, 0)
 #define cost_sort_of(result, root, input) \
@@ -41,6 +49,7 @@
 			  (input)->rows, (input)->pathtarget->width, 0.0, work_mem, -1.0)
 #define copy_disabled_nodes(to, from) ((to)->disabled_nodes = (from)->disabled_nodes)
 #else
+#define targets_over_input(query) ((query)->targetList)
 #define begin_index_scan(heap, index, snapshot, nkeys) \
 	index_beginscan(heap, index, snapshot, nkeys, 0)
 #define cost_sort_of(result, root, input) \

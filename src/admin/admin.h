@@ -18,9 +18,16 @@ extern void create_link(Oid table, Oid view, const char *kind);
 extern void set_owner(Oid relid, Oid owner);
 extern void drop_relation(Oid relid, DropBehavior behavior);
 
+/* procedure.c */
+extern bool connect_procedure(FunctionCallInfo fcinfo);
+extern void finish_procedure(bool can_commit);
+
 /* statements.c */
 extern Node *event_statement(FunctionCallInfo fcinfo);
+extern Oid altered_relation(Node *statement);
 extern Oid attached_partition(Node *statement);
+extern Oid detached_partition(Node *statement, bool *concurrent);
+extern bool regenerates_column(Node *statement);
 extern Oid reowned_relation(Node *statement, Oid *owner);
 extern List *created_partitions(void);
 

@@ -5,8 +5,6 @@
 #include "postgres.h"
 
 #include "access/relation.h"
-#include "access/xact.h"
-#include "nodes/parsenodes.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/guc.h"
@@ -47,15 +45,6 @@ counter_of(Oid relid)
 	if (rel != NULL)
 		relation_close(rel, AccessShareLock);
 	return counter_open(OidIsValid(view) ? view : relid, AccessShareLock)->view;
-}
-
-/* Later transactions are chained to this one, whatever the session's defaults. */
-static void
-start_read_committed(void)
-{
-	SPI_commit();
-	SetConfigOption("transaction_isolation", "read committed", PGC_USERSET,
-					PGC_S_SESSION);
 }
 
 static void
@@ -113,26 +102,16 @@ compact_all(FoldMode mode, Progress *progress)
 Datum
 sc_compact(PG_FUNCTION_ARGS)
 {
-	bool can_commit = fcinfo->context != NULL && IsA(fcinfo->context, CallContext) &&
-					  !((CallContext *) fcinfo->context)->atomic && !IsSubTransaction();
-	FoldMode mode = can_commit ? FOLD_COMMITTING : FOLD_IN_TRANSACTION;
 	Progress progress;
+	FoldMode mode;
 
 	check_can_write("sc_compact()");
 	progress_start(&progress);
-	if (SPI_connect_ext(can_commit ? SPI_OPT_NONATOMIC : 0) != SPI_OK_CONNECT)
-		elog(ERROR, "SPI_connect_ext failed");
-	if (can_commit)
-		start_read_committed();
-
+	mode = connect_procedure(fcinfo) ? FOLD_COMMITTING : FOLD_IN_TRANSACTION;
 	if (PG_ARGISNULL(0))
 		compact_all(mode, &progress);
 	else
 		compact_one(PG_GETARG_OID(0), mode, &progress);
-
-	/* The caller's next transaction gets its own defaults again. */
-	if (can_commit)
-		SPI_commit();
-	spi_finish();
+	finish_procedure(mode == FOLD_COMMITTING);
 	PG_RETURN_VOID();
 }

@@ -42,6 +42,15 @@ find_subcommand(Node *statement, AlterTableType type)
 	return found;
 }
 
+/* The relation that ALTER TABLE or its like names, or InvalidOid */
+Oid
+altered_relation(Node *statement)
+{
+	if (!IsA(statement, AlterTableStmt))
+		return InvalidOid;
+	return find_relation(((AlterTableStmt *) statement)->relation);
+}
+
 /* The partition that ATTACH PARTITION names, or InvalidOid */
 Oid
 attached_partition(Node *statement)
@@ -53,6 +62,27 @@ attached_partition(Node *statement)
 	return find_relation(((PartitionCmd *) command->def)->name);
 }
 
+/* The partition that DETACH PARTITION names, or InvalidOid */
+Oid
+detached_partition(Node *statement, bool *concurrent)
+{
+	AlterTableCmd *finalize = find_subcommand(statement, AT_DetachPartitionFinalize);
+	AlterTableCmd *command =
+		finalize != NULL ? finalize : find_subcommand(statement, AT_DetachPartition);
+
+	if (command == NULL)
+		return InvalidOid;
+	*concurrent = finalize != NULL || ((PartitionCmd *) command->def)->concurrent;
+	return find_relation(((PartitionCmd *) command->def)->name);
+}
+
+/* Does it give a generated column new values? */
+bool
+regenerates_column(Node *statement)
+{
+	return HAVE_SET_EXPRESSION && find_subcommand(statement, AT_SetExpression) != NULL;
+}
+
 /* The relation whose owner was set, or InvalidOid */
 Oid
 reowned_relation(Node *statement, Oid *owner)
@@ -62,7 +92,7 @@ reowned_relation(Node *statement, Oid *owner)
 	if (command == NULL)
 		return InvalidOid;
 	*owner = get_rolespec_oid(command->newowner, true);
-	return find_relation(((AlterTableStmt *) statement)->relation);
+	return altered_relation(statement);
 }
 
 /* The partitions made by the statement, which may be a CREATE SCHEMA.  Uses SPI. */

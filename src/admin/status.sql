@@ -6,7 +6,7 @@ SET LOCAL search_path = pg_catalog, pg_temp;
 CREATE VIEW @extschema@.sc_status AS
 SELECT counters,
        kind,
-       'ready'::text AS state,
+       @extschema@._sc_track_state(counters) AS state,
        @extschema@._sc_bucket_rows(counters) AS bucket_rows,
        (SELECT sum(pg_stat_get_dead_tuples(part)) FROM unnest(parts) part)::bigint AS dead_rows,
        (SELECT sum(pg_total_relation_size(part)) FROM unnest(parts) part)::bigint AS bytes

@@ -52,22 +52,12 @@ open_leaf(const Folding *folding, LOCKMODE lockmode)
 	return table != NULL && table->view == folding->view ? table : NULL;
 }
 
-/*
- * A tracked group counts its rows in its first merged column.  It may go when
- * every value is zero, which for any type means that doubling leaves it alone.
- */
+/* A tracked group counts its rows in its first merged column. */
 static bool
 is_emptied_group(const CounterTable *table, const NullableDatum *row)
 {
-	Fold doubled;
-
-	if (DatumGetInt64(row[table->nkeys].value) != 0 ||
-		strcmp(table->kind, KIND_TRACKED) != 0)
-		return false;
-	fold_init(&doubled, table);
-	fold_add(&doubled, row);
-	fold_add(&doubled, row);
-	return !fold_overflows(&doubled) && rows_have_same_values(table, doubled.row, row);
+	return DatumGetInt64(row[table->nkeys].value) == 0 &&
+		   strcmp(table->kind, KIND_TRACKED) == 0 && row_is_zero(table, row);
 }
 
 /* Is there no point in rewriting this, if it is the only row of its key? */

@@ -315,6 +315,22 @@ rows_have_same_values(const CounterTable *table, const NullableDatum *a,
 	return true;
 }
 
+/* Are all its sums zero?  For any type, that means that doubling leaves them alone. */
+bool
+row_is_zero(const CounterTable *table, const NullableDatum *row)
+{
+	for (int i = 0; i < table->nvalues; i++)
+	{
+		NullableDatum value = row[table->nkeys + i];
+		NullableDatum doubled = value;
+
+		(void) merge_value(&table->merges[i], &doubled, value);
+		if (!values_equal(table->merges[i].column, doubled, value))
+			return false;
+	}
+	return true;
+}
+
 static bool
 subtract_value(const MergeRule *rule, NullableDatum *whole, NullableDatum part)
 {

@@ -90,6 +90,7 @@ typedef struct CounterTable
 	struct KeyChecks *checks;
 
 	const void *verified_as; /* the built-in counter that it was found to be */
+	struct Tracker *tracker; /* compiled on first use, for a tracked count */
 	SPIPlanPtr plans[NUM_TABLE_STATEMENTS];
 	MemoryContext context;
 	bool stale;

@@ -1,0 +1,266 @@
+/*
+ * repair.c
+ *		Backfill and repair, which are one operation.
+ *
+ * A writer's rows and its increments commit together, so the difference
+ * between the source and the counts is the same in every snapshot.  We work it
+ * out in one, and add it like any increment.  Writers carry on meanwhile.
+ *
+ * Locking rules: ShareUpdateExclusiveLock on the view, held until commit, keeps
+ * two repairs from adding the same difference, so the snapshot is taken after
+ * it, at every isolation level.  The lock on the source holds off TRUNCATE.
+ *
+ * An inserts_only count cannot subtract.  Its backfill instead shuts writers
+ * out for a moment, to take its snapshot and to delete what they have counted
+ * up to that snapshot.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "catalog/pg_inherits.h"
+#include "miscadmin.h"
+#include "storage/lmgr.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+
+#include "named/named.h"
+#include "progress.h"
+#include "table/buckets.h"
+#include "table/merge.h"
+#include "table/owner.h"
+#include "track/track.h"
+#include "write/pending.h"
+#include "write/write.h"
+
+PG_FUNCTION_INFO_V1(sc_repair);
+
+#define ROWS_BETWEEN_CLOCK_READS 1024
+
+/* Takes the result of a scan of the source */
+typedef struct RowCounter
+{
+	DestReceiver receiver;
+	Tracker *tracker;
+	MemoryContext row_context;
+	Progress progress;
+	int64 rows;
+} RowCounter;
+
+static void
+report_progress(const Tracker *tracker, Progress *progress, int64 done,
+				const char *what)
+{
+	if (done % ROWS_BETWEEN_CLOCK_READS == 0 && progress_is_due(progress))
+		ereport(NOTICE,
+				errmsg("filling %s: %lld %s", qualified_name(tracker->table->view),
+					   (long long) done, what));
+}
+
+static bool
+receive_row(TupleTableSlot *slot, DestReceiver *receiver)
+{
+	RowCounter *counter = (RowCounter *) receiver;
+	MemoryContext caller = MemoryContextSwitchTo(counter->row_context);
+	NullableDatum columns[FUNC_MAX_ARGS];
+
+	slot_getallattrs(slot);
+	for (int i = 0; i < slot->tts_nvalid; i++)
+		columns[i] = (NullableDatum){slot->tts_values[i], slot->tts_isnull[i]};
+	count_row(counter->tracker, columns, false);
+	report_progress(counter->tracker, &counter->progress, ++counter->rows, "rows read");
+	MemoryContextSwitchTo(caller);
+	MemoryContextReset(counter->row_context);
+	return true;
+}
+
+static void
+start_receiving(DestReceiver *receiver, int operation, TupleDesc tupdesc)
+{
+}
+
+static void
+stop_receiving(DestReceiver *receiver)
+{
+}
+
+static char *
+source_scan_sql(const Tracker *tracker, Oid relid)
+{
+	StringInfoData columns;
+	ListCell *cell;
+
+	initStringInfo(&columns);
+	foreach(cell, tracker->query.columns)
+		appendStringInfo(
+			&columns, "%s%s", columns.len > 0 ? ", " : "",
+			quote_identifier(get_attname(tracker->parts.source,
+										 (AttrNumber) lfirst_int(cell), false)));
+	return psprintf("SELECT %s FROM %s", columns.data, qualified_name(relid));
+}
+
+/* Counts what the active snapshot sees in the source, or a partition, reading as this role. */
+void
+count_existing_rows(Tracker *tracker, Oid relid, Oid role)
+{
+	RowCounter counter = {
+		.receiver = {receive_row, start_receiving, stop_receiving, stop_receiving,
+					 DestTuplestore},
+		.tracker = tracker,
+		.row_context = AllocSetContextCreate(
+			CurrentMemoryContext, "sharded_counter source row", ALLOCSET_SMALL_SIZES)};
+	SPIExecuteOptions options = {.read_only = true, .dest = &counter.receiver};
+	SavedRole saved;
+
+	check_row_security(relid, role);
+	progress_start(&counter.progress);
+	become_owner(role, true, &saved);
+	spi_connect();
+	if (SPI_execute_extended(source_scan_sql(tracker, relid), &options) < 0)
+		elog(ERROR, "could not read %s", qualified_name(relid));
+	spi_finish();
+	restore_role(&saved);
+	MemoryContextDelete(counter.row_context);
+}
+
+static void
+subtract_stored_counts(Tracker *tracker, MemoryContext row_context)
+{
+	CounterTable *table = tracker->table;
+	NullableDatum *row = row_alloc(table);
+	BucketScan scan;
+
+	bucket_scan_begin(&scan, table, GetActiveSnapshot(), SCAN_TABLE);
+	bucket_scan_seek(&scan, NULL, 0);
+	while (bucket_scan_next(&scan))
+	{
+		MemoryContext caller = MemoryContextSwitchTo(row_context);
+
+		(void) read_stored_row(table, scan.slot, row);
+		negate_row(tracker, row);
+		pending_add(table, row);
+		MemoryContextSwitchTo(caller);
+		MemoryContextReset(row_context);
+	}
+	bucket_scan_end(&scan);
+}
+
+/* Writes the pending deltas that are not zero, drops the rest, and returns how many. */
+static int64
+write_differences(Tracker *tracker, MemoryContext row_context)
+{
+	CounterTable *table = tracker->table;
+	PendingStore *store = pending_store(table->relid);
+	NullableDatum *delta;
+	PendingScan *scan;
+	Writer *writer;
+	Progress progress;
+	int64 written = 0;
+
+	if (store == NULL)
+		return 0;
+	progress_start(&progress);
+	writer = writer_begin(table, WRITE_EARLY);
+	scan = pending_scan_begin(store, NULL, NULL);
+	while ((delta = pending_scan_next(scan)) != NULL)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(row_context);
+
+		if (!row_is_zero(table, delta))
+		{
+			writer_add(writer, delta);
+			report_progress(tracker, &progress, ++written, "groups written");
+		}
+		MemoryContextSwitchTo(caller);
+		MemoryContextReset(row_context);
+	}
+	pending_scan_end(scan);
+	writer_end(writer);
+	pending_discard(table->relid);
+	return written;
+}
+
+void
+refuse_for_inserts_only(Oid view, const char *verb)
+{
+	ereport(
+		ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+		errmsg("cannot %s \"%s\", which counts inserts only", verb, get_rel_name(view)),
+		errdetail("It remembers rows that its table may no longer have."),
+		errhint(
+			"To count the present rows only, remove it with sc_untrack() and track again."));
+}
+
+static void
+push_fresh_snapshot(void)
+{
+	CommandCounterIncrement();
+	PushActiveSnapshot(GetLatestSnapshot());
+}
+
+/* Leaves an active snapshot in which an inserts_only count has counted nothing. */
+static void
+start_afresh(Tracker *tracker)
+{
+	Oid buckets = tracker->table->relid;
+	const char *state;
+	ListCell *cell;
+
+	push_fresh_snapshot();
+	state = current_state(tracker->parts.state);
+	PopActiveSnapshot();
+	if (state == NULL)
+		refuse_for_inserts_only(tracker->table->view, "repair");
+
+	/* ATTACH PARTITION counts its own rows, which we must not see as well. */
+	foreach(cell, find_all_inheritors(tracker->parts.source, NoLock, NULL))
+		if (get_rel_relkind(lfirst_oid(cell)) == RELKIND_PARTITIONED_TABLE)
+			LockRelationOid(lfirst_oid(cell), ShareUpdateExclusiveLock);
+
+	LockRelationOid(buckets, ShareLock);
+	push_fresh_snapshot();
+	run_as_owner(tracker, psprintf("DELETE FROM %s", tracker->table->name));
+	UnlockRelationOid(buckets, ShareLock);
+}
+
+/* Returns the number of groups corrected. */
+int64
+repair(Oid view)
+{
+	TrackedParts parts = lock_source_first(view, AccessShareLock);
+	MemoryContext row_context = AllocSetContextCreate(
+		CurrentMemoryContext, "sharded_counter repair", ALLOCSET_SMALL_SIZES);
+	Tracker *tracker;
+	int64 corrected;
+
+	LockRelationOid(view, ShareUpdateExclusiveLock);
+	tracker = tracker_open(view, RowExclusiveLock);
+	check_source(parts.source, tracker->table->owner);
+
+	/* The pending store is about to hold the difference, and nothing else. */
+	flush_table(tracker->table->relid);
+	if (parts.inserts_only)
+		start_afresh(tracker);
+	else
+	{
+		push_fresh_snapshot();
+		subtract_stored_counts(tracker, row_context);
+	}
+	count_existing_rows(tracker, parts.source, tracker->table->owner);
+	corrected = write_differences(tracker, row_context);
+	run_as_owner(tracker, psprintf("DELETE FROM %s", qualified_name(parts.state)));
+	PopActiveSnapshot();
+	MemoryContextDelete(row_context);
+	return corrected;
+}
+
+Datum
+sc_repair(PG_FUNCTION_ARGS)
+{
+	Oid view = DatumGetObjectId(required_argument(fcinfo, 0, "counters").value);
+
+	check_can_write("sc_repair()");
+	check_owner(view);
+	PG_RETURN_INT64(repair(view));
+}

@@ -1,0 +1,280 @@
+/*
+ * source.c
+ *		Which tables can be tracked, and the triggers that they get.
+ *
+ * PostgreSQL copies row triggers to partitions, present and future.  TRUNCATE
+ * triggers it does not, so each leaf gets its own.  Every trigger names the
+ * counter's view in its WHEN, and so depends on it.
+ */
+#include "postgres.h"
+
+#include "access/relation.h"
+#include "access/xact.h"
+#include "catalog/catalog.h"
+#include "catalog/dependency.h"
+#include "catalog/pg_authid.h"
+#include "catalog/pg_inherits.h"
+#include "catalog/pg_trigger.h"
+#include "catalog/pg_type.h"
+#include "commands/defrem.h"
+#include "commands/trigger.h"
+#include "storage/bufmgr.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+#include "utils/rel.h"
+#include "utils/rls.h"
+
+#include "admin/admin.h"
+#include "table/owner.h"
+#include "track/track.h"
+
+static void
+refuse_source(Oid relid, const char *problem, const char *remedy)
+{
+	ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			errmsg("\"%s\" cannot be tracked: %s", get_rel_name(relid), problem),
+			errhint("%s", remedy));
+}
+
+/* The source, or one of its partitions */
+void
+check_source_table(Oid relid)
+{
+	char kind = get_rel_relkind(relid);
+
+	if ((kind != RELKIND_RELATION && kind != RELKIND_PARTITIONED_TABLE) ||
+		IsCatalogRelationOid(relid))
+		refuse_source(relid, "it is not an ordinary table",
+					  "Track the table that holds the rows.");
+	if (get_rel_persistence(relid) != RELPERSISTENCE_PERMANENT)
+		refuse_source(
+			relid, "it is temporary or unlogged",
+			"Its rows can vanish without a trigger firing. Use a logged table.");
+	if (kind == RELKIND_RELATION && find_inheritance_children(relid, NoLock) != NIL)
+		refuse_source(relid, "other tables inherit from it",
+					  "Use declarative partitioning.");
+}
+
+/* Triggers see every row, so the query must too. */
+void
+check_row_security(Oid source, Oid owner)
+{
+	if (check_enable_rls(source, owner, true) == RLS_ENABLED)
+		refuse_source(
+			source, "row security hides rows from the counter's owner",
+			"Track it as a role that bypasses row security, such as the table's owner.");
+}
+
+void
+check_source(Oid source, Oid owner)
+{
+	ListCell *cell;
+
+	foreach(cell, find_all_inheritors(source, AccessShareLock, NULL))
+		check_source_table(lfirst_oid(cell));
+	check_row_security(source, owner);
+}
+
+/* True only if the table, or each partition of it, has never been written since it was empty. */
+bool
+holds_no_rows(Oid relid)
+{
+	bool empty = true;
+	ListCell *cell;
+
+	foreach(cell, leaf_tables(relid, AccessShareLock))
+	{
+		Relation rel = relation_open(lfirst_oid(cell), AccessShareLock);
+
+		empty = empty && RelationGetNumberOfBlocks(rel) == 0;
+		relation_close(rel, NoLock);
+	}
+	return empty;
+}
+
+/* The view in the WHEN of a trigger of ours, or InvalidOid */
+Oid
+view_named_by(const Trigger *trigger)
+{
+	Node *condition = trigger->tgqual != NULL ? stringToNode(trigger->tgqual) : NULL;
+	Const *view = NULL;
+
+	if (condition != NULL && IsA(condition, NullTest))
+		view = (Const *) ((NullTest *) condition)->arg;
+	else if (condition != NULL && IsA(condition, FuncExpr) &&
+			 ((FuncExpr *) condition)->args != NIL)
+		view = linitial(((FuncExpr *) condition)->args);
+	if (view == NULL || !IsA(view, Const) || view->consttype != REGCLASSOID)
+		return InvalidOid;
+	return DatumGetObjectId(view->constvalue);
+}
+
+/* The views of the counts that a table's rows go into */
+List *
+counters_tracking(Oid relid)
+{
+	Relation rel = try_relation_open(relid, AccessShareLock);
+	List *named = NIL;
+	List *views = NIL;
+	ListCell *cell;
+
+	if (rel == NULL)
+		return NIL;
+	for (int i = 0; rel->trigdesc != NULL && i < rel->trigdesc->numtriggers; i++)
+	{
+		Trigger *trigger = &rel->trigdesc->triggers[i];
+
+		if (trigger->tgnargs == 1 && strcmp(trigger->tgargs[0], LINK_SOURCE) == 0)
+			named = list_append_unique_oid(named, view_named_by(trigger));
+	}
+	relation_close(rel, AccessShareLock);
+
+	foreach(cell, named)
+	{
+		TrackedParts parts;
+
+		if (OidIsValid(lfirst_oid(cell)) && read_parts(lfirst_oid(cell), &parts) &&
+			is_within_source(relid, parts.source))
+			views = lappend_oid(views, lfirst_oid(cell));
+	}
+	return views;
+}
+
+/* A name after the counter's that no trigger of the table has */
+static const char *
+choose_trigger_name(Oid relid, Oid view, const char *event)
+{
+	char *name = makeObjectName(get_rel_name(view), NULL, event);
+
+	for (int attempt = 1; OidIsValid(get_trigger_oid(relid, name, true)); attempt++)
+		name =
+			makeObjectName(get_rel_name(view), NULL, psprintf("%s%d", event, attempt));
+	return quote_identifier(name);
+}
+
+static char *
+row_arguments(const Tracker *tracker, const char *row)
+{
+	StringInfoData sql;
+	ListCell *cell;
+
+	initStringInfo(&sql);
+	appendStringInfo(&sql, "%s.tableoid", row);
+	foreach(cell, tracker->query.columns)
+		appendStringInfo(
+			&sql, ", %s.%s", row,
+			quote_identifier(get_attname(tracker->parts.source,
+										 (AttrNumber) lfirst_int(cell), false)));
+	return sql.data;
+}
+
+static void
+create_row_trigger(const Tracker *tracker, const char *event, const char *arguments)
+{
+	Oid view = tracker->table->view;
+	Oid source = tracker->parts.source;
+
+	spi_run("CREATE TRIGGER %s AFTER %s ON %s FOR EACH ROW "
+			"WHEN (%s._sc_track_row('%u'::regclass, %s)) "
+			"EXECUTE FUNCTION %s._sc_link('" LINK_SOURCE "')",
+			choose_trigger_name(source, view, event), event, qualified_name(source),
+			extension_prefix(), view, arguments, extension_prefix());
+}
+
+static void
+create_truncate_trigger(Oid view, Oid relid, const char *timing)
+{
+	spi_run("CREATE TRIGGER %s %s TRUNCATE ON %s WHEN ('%u'::regclass IS NOT NULL) "
+			"EXECUTE FUNCTION %s._sc_track_truncate()",
+			choose_trigger_name(relid, view, "truncate"), timing, qualified_name(relid),
+			view, extension_prefix());
+}
+
+static Oid
+find_truncate_trigger(Oid view, Oid relid)
+{
+	Relation rel = relation_open(relid, AccessShareLock);
+	Oid found = InvalidOid;
+
+	for (int i = 0; rel->trigdesc != NULL && i < rel->trigdesc->numtriggers; i++)
+		if (TRIGGER_FOR_TRUNCATE(rel->trigdesc->triggers[i].tgtype) &&
+			view_named_by(&rel->trigdesc->triggers[i]) == view)
+			found = rel->trigdesc->triggers[i].tgoid;
+	relation_close(rel, NoLock);
+	return found;
+}
+
+/*
+ * Gives the leaves under a partition their TRUNCATE triggers.  Whoever adds a
+ * partition need have no rights to the extension's schema, nor the counter's
+ * owner to the partition, so the superuser makes them.
+ */
+void
+watch_truncation(Oid view, Oid top)
+{
+	SavedRole saved;
+	ListCell *cell;
+
+	become_owner(BOOTSTRAP_SUPERUSERID, false, &saved);
+	foreach(cell, leaf_tables(top, AccessShareLock))
+		if (!OidIsValid(find_truncate_trigger(view, lfirst_oid(cell))))
+			create_truncate_trigger(view, lfirst_oid(cell), "BEFORE");
+	restore_role(&saved);
+}
+
+void
+drop_trigger(Oid trigger)
+{
+	ObjectAddress address;
+
+	ObjectAddressSet(address, TriggerRelationId, trigger);
+	performDeletion(&address, DROP_RESTRICT, PERFORM_DELETION_INTERNAL);
+	CommandCounterIncrement();
+}
+
+void
+unwatch_truncation(Oid view, Oid top)
+{
+	ListCell *cell;
+
+	foreach(cell, leaf_tables(top, AccessShareLock))
+	{
+		Oid trigger = find_truncate_trigger(view, lfirst_oid(cell));
+
+		if (OidIsValid(trigger))
+			drop_trigger(trigger);
+	}
+}
+
+/* A function that takes "any" loses to one of the same name with exact types. */
+static void
+refuse_overloads(void)
+{
+	spi_run(
+		"SELECT FROM pg_proc WHERE proname = '_sc_track_row' AND pronamespace = '%u'",
+		extension_schema());
+	if (SPI_processed != 1)
+		ereport(ERROR, errcode(ERRCODE_AMBIGUOUS_FUNCTION),
+				errmsg("schema %s has a function \"%s\" that is not the extension's",
+					   extension_prefix(), "_sc_track_row"));
+}
+
+/* This waits for the source's open writers, and holds off new ones until commit. */
+void
+create_source_triggers(const Tracker *tracker)
+{
+	char *old = row_arguments(tracker, "OLD");
+	char *new = row_arguments(tracker, "NEW");
+	Oid source = tracker->parts.source;
+
+	create_row_trigger(tracker, "insert", new);
+	if (!tracker->parts.inserts_only)
+	{
+		create_row_trigger(tracker, "delete", old);
+		if (tracker->query.columns != NIL)
+			create_row_trigger(tracker, "update", psprintf("%s, %s", old, new));
+		create_truncate_trigger(tracker->table->view, source, "AFTER");
+		watch_truncation(tracker->table->view, source);
+	}
+	refuse_overloads();
+}

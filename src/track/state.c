@@ -1,0 +1,197 @@
+/*
+ * state.c
+ *		Whether a tracked count may be read.
+ *
+ * Its state table has a row for each reason not to: a backfill that has not
+ * finished, or a change of partitions.  A repair deletes the rows that its
+ * snapshot saw.  No rows means ready, which is also what a schema-only restore
+ * needs.
+ *
+ * Snapshot rules: those changes alter the query's result for older snapshots
+ * too, while the counts that they see stay as they were.  So a reader also
+ * heeds rows that are newer than its snapshot, deleted since or not.  That
+ * snapshot keeps VACUUM from removing them.
+ */
+#include "postgres.h"
+
+#include "access/heapam.h"
+#include "access/relation.h"
+#include "access/xact.h"
+#include "catalog/pg_type.h"
+#include "storage/bufmgr.h"
+#include "storage/procarray.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+#include "utils/snapmgr.h"
+
+#include "table/owner.h"
+#include "track/track.h"
+
+PG_FUNCTION_INFO_V1(sc_track_ready);
+PG_FUNCTION_INFO_V1(sc_track_state);
+
+typedef struct State
+{
+	Oid view;
+	Oid owner;
+	const char *name; /* NULL if ready */
+	bool is_newer;	  /* than the snapshot, which itself sees no reason */
+} State;
+
+/* Changes one of the counter's tables, as they are in the active snapshot. */
+void
+run_as_owner(const Tracker *tracker, const char *sql)
+{
+	SavedRole saved;
+	SPIPlanPtr plan;
+
+	become_owner(tracker->table->owner, true, &saved);
+	spi_connect();
+	if ((plan = SPI_prepare(sql, 0, NULL)) == NULL ||
+		SPI_execute_snapshot(plan, NULL, NULL, GetActiveSnapshot(), InvalidSnapshot,
+							 false, true, 0) < 0)
+		elog(ERROR, "could not run %s", sql);
+	spi_finish();
+	restore_role(&saved);
+}
+
+void
+add_state(const Tracker *tracker, const char *state)
+{
+	PushActiveSnapshot(GetTransactionSnapshot());
+	run_as_owner(tracker, psprintf("INSERT INTO %s VALUES (%s)",
+								   qualified_name(tracker->parts.state),
+								   quote_literal_cstr(state)));
+	PopActiveSnapshot();
+}
+
+static bool
+committed_after(TransactionId xid, Snapshot snapshot)
+{
+	return TransactionIdIsNormal(xid) && XidInMVCCSnapshot(xid, snapshot) &&
+		   !TransactionIdIsInProgress(xid) && TransactionIdDidCommit(xid);
+}
+
+static void
+heed_row(State *state, TupleTableSlot *slot, Snapshot snapshot)
+{
+	BufferHeapTupleTableSlot *stored = (BufferHeapTupleTableSlot *) slot;
+	TransactionId creator;
+	bool visible;
+	bool isnull;
+	Datum name;
+
+	LockBuffer(stored->buffer, BUFFER_LOCK_SHARE);
+	visible =
+		HeapTupleSatisfiesVisibility(stored->base.tuple, snapshot, stored->buffer);
+	creator = HeapTupleHeaderGetXmin(stored->base.tuple->t_data);
+	LockBuffer(stored->buffer, BUFFER_LOCK_UNLOCK);
+
+	if (!visible && (state->name != NULL || !committed_after(creator, snapshot)))
+		return;
+	name = slot_getattr(slot, 1, &isnull);
+	if (!isnull && strcmp(TextDatumGetCString(name), STATE_BACKFILLING) == 0)
+		state->name = STATE_BACKFILLING;
+	else if (state->name == NULL || state->is_newer)
+		state->name = STATE_STALE;
+	state->is_newer = !visible;
+}
+
+static State
+read_state(Oid state_table)
+{
+	Relation rel = relation_open(state_table, AccessShareLock);
+	char *link = NULL;
+	State state = {.view = linked_view(rel, &link), .owner = rel->rd_rel->relowner};
+	TupleTableSlot *slot;
+	TableScanDesc scan;
+
+	if (link == NULL || strcmp(link, LINK_STATE) != 0 ||
+		rel->rd_tableam != GetHeapamTableAmRoutine() ||
+		RelationGetNumberOfAttributes(rel) < 1 ||
+		TupleDescAttr(RelationGetDescr(rel), 0)->atttypid != TEXTOID)
+		ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
+				errmsg("\"%s\" is not the state table of a tracked count",
+					   RelationGetRelationName(rel)),
+				errhint("If a restore is running, wait for it to finish."));
+
+	slot = table_slot_create(rel, NULL);
+	scan = table_beginscan(rel, SnapshotAny, 0, NULL);
+	while (table_scan_getnextslot(scan, ForwardScanDirection, slot))
+		heed_row(&state, slot, GetActiveSnapshot());
+	table_endscan(scan);
+	ExecDropSingleTupleTableSlot(slot);
+	relation_close(rel, NoLock);
+	return state;
+}
+
+/* NULL if the count is ready */
+const char *
+current_state(Oid state_table)
+{
+	State state = read_state(state_table);
+
+	return state.is_newer ? NULL : state.name;
+}
+
+static void
+refuse_read(const State *state)
+{
+	char *name = get_rel_name(state->view);
+	char *literal = quote_literal_cstr(qualified_name(state->view));
+
+	if (state->is_newer)
+		ereport(
+			ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+			errmsg("tracked count \"%s\" is stale for this snapshot", name),
+			errdetail(
+				"It was created, or its table's partitions changed, after the snapshot "
+				"was taken."),
+			errhint("The transaction might succeed if retried."));
+	if (strcmp(state->name, STATE_BACKFILLING) == 0)
+		ereport(
+			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg("tracked count \"%s\" has not finished its backfill", name),
+			errhint(
+				"If sc_track was interrupted, finish with SELECT sc_repair(%s), or remove "
+				"the count with sc_untrack().",
+				literal));
+	ereport(
+		ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+		errmsg("tracked count \"%s\" is stale", name),
+		errdetail(
+			"Its table gained or lost rows without a trigger firing, as with a partition."),
+		errhint("Run: SELECT sc_repair(%s);", literal));
+}
+
+/* _sc_track_ready(state, query, source, inserts_only): true, or an error */
+Datum
+sc_track_ready(PG_FUNCTION_ARGS)
+{
+	/* A join may ask again for each row, under the same snapshot. */
+	if (fcinfo->flinfo->fn_extra == NULL)
+	{
+		State state = read_state(PG_GETARG_OID(0));
+
+		if (state.name != NULL)
+			refuse_read(&state);
+		check_row_security(PG_GETARG_OID(2), state.owner);
+		fcinfo->flinfo->fn_extra = fcinfo->flinfo;
+	}
+	PG_RETURN_BOOL(true);
+}
+
+/* The state that sc_status shows, for any kind of counter */
+Datum
+sc_track_state(PG_FUNCTION_ARGS)
+{
+	const char *name = NULL;
+	TrackedParts parts;
+
+	if (counter_try_open(PG_GETARG_OID(0), AccessShareLock) == NULL)
+		PG_RETURN_NULL();
+	counter_check_privilege(PG_GETARG_OID(0), ACL_SELECT);
+	if (read_parts(PG_GETARG_OID(0), &parts))
+		name = current_state(parts.state);
+	PG_RETURN_TEXT_P(cstring_to_text(name != NULL ? name : "ready"));
+}

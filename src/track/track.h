@@ -1,0 +1,143 @@
+/*
+ * track.h
+ *		Tracked counts: a GROUP BY over one table, kept by the write path.
+ *
+ * A tracked count is made of these, all found from its view:
+ *
+ *	name			the view, which calls _sc_track_ready with the names below
+ *	name_buckets	key, bucket, then one merged column for each Measure
+ *	name_query		the user's query, as a view that PostgreSQL keeps up to date
+ *	name_state		a row for each reason why the counts cannot be trusted
+ *	triggers		on the source table and its partitions
+ */
+#ifndef SC_TRACK_H
+#define SC_TRACK_H
+
+#include "nodes/parsenodes.h"
+#include "utils/reltrigger.h"
+
+#include "table/table.h"
+
+/* Arguments of _sc_link, besides the kinds of counter */
+#define LINK_STATE "state"
+#define LINK_SOURCE "source"
+
+#define STATE_BACKFILLING "backfilling"
+#define STATE_STALE "stale"
+
+typedef enum MeasureKind
+{
+	MEASURE_COUNT, /* of the rows whose argument, if any, is not null */
+	MEASURE_SUM,
+	MEASURE_MERGE /* min, max or sc_merge */
+} MeasureKind;
+
+/* What one merged column accumulates.  The first counts the group's rows. */
+typedef struct Measure
+{
+	MeasureKind kind;
+	Expr *argument;
+	Expr *filter;
+	Oid type;	   /* stored, without any domain of ours */
+	Oid aggregate; /* for MEASURE_MERGE */
+	char *name;	   /* to suggest for its column */
+} Measure;
+
+typedef enum OutputKind
+{
+	OUTPUT_KEY,
+	OUTPUT_COUNT,
+	OUTPUT_SUM,
+	OUTPUT_AVG,
+	OUTPUT_MERGE
+} OutputKind;
+
+/* A column of the query */
+typedef struct Output
+{
+	OutputKind kind;
+	char *name;
+	Oid type;
+	int position; /* among the keys, or else among the measures */
+	int count;	  /* for a sum or an average, the measure that counts its values */
+} Output;
+
+typedef struct TrackedQuery
+{
+	Oid source;
+	Expr *where;
+	List *keys; /* expressions; if none, the table's key is a constant */
+	List *measures;
+	List *outputs;
+	List *columns; /* attribute numbers of the source that all these read, ascending */
+} TrackedQuery;
+
+/* What a tracked count's view names */
+typedef struct TrackedParts
+{
+	Oid state;
+	Oid query;
+	Oid source;
+	bool inserts_only;
+} TrackedParts;
+
+/* A tracked count, ready to count rows.  It lasts as long as its table's description. */
+typedef struct Tracker
+{
+	CounterTable *table;
+	TrackedParts parts;
+	TrackedQuery query;
+	struct Evaluator *evaluator;
+} Tracker;
+
+/* query.c */
+extern TrackedQuery analyze_query(Query *query, bool inserts_only);
+extern void refuse_mutable(const TrackedQuery *query);
+extern List *query_expressions(const TrackedQuery *query);
+extern void refuse_query(const char *what, const char *remedy);
+
+/* layout.c */
+extern List *choose_column_names(const TrackedQuery *query);
+extern List *stored_column_names(const CounterTable *table);
+extern void create_bucket_table(const char *name, const TrackedQuery *query,
+								List *names);
+extern char *counts_sql(const TrackedQuery *query, const char *table, List *names);
+
+/* tracker.c */
+extern bool read_parts(Oid view, TrackedParts *parts);
+extern TrackedParts lock_source_first(Oid view, LOCKMODE lockmode);
+extern Tracker *tracker_open(Oid view, LOCKMODE lockmode);
+extern bool is_within_source(Oid relid, Oid source);
+
+/* count.c */
+extern struct Evaluator *build_evaluator(Tracker *tracker);
+extern Oid source_column_type(const Tracker *tracker, int position);
+extern void count_row(Tracker *tracker, const NullableDatum *columns, bool removed);
+extern void negate_row(const Tracker *tracker, NullableDatum *row);
+
+/* source.c */
+extern void check_source(Oid source, Oid owner);
+extern void check_source_table(Oid relid);
+extern void check_row_security(Oid source, Oid owner);
+extern List *counters_tracking(Oid relid);
+extern void create_source_triggers(const Tracker *tracker);
+extern void watch_truncation(Oid view, Oid top);
+extern void unwatch_truncation(Oid view, Oid top);
+extern void drop_trigger(Oid trigger);
+extern Oid view_named_by(const Trigger *trigger);
+extern bool holds_no_rows(Oid relid);
+
+/* state.c */
+extern void run_as_owner(const Tracker *tracker, const char *sql);
+extern void add_state(const Tracker *tracker, const char *state);
+extern const char *current_state(Oid state_table);
+
+/* repair.c */
+extern int64 repair(Oid view);
+extern void count_existing_rows(Tracker *tracker, Oid relid, Oid role);
+extern void refuse_for_inserts_only(Oid view, const char *verb);
+
+/* events.c */
+extern void track_events_init(void);
+
+#endif /* SC_TRACK_H */

@@ -1,0 +1,195 @@
+/*
+ * triggers.c
+ *		What runs when the source table is written.
+ *
+ * Rows are counted by the WHEN condition of an AFTER ROW trigger, which is
+ * always false.  PostgreSQL evaluates it as each row is stored, so nothing is
+ * queued or fetched again, a bulk load needs no memory for each row, and the
+ * counts already match the table when other AFTER triggers run.
+ *
+ * Anyone may call these functions, so each first establishes that a write to
+ * the counter's own source is what called it.
+ */
+#include "postgres.h"
+
+#include "access/sysattr.h"
+#include "commands/trigger.h"
+#include "nodes/nodeFuncs.h"
+#include "utils/datum.h"
+#include "utils/lsyscache.h"
+#include "utils/rel.h"
+
+#include "table/owner.h"
+#include "track/track.h"
+
+PG_FUNCTION_INFO_V1(sc_track_row);
+PG_FUNCTION_INFO_V1(sc_track_truncate);
+PG_FUNCTION_INFO_V1(sc_track_refuse);
+
+/* One trigger on one table, for the length of a statement */
+typedef struct RowCall
+{
+	Tracker *tracker; /* NULL if the table's rows are no longer the source's */
+	int ncolumns;
+	int old_at; /* the first argument for OLD's columns, or 0 */
+	int new_at;
+	int16 lens[FUNC_MAX_ARGS];
+	bool byvals[FUNC_MAX_ARGS];
+} RowCall;
+
+static void
+refuse_call(const char *function)
+{
+	ereport(ERROR, errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
+			errmsg("function \"%s\" must be called by a trigger that sc_track made",
+				   function));
+}
+
+/*
+ * Only in a trigger's WHEN is a system column read from the inner (OLD) or the
+ * outer (NEW) tuple.  So this argument proves the caller, and names its table.
+ */
+static bool
+is_tableoid_of(List *arguments, int position, int varno)
+{
+	Var *column =
+		position < list_length(arguments) ? list_nth(arguments, position) : NULL;
+
+	return column != NULL && IsA(column, Var) && column->varno == varno &&
+		   column->varattno == TableOidAttributeNumber;
+}
+
+static void
+check_column_types(RowCall *call, List *arguments, int first)
+{
+	for (int i = 0; first > 0 && i < call->ncolumns; i++)
+	{
+		Oid type = source_column_type(call->tracker, i);
+
+		if (first + i >= list_length(arguments) ||
+			exprType(list_nth(arguments, first + i)) != type)
+			refuse_call("_sc_track_row");
+		get_typlenbyval(type, &call->lens[i], &call->byvals[i]);
+	}
+}
+
+/* The arguments are the view, then tableoid and the columns of OLD, NEW or both. */
+static RowCall *
+begin_row_call(FunctionCallInfo fcinfo)
+{
+	FuncExpr *expression = (FuncExpr *) fcinfo->flinfo->fn_expr;
+	List *arguments =
+		expression != NULL && IsA(expression, FuncExpr) ? expression->args : NIL;
+	RowCall *call = MemoryContextAllocZero(fcinfo->flinfo->fn_mcxt, sizeof(RowCall));
+	bool has_old = is_tableoid_of(arguments, 1, INNER_VAR);
+	Oid relid = PG_GETARG_OID(1);
+	Tracker *tracker;
+	int next;
+
+	if (PG_ARGISNULL(0) || !(has_old || is_tableoid_of(arguments, 1, OUTER_VAR)))
+		refuse_call("_sc_track_row");
+
+	/*
+	 * A row that changes partition was counted as a DELETE and an INSERT.  For
+	 * foreign keys it comes again as an UPDATE of the parent, with no tableoid.
+	 */
+	if (!OidIsValid(relid))
+		return call;
+
+	check_can_write("INSERT");
+	tracker = tracker_open(PG_GETARG_OID(0), RowExclusiveLock);
+	if (!is_within_source(relid, tracker->parts.source))
+	{
+		/* A partition keeps its triggers while DETACH CONCURRENTLY is pending. */
+		if (!get_rel_relispartition(relid))
+			refuse_call("_sc_track_row");
+		return call;
+	}
+
+	call->tracker = tracker;
+	call->ncolumns = list_length(tracker->query.columns);
+	call->old_at = has_old ? 2 : 0;
+	next = has_old ? 2 + call->ncolumns : 1;
+	call->new_at = is_tableoid_of(arguments, next, OUTER_VAR) ? next + 1 : 0;
+	if (has_old && tracker->parts.inserts_only)
+		refuse_call("_sc_track_row");
+	check_column_types(call, arguments, call->old_at);
+	check_column_types(call, arguments, call->new_at);
+	return call;
+}
+
+static bool
+columns_are_unchanged(const RowCall *call, const NullableDatum *old,
+					  const NullableDatum *new)
+{
+	for (int i = 0; i < call->ncolumns; i++)
+	{
+		if (old[i].isnull != new[i].isnull)
+			return false;
+		/* The first test spares reading a TOASTed value that was not assigned. */
+		if (!old[i].isnull &&
+			!datumIsEqual(old[i].value, new[i].value, call->byvals[i], call->lens[i]) &&
+			!datum_image_eq(old[i].value, new[i].value, call->byvals[i], call->lens[i]))
+			return false;
+	}
+	return true;
+}
+
+Datum
+sc_track_row(PG_FUNCTION_ARGS)
+{
+	RowCall *call = fcinfo->flinfo->fn_extra;
+	const NullableDatum *args = fcinfo->args;
+
+	if (unlikely(call == NULL))
+		call = fcinfo->flinfo->fn_extra = begin_row_call(fcinfo);
+	if (call->old_at > 0 && call->new_at > 0 &&
+		columns_are_unchanged(call, &args[call->old_at], &args[call->new_at]))
+		PG_RETURN_BOOL(false);
+	if (call->old_at > 0)
+		count_row(call->tracker, &args[call->old_at], true);
+	if (call->new_at > 0)
+		count_row(call->tracker, &args[call->new_at], false);
+	PG_RETURN_BOOL(false);
+}
+
+/*
+ * BEFORE a partition is truncated, the counts become stale.  AFTER the whole
+ * source is, they are truncated too, state and all.  Like the source, they
+ * then look empty even to older snapshots.
+ */
+Datum
+sc_track_truncate(PG_FUNCTION_ARGS)
+{
+	TriggerData *trigger = (TriggerData *) fcinfo->context;
+	Tracker *tracker;
+	Oid relid;
+
+	if (!CALLED_AS_TRIGGER(fcinfo) || !TRIGGER_FIRED_BY_TRUNCATE(trigger->tg_event) ||
+		!OidIsValid(view_named_by(trigger->tg_trigger)))
+		refuse_call("_sc_track_truncate");
+	check_can_write("TRUNCATE");
+	relid = RelationGetRelid(trigger->tg_relation);
+	tracker = tracker_open(view_named_by(trigger->tg_trigger), RowExclusiveLock);
+	if (tracker->parts.inserts_only || !is_within_source(relid, tracker->parts.source))
+		return PointerGetDatum(NULL);
+
+	if (relid == tracker->parts.source)
+		run_as_owner(tracker, psprintf("TRUNCATE %s, %s", tracker->table->name,
+									   qualified_name(tracker->parts.state)));
+	else if (!holds_no_rows(relid))
+		add_state(tracker, STATE_STALE);
+	return PointerGetDatum(NULL);
+}
+
+Datum
+sc_track_refuse(PG_FUNCTION_ARGS)
+{
+	if (!CALLED_AS_TRIGGER(fcinfo))
+		refuse_call("_sc_track_refuse");
+	ereport(
+		ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+		errmsg("cannot write to tracked count \"%s\"",
+			   RelationGetRelationName(((TriggerData *) fcinfo->context)->tg_relation)),
+		errhint("Write to the table that it tracks, or correct it with sc_repair()."));
+}
