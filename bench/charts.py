@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import median
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullLocator
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from bench.model import METRICS, Chart, Samples, at, values
 from bench.report import number
@@ -26,6 +26,7 @@ def draw(chart: Chart, samples: Samples, directory: Path) -> None:
         axes.set(xscale="log", xlabel=chart.x_label, ylabel=METRICS[metric])
         if chart.logarithmic:
             axes.set_yscale("log")
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
         else:
             axes.set_ylim(bottom=0)
         axes.set_xticks(chart.xs)

@@ -63,7 +63,7 @@ class Ratio:
     @property
     def label(self) -> str:
         kind = {"rate": "Rate", "seconds": "Time"}.get(self.metric) or _heading(self.metric)
-        over, under = (f"({name})" if "," in name else name for name in (self.over, self.under))
+        over, under = (f"({name})" if ", " in name else name for name in (self.over, self.under))
         return f"{kind}: {over} / {under}"
 
     def rounds(self, samples: Samples) -> list[float]:

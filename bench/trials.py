@@ -5,14 +5,16 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from threading import Event, Thread
 
 from bench.model import Sample
 from bench.server import Data, Server, Session, Transaction, WrongResultError
+from harness import HarnessError
 
 WARM_UP = 10  # transactions of each client, which fill its caches and settle its plans
+SHORTEST = 0.3  # seconds that must be left after the warm-up
 
 
 @dataclass(frozen=True)
@@ -48,8 +50,11 @@ class Load:
 
         steady = after_warm_up(log, self.clients)
         latencies = sorted(t.latency for t in steady if t.latency is not None)
-        if not latencies:
-            raise WrongResultError("no transaction committed after the warm-up")
+        # pgbench's seconds include connecting, which a slow machine can spend them all on.
+        if not each and (not latencies or steady[-1].end - steady[0].end < SHORTEST):
+            if self.stretch > 8:
+                raise HarnessError(f"the clients did not get going in {seconds} seconds")
+            return replace(self, stretch=self.stretch * 2).run(session)
         sample = {
             "rate": rate(steady),
             "p99": latencies[len(latencies) * 99 // 100],

@@ -59,7 +59,7 @@ def among_keys(keys: int, statement: str, total: str | None) -> Load:
 def grow(contender: Contender, events: int, server: Server) -> Sample:
     with server.session(contender.setup) as session:
         wal = -session.wal_position()
-        write_history(session, contender.load(settings=NOT_DURABLE), events)
+        write_history(session, contender.load(clients=4, settings=NOT_DURABLE), events)
         wal += session.wal_position()
         storage = session.value(f"SELECT pg_total_relation_size('{contender.table}')")
         session.execute(f"VACUUM ANALYZE {contender.table}")
@@ -117,7 +117,7 @@ CASES = [
     Case(
         "growth",
         "WAL, storage and read time as events add up",
-        """32 clients add to one key as many times as the row says, with `synchronous_commit` off
+        """4 clients add to one key as many times as the row says, with `synchronous_commit` off
         to save time. Then the table is measured, vacuumed, and read by one client.""",
         {at(c.name, events): partial(grow, c, events) for events in EVENTS for c in EVERYONE},
         columns=["wal_written", "storage", "read"],
@@ -129,6 +129,7 @@ CASES = [
                 NAMES,
                 "increments",
                 EVENTS,
+                logarithmic=False,
             ),
             Chart("read", "Reading one key's total", ["read"], NAMES, "past increments", EVENTS),
         ],

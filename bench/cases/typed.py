@@ -5,7 +5,7 @@ from functools import partial
 
 from bench.cases.contenders import HOT, OURS, SHARDED
 from bench.model import Case, Limit, Ratio, Sample
-from bench.server import Data, Server
+from bench.server import TUNED, Data, Server
 from bench.trials import Job, Load
 
 USAGE = """CREATE TABLE usage (
@@ -91,6 +91,7 @@ CASES = [
             Ratio("INSERT", OURS, at_least=[0.85]),
             Ratio("INSERT, partitioned", "INSERT", at_least=[0.7]),
         ],
+        settings={**TUNED, "max_locks_per_transaction": 256},  # to make the partitions
     ),
     Case(
         "view-queries",

@@ -67,7 +67,7 @@ CASES = [
         "From 1 to 256 clients",
         "One hot key. The number in each row is that of the clients.",
         {
-            at(c.name, n): c.load(clients=n, stretch=2 if n == 256 else 1)
+            at(c.name, n): c.load(clients=n, stretch=3 if n == 256 else 1)
             for n in CLIENTS
             for c in EVERYONE
         },
