@@ -16,6 +16,7 @@ SQL_PARTS = \
 	src/named/named.sql \
 	src/async/async.sql \
 	src/track/track.sql \
+	src/stock/stock.sql \
 	src/admin/status.sql \
 	src/admin/events.sql \
 	src/track/events.sql

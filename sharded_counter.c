@@ -18,6 +18,7 @@
 #include "named/named.h"
 #include "read/read.h"
 #include "remove/remove.h"
+#include "stock/stock.h"
 #include "table/owner.h"
 #include "track/track.h"
 #include "write/pending.h"
@@ -44,6 +45,7 @@ _PG_init(void)
 	builtin_init();
 	async_init();
 	track_events_init();
+	stock_init();
 	MarkGUCPrefixReserved("sharded_counter");
 }
 

@@ -33,5 +33,6 @@ extern List *created_partitions(void);
 
 /* view_writes.c */
 extern void view_writes_init(void);
+extern NullableDatum *row_of_view(const CounterTable *table, TupleTableSlot *slot);
 
 #endif /* SC_ADMIN_H */

@@ -45,7 +45,7 @@ open_for_statement(FunctionCallInfo fcinfo, Relation view)
 	return fcinfo->flinfo->fn_extra = table;
 }
 
-static NullableDatum *
+NullableDatum *
 row_of_view(const CounterTable *table, TupleTableSlot *slot)
 {
 	NullableDatum *row = row_alloc(table);

@@ -89,7 +89,8 @@ open_and_check(BuiltinAccess *access)
 	access->transaction = 0;
 	if (table == NULL || table->verified_as != access->counter)
 		table = find_counter(access->counter, access->lockmode);
-	counter_check_privilege(table->view, access->privilege);
+	if (access->privilege != ACL_NO_RIGHTS)
+		counter_check_privilege(table->view, access->privilege);
 
 	access->view = table->view;
 	access->table = table;

@@ -30,7 +30,7 @@ typedef struct BuiltinCounter
 typedef struct BuiltinAccess
 {
 	const BuiltinCounter *counter;
-	AclMode privilege;
+	AclMode privilege; /* ACL_NO_RIGHTS if it has been checked already */
 	LOCKMODE lockmode;
 
 	Oid view;

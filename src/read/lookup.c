@@ -5,6 +5,10 @@
  * Snapshot rules: other transactions' increments count as the calling
  * statement's snapshot sees them, so that several reads in one statement agree.
  * This transaction's own count up to the moment of the call.
+ *
+ * Stock is the exception once the statement has written something.  A take may
+ * have changed a version that the statement cannot see, or moved a row's units
+ * into a pending delta, and the old snapshot would count those units twice.
  */
 #include "postgres.h"
 
@@ -37,12 +41,20 @@ with_own_changes(Snapshot snapshot)
 	return copy;
 }
 
+/* Must a read of this table give up the snapshot for GetTransactionSnapshot()? */
+bool
+must_catch_up(const CounterTable *table, Snapshot snapshot)
+{
+	return snapshot->curcid != GetCurrentCommandId(false) && table_is_stock(table);
+}
+
 /* The key's row, or NULL.  The caller has checked privileges and opened the counter. */
 NullableDatum *
 read_key(CounterTable *root, const NullableDatum *key)
 {
 	CounterTable *table = table_for_key(root, key, AccessShareLock);
-	SnapshotData snapshot = with_own_changes(GetActiveSnapshot());
+	bool catching_up = must_catch_up(root, GetActiveSnapshot());
+	SnapshotData snapshot;
 	NullableDatum *row;
 	BucketScan scan;
 	Fold fold;
@@ -51,6 +63,9 @@ read_key(CounterTable *root, const NullableDatum *key)
 	if (table == NULL)
 		return NULL;
 
+	if (catching_up)
+		PushActiveSnapshot(GetTransactionSnapshot());
+	snapshot = with_own_changes(GetActiveSnapshot());
 	row = row_alloc(table);
 	fold_init(&fold, table);
 	bucket_scan_begin(&scan, table, &snapshot, SCAN_KEY);
@@ -62,6 +77,8 @@ read_key(CounterTable *root, const NullableDatum *key)
 	}
 	bucket_scan_end(&scan);
 	serializable_note_read(table, key, &snapshot);
+	if (catching_up)
+		PopActiveSnapshot();
 
 	if ((row = pending_find(table, key, NULL)) != NULL)
 		fold_add(&fold, row);

@@ -8,6 +8,9 @@
  * Snapshot rules: stored rows are those of the query's snapshot, and deltas
  * are those that were pending when the query started.  So a cursor is stable,
  * and a statement never reads what it adds itself.
+ *
+ * A query in a STABLE function starts later than its snapshot.  Deltas of stock
+ * may have come out of rows in between, so then the rows are read afresh.
  */
 #include "postgres.h"
 
@@ -16,6 +19,7 @@
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
+#include "utils/snapmgr.h"
 #include "utils/tuplestore.h"
 #include "utils/typcache.h"
 
@@ -42,6 +46,7 @@ typedef struct MergeScanState
 	MemoryContext row_context;
 	Stream stored;
 	Stream pending;
+	Snapshot rows_snapshot; /* what the plan below runs under */
 
 	/* Set only if there are pending deltas */
 	PendingSnapshot *snapshot;
@@ -88,14 +93,20 @@ begin_merge(CustomScanState *node, EState *estate, int flags)
 {
 	MergeScanState *state = (MergeScanState *) node;
 	Plan *input = linitial(((CustomScan *) node->ss.ps.plan)->custom_plans);
+	Oid relid = RelationGetRelid(node->ss.ss_currentRelation);
+	Snapshot query_snapshot = estate->es_snapshot;
 
+	if (pending_store(relid) != NULL && must_catch_up(table_get(relid), query_snapshot))
+		estate->es_snapshot = RegisterSnapshot(GetTransactionSnapshot());
+	state->rows_snapshot = estate->es_snapshot;
 	node->custom_ps =
 		list_make1(ExecInitNode(input, estate, flags & ~EXEC_FLAG_REWIND));
+	estate->es_snapshot = query_snapshot;
 	if (flags & EXEC_FLAG_EXPLAIN_ONLY)
 		return;
 
 	check_can_read();
-	state->table = table_get(RelationGetRelid(node->ss.ss_currentRelation));
+	state->table = table_get(relid);
 	state->backward = boolVal(plan_item(node, MERGE_PLAN_BACKWARD));
 	state->unused = plan_item(node, MERGE_PLAN_UNUSED);
 	state->row_context = AllocSetContextCreate(
@@ -179,13 +190,27 @@ set_row(const CounterTable *table, Stream *stream, TupleTableSlot *slot)
 	}
 }
 
+/* A scan picks up the query's snapshot when it is first run. */
+static TupleTableSlot *
+next_stored_row(MergeScanState *state)
+{
+	EState *estate = state->base.ss.ps.state;
+	Snapshot query_snapshot = estate->es_snapshot;
+	TupleTableSlot *slot;
+
+	estate->es_snapshot = state->rows_snapshot;
+	slot = ExecProcNode(input_of(state));
+	estate->es_snapshot = query_snapshot;
+	return slot;
+}
+
 static void
 read_ahead(MergeScanState *state)
 {
 	MemoryContext caller = MemoryContextSwitchTo(state->base.ss.ps.state->es_query_cxt);
 
 	if (state->stored.used)
-		set_row(state->table, &state->stored, ExecProcNode(input_of(state)));
+		set_row(state->table, &state->stored, next_stored_row(state));
 	if (state->pending.used)
 		set_row(state->table, &state->pending, next_delta(state));
 	MemoryContextSwitchTo(caller);
@@ -334,6 +359,8 @@ end_merge(CustomScanState *node)
 	MergeScanState *state = (MergeScanState *) node;
 
 	ExecEndNode(input_of(state));
+	if (state->rows_snapshot != node->ss.ps.state->es_snapshot)
+		UnregisterSnapshot(state->rows_snapshot);
 	if (state->deltas != NULL)
 		tuplestore_end(state->deltas);
 }

@@ -20,6 +20,7 @@ typedef enum MergePlanItem
 /* lookup.c */
 extern void check_can_read(void);
 extern SnapshotData with_own_changes(Snapshot snapshot);
+extern bool must_catch_up(const CounterTable *table, Snapshot snapshot);
 extern NullableDatum *read_key(CounterTable *root, const NullableDatum *key);
 
 /* merge_plan.c */

@@ -39,6 +39,18 @@ typedef struct Folding
 	int64 keys_done;
 } Folding;
 
+static const char *delegated_kind;
+static KeyFolder delegate;
+
+/* Lets one kind of counter, which is better off with several rows a key, fold its own. */
+void
+fold_delegate(const char *kind, KeyFolder fold_key)
+{
+	Assert(delegate == NULL);
+	delegated_kind = kind;
+	delegate = fold_key;
+}
+
 /* NULL if it no longer belongs to the counter */
 static CounterTable *
 open_leaf(const Folding *folding, LOCKMODE lockmode)
@@ -176,6 +188,11 @@ fold_batch(Folding *folding, CounterTable *table)
 	{
 		LockedRows rows;
 
+		if (delegate != NULL && strcmp(table->kind, delegated_kind) == 0)
+		{
+			work += delegate(table, key);
+			continue;
+		}
 		lock_rows_of_key(table, key, GetActiveSnapshot(), false, &rows);
 		work += rows.fold.nrows;
 		if (!should_rewrite(folding, table, &rows, key))

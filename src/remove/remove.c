@@ -42,8 +42,13 @@ lock_rows_of_key(CounterTable *table, const NullableDatum *key, Snapshot snapsho
 
 		if (result == TM_Ok)
 		{
-			ItemPointer tid = palloc(sizeof(ItemPointerData));
+			ItemPointer tid;
 
+			/* If this statement took stock from a newer version, it sees the row twice. */
+			if (rows->tids != NIL &&
+				ItemPointerEquals(llast(rows->tids), &locked->tts_tid))
+				continue;
+			tid = palloc(sizeof(ItemPointerData));
 			*tid = locked->tts_tid;
 			rows->tids = lappend(rows->tids, tid);
 			rows->last_bucket = read_stored_row(table, locked, row);
@@ -148,6 +153,14 @@ arrivals(const CounterTable *table, NullableDatum *current,
 					get_rel_name(table->view), key_as_condition(table, scanned),
 					inseparable->name),
 				errhint("The transaction might succeed if retried."));
+	if (table_is_stock(table) && DatumGetInt64(current[table->nkeys].value) < 0)
+		ereport(
+			ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+			errmsg("could not serialize access due to concurrent update"),
+			errdetail(
+				"Units were taken from counter \"%s\" where %s after DELETE read it.",
+				get_rel_name(table->view), key_as_condition(table, scanned)),
+			errhint("Retry, or hold off takes with LOCK TABLE first."));
 	return current;
 }
 

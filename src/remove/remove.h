@@ -34,6 +34,10 @@ typedef enum FoldMode
 	FOLD_COMPLETELY		 /* leave one row a key, or fail */
 } FoldMode;
 
+/* Compacts one key without waiting, and returns the number of rows it had. */
+typedef int (*KeyFolder)(CounterTable *table, const NullableDatum *key);
+
+extern void fold_delegate(const char *kind, KeyFolder fold_key);
 extern void fold_table(Oid view, Oid leaf, FoldMode mode, Progress *progress);
 
 #endif /* SC_REMOVE_H */

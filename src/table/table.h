@@ -109,6 +109,13 @@ table_is_current(const CounterTable *table)
 	return !table->stale && !table->root->stale;
 }
 
+/* Is it a counter whose rows change before the commit, and are never negative? */
+static inline bool
+table_is_stock(const CounterTable *table)
+{
+	return strcmp(table->kind, KIND_STOCK) == 0;
+}
+
 /* describe.c */
 extern Oid extension_schema(void);
 extern Oid linked_view(Relation rel, char **kind);

@@ -15,7 +15,8 @@
  * so the writer moves on; if not, its INSERT or UPDATE has nobody to wait for.
  * A dirty read takes no predicate locks.
  *
- * Resets may wait, for a claim and then for its row.  Writers step around both.
+ * Resets and takes of stock may wait, for a claim and then for its row, while
+ * they hold the key's lock.  Writers step around both.
  *
  * A statement run by hand on a bucket table takes no claims.  Writers step
  * around its rows too, unless it slips in between their probe and their write.
@@ -23,17 +24,16 @@
 #include "postgres.h"
 
 #include "access/heapam.h"
+#include "access/multixact.h"
 #include "access/relscan.h"
 #include "access/xact.h"
 #include "miscadmin.h"
 #include "storage/bufmgr.h"
+#include "storage/lmgr.h"
+#include "storage/procarray.h"
 #include "utils/snapmgr.h"
 
 #include "write/claim.h"
-
-/* The advisory lock functions of SQL use classes 1 and 2, and can reach no other. */
-#define BUCKET_LOCK_CLASS 0x5343
-#define KEY_LOCK_CLASS 0x5344
 
 static bool
 take_claim(Claim *claim, const CounterTable *table, uint32 hash, int32 bucket,
@@ -43,14 +43,24 @@ take_claim(Claim *claim, const CounterTable *table, uint32 hash, int32 bucket,
 	SET_LOCKTAG_ADVISORY(claim->lock, MyDatabaseId, table->relid,
 						 hash + (uint32) bucket * 0x9E3779B1U, BUCKET_LOCK_CLASS);
 	claim->bucket = bucket;
-	return LockAcquire(&claim->lock, ExclusiveLock, false, !wait) !=
-		   LOCKACQUIRE_NOT_AVAIL;
+	claim->holder = InvalidTransactionId;
+	claim->locked =
+		LockAcquire(&claim->lock, ExclusiveLock, false, !wait) != LOCKACQUIRE_NOT_AVAIL;
+	return claim->locked;
+}
+
+/* A row that this transaction wrote is its own claim. */
+void
+claim_own_row(Claim *claim, int32 bucket, ItemPointerData tid, TransactionId xmin)
+{
+	*claim = (Claim){.bucket = bucket, .has_row = true, .tid = tid, .xmin = xmin};
 }
 
 void
 claim_release(const Claim *claim)
 {
-	LockRelease(&claim->lock, ExclusiveLock, false);
+	if (claim->locked)
+		LockRelease(&claim->lock, ExclusiveLock, false);
 }
 
 /* Keeps those who lock all of a key's rows from deadlocking.  Writers ignore it. */
@@ -59,6 +69,7 @@ lock_whole_key(const CounterTable *table, uint32 hash, Claim *claim)
 {
 	SET_LOCKTAG_ADVISORY(claim->lock, MyDatabaseId, table->relid, hash, KEY_LOCK_CLASS);
 	(void) LockAcquire(&claim->lock, ExclusiveLock, false, false);
+	claim->locked = true;
 }
 
 void
@@ -75,6 +86,26 @@ probe_end(Probe *probe)
 	bucket_scan_end(&probe->scan);
 }
 
+/* Another running transaction among those in a row's xmax, if there is one */
+static TransactionId
+other_locker(HeapTupleHeader header)
+{
+	TransactionId xmax = HeapTupleHeaderGetRawXmax(header);
+	MultiXactMember *members;
+	int count;
+
+	if (!(header->t_infomask & HEAP_XMAX_IS_MULTI))
+		return TransactionIdIsCurrentTransactionId(xmax) ? InvalidTransactionId : xmax;
+
+	count = GetMultiXactIdMembers(xmax, &members, false,
+								  HEAP_XMAX_IS_LOCKED_ONLY(header->t_infomask));
+	for (int i = 0; i < count; i++)
+		if (!TransactionIdIsCurrentTransactionId(members[i].xid) &&
+			TransactionIdIsInProgress(members[i].xid))
+			return members[i].xid;
+	return InvalidTransactionId;
+}
+
 /* Could we update the row that the probe found, without waiting? */
 static bool
 found_row_is_free(Probe *probe, Claim *claim)
@@ -84,18 +115,18 @@ found_row_is_free(Probe *probe, Claim *claim)
 	TM_Result state;
 	bool is_free;
 
-	if (TransactionIdIsValid(probe->dirty.xmin) ||
-		TransactionIdIsValid(probe->dirty.xmax))
+	claim->holder =
+		TransactionIdIsValid(probe->dirty.xmin) ? probe->dirty.xmin : probe->dirty.xmax;
+	if (TransactionIdIsValid(claim->holder))
 		return false;
 
 	/* A dirty read does not report those who merely locked the row. */
 	LockBuffer(slot->buffer, BUFFER_LOCK_SHARE);
 	state = HeapTupleSatisfiesUpdate(tuple, GetCurrentCommandId(false), slot->buffer);
-	is_free =
-		state == TM_Ok ||
-		(state == TM_BeingModified &&
-		 !(tuple->t_data->t_infomask & HEAP_XMAX_IS_MULTI) &&
-		 TransactionIdIsCurrentTransactionId(HeapTupleHeaderGetRawXmax(tuple->t_data)));
+	if (state == TM_BeingModified)
+		claim->holder = other_locker(tuple->t_data);
+	is_free = state == TM_Ok ||
+			  (state == TM_BeingModified && !TransactionIdIsValid(claim->holder));
 	if (is_free && probe->reader != NULL)
 		is_free = HeapTupleSatisfiesVisibility(tuple, probe->reader, slot->buffer);
 	claim->xmin = HeapTupleHeaderGetRawXmin(tuple->t_data);
@@ -119,6 +150,26 @@ claim_if_free(Probe *probe, const NullableDatum *key, uint32 hash, int32 bucket,
 		return true;
 	claim_release(claim);
 	return false;
+}
+
+/*
+ * Claims a bucket, then waits for a transaction that holds its row, if any does.
+ * The caller holds the key's lock, and has to probe the row afterwards.
+ */
+void
+claim_and_wait(CounterTable *table, const NullableDatum *key, uint32 hash, int32 bucket,
+			   Claim *claim)
+{
+	Probe probe;
+
+	(void) take_claim(claim, table, hash, bucket, true);
+	probe_begin(&probe, table, NULL);
+	bucket_scan_seek(&probe.scan, key, bucket);
+	if (bucket_scan_next(&probe.scan))
+		(void) found_row_is_free(&probe, claim);
+	probe_end(&probe);
+	if (TransactionIdIsValid(claim->holder))
+		XactLockTableWait(claim->holder, NULL, NULL, XLTW_None);
 }
 
 /* Claims the first free bucket that the clock offers. */

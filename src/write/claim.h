@@ -11,6 +11,11 @@
 #include "table/buckets.h"
 #include "write/spread.h"
 
+/* The advisory lock functions of SQL use classes 1 and 2, and can reach no other. */
+#define BUCKET_LOCK_CLASS 0x5343
+#define KEY_LOCK_CLASS 0x5344
+#define HEADROOM_LOCK_CLASS 0x5348
+
 /* Looks at buckets as they are now, whatever any snapshot says. */
 typedef struct Probe
 {
@@ -22,10 +27,12 @@ typedef struct Probe
 typedef struct Claim
 {
 	LOCKTAG lock;
+	bool locked;
 	int32 bucket;
 	bool has_row; /* if so, it is in the probe's slot */
 	ItemPointerData tid;
 	TransactionId xmin;
+	TransactionId holder; /* who is using the row, if that is why it was not free */
 } Claim;
 
 extern void probe_begin(Probe *probe, CounterTable *table, Snapshot reader);
@@ -35,6 +42,10 @@ extern bool claim_if_free(Probe *probe, const NullableDatum *key, uint32 hash,
 						  int32 bucket, Claim *claim);
 extern void claim_any_bucket(Probe *probe, const NullableDatum *key,
 							 Spreading spreading, Claim *claim);
+extern void claim_and_wait(CounterTable *table, const NullableDatum *key, uint32 hash,
+						   int32 bucket, Claim *claim);
+extern void claim_own_row(Claim *claim, int32 bucket, ItemPointerData tid,
+						  TransactionId xmin);
 extern void claim_release(const Claim *claim);
 
 extern TM_Result lock_scanned_row(BucketScan *scan, uint32 hash, bool wait,

@@ -16,6 +16,7 @@
 #include "catalog/partition.h"
 #include "catalog/pg_class.h"
 #include "tcop/utility.h"
+#include "utils/memutils.h"
 
 #include "write/pending.h"
 #include "write/write.h"
@@ -23,17 +24,58 @@
 static object_access_hook_type next_object_access_hook;
 static ProcessUtility_hook_type next_utility_hook;
 
-static void
-write_table(Oid relid, WriteMode mode)
+static const char *delegated_kind;
+static DeltaWriter delegate;
+
+/* Lets one kind of counter choose the buckets for its own deltas. */
+void
+flush_delegate(const char *kind, DeltaWriter write_delta)
 {
-	Writer *writer = writer_begin(table_get(relid), mode);
-	PendingScan *scan = pending_scan_begin(pending_store(relid), NULL, NULL);
+	Assert(delegate == NULL);
+	delegated_kind = kind;
+	delegate = write_delta;
+}
+
+static void
+write_by_delegate(CounterTable *table, PendingScan *scan, WriteMode mode)
+{
+	MemoryContext scratch = AllocSetContextCreate(
+		CurrentMemoryContext, "sharded_counter delta", ALLOCSET_DEFAULT_SIZES);
+	NullableDatum *delta;
+
+	while ((delta = pending_scan_next(scan)) != NULL)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(scratch);
+
+		delegate(table, delta, mode);
+		MemoryContextSwitchTo(caller);
+		MemoryContextReset(scratch);
+	}
+	MemoryContextDelete(scratch);
+}
+
+static void
+write_by_clock(CounterTable *table, PendingScan *scan, WriteMode mode)
+{
+	Writer *writer = writer_begin(table, mode);
 	NullableDatum *delta;
 
 	while ((delta = pending_scan_next(scan)) != NULL)
 		writer_add(writer, delta);
-	pending_scan_end(scan);
 	writer_end(writer);
+}
+
+static void
+write_table(Oid relid, WriteMode mode)
+{
+	CounterTable *table = table_get(relid);
+	PendingScan *scan = pending_scan_begin(pending_store(relid), NULL, NULL);
+
+	if (delegate != NULL && strcmp(table->kind, delegated_kind) == 0)
+		write_by_delegate(table, scan, mode);
+	else
+		write_by_clock(table, scan, mode);
+	pending_scan_end(scan);
 }
 
 static void

@@ -298,7 +298,7 @@ upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
 	}
 }
 
-/* Deletes rows that lock_scanned_row has locked, given as ItemPointers. */
+/* Deletes rows that are claimed or that lock_scanned_row has locked, given as ItemPointers. */
 void
 delete_locked_rows(CounterTable *table, List *tids)
 {

@@ -30,7 +30,11 @@ extern void writer_add(Writer *writer, const NullableDatum *row);
 extern void writer_end(Writer *writer);
 
 /* flush.c */
+typedef void (*DeltaWriter)(CounterTable *table, const NullableDatum *delta,
+							WriteMode mode);
+
 extern void flush_init(void);
+extern void flush_delegate(const char *kind, DeltaWriter write_delta);
 extern void flush_table(Oid relid);
 
 #endif /* SC_WRITE_H */
