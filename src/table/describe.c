@@ -79,7 +79,7 @@ is_per_key_call(Node *node)
 {
 	FuncExpr *call = (FuncExpr *) node;
 
-	return IsA(node, FuncExpr) && call->funcid >= FirstNormalObjectId &&
+	return IsA(node, FuncExpr) && call->funcid >= FirstUnpinnedObjectId &&
 		   list_length(call->args) == 2 && OidIsValid(get_func_support(call->funcid)) &&
 		   strcmp(get_func_name(call->funcid), "_sc_per_key") == 0;
 }

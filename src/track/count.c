@@ -72,7 +72,7 @@ is_user_function(Oid function, void *arg)
 	Oid language =
 		GetSysCacheOid1(PROCOID, Anum_pg_proc_prolang, ObjectIdGetDatum(function));
 
-	return function >= FirstNormalObjectId && language != ClanguageId &&
+	return function >= FirstUnpinnedObjectId && language != ClanguageId &&
 		   language != INTERNALlanguageId;
 }
 
