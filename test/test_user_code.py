@@ -70,6 +70,7 @@ def test_superuser_never_runs_the_owners_code(db, keeper, place):
 
 
 def test_check_added_to_a_merged_domain(db, keeper):
+    db.execute("ALTER EVENT TRIGGER sc_after_ddl DISABLE")  # which would refuse it at once
     keeper.execute("""
         CREATE OR REPLACE VIEW t AS SELECT k, n, a FROM t_buckets
         WHERE _sc_per_key(bucket, ARRAY[NULL, 'max(integer)']::regprocedure[]);

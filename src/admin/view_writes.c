@@ -98,12 +98,22 @@ refuse_on_conflict(const RangeTblEntry *target)
 				"Leave out ON CONFLICT: a plain INSERT merges into an existing key."));
 }
 
+static void
+check_query(const Query *query)
+{
+	if (query->onConflict != NULL)
+		refuse_on_conflict(rt_fetch(query->resultRelation, query->rtable));
+}
+
 /* Until the library is loaded, the planner refuses a conflict target in its own words. */
 static PlannedStmt *
 before_planning(Query *query, const char *text, int options, ParamListInfo params)
 {
-	if (query->onConflict != NULL)
-		refuse_on_conflict(rt_fetch(query->resultRelation, query->rtable));
+	ListCell *cell;
+
+	check_query(query);
+	foreach(cell, query->cteList)
+		check_query(castNode(Query, lfirst_node(CommonTableExpr, cell)->ctequery));
 	return next_planner_hook(query, text, options, params);
 }
 

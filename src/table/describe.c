@@ -22,6 +22,7 @@
 #include "access/table.h"
 #include "catalog/partition.h"
 #include "catalog/pg_extension.h"
+#include "catalog/pg_type.h"
 #include "commands/trigger.h"
 #include "nodes/makefuncs.h"
 #include "parser/parsetree.h"
@@ -71,6 +72,15 @@ qualified_name(Oid relid)
 {
 	return quote_qualified_identifier(get_namespace_name(get_rel_namespace(relid)),
 									  get_rel_name(relid));
+}
+
+/* A partition counts until its DETACH CONCURRENTLY has waited for those who use it. */
+bool
+is_or_is_under(Oid relid, Oid ancestor)
+{
+	while (relid != ancestor && get_rel_relispartition(relid))
+		relid = get_partition_parent(relid, true);
+	return relid == ancestor;
 }
 
 /* Is this a call of _sc_per_key?  Cheap when it is not. */
@@ -204,14 +214,14 @@ describe_column(Column *column, Relation rel, AttrNumber attnum, List *view_targ
 }
 
 static void
-describe_key(KeyOps *ops, Relation index, int position, Oid type)
+describe_key(KeyOps *ops, Relation index, int position, const Column *column)
 {
 	Oid family = index->rd_opfamily[position];
 	Oid input = index->rd_opcintype[position];
 	Oid equal = get_opfamily_member(family, input, input, BTEqualStrategyNumber);
 	Oid equal_image = get_opfamily_proc(family, input, input, BTEQUALIMAGE_PROC);
 	TypeCacheEntry *defaults =
-		lookup_type_cache(type, TYPECACHE_EQ_OPR | TYPECACHE_HASH_PROC);
+		lookup_type_cache(column->type, TYPECACHE_EQ_OPR | TYPECACHE_HASH_PROC);
 
 	ops->opfamily = family;
 	ops->opcintype = input;
@@ -224,6 +234,9 @@ describe_key(KeyOps *ops, Relation index, int position, Oid type)
 	ops->equal_is_image = OidIsValid(equal_image) &&
 						  DatumGetBool(OidFunctionCall1Coll(equal_image, ops->collation,
 															ObjectIdGetDatum(input)));
+	/* Its operator class overlooks that a bpchar of no fixed length keeps trailing blanks. */
+	if (input == BPCHAROID && column->typmod < 0)
+		ops->equal_is_image = false;
 
 	ops->sort.ssup_cxt = CurrentMemoryContext;
 	ops->sort.ssup_collation = ops->collation;
@@ -301,7 +314,7 @@ describe_root(CounterTable *table, Relation rel, const ViewShape *shape)
 		AttrNumber attnum = index->rd_index->indkey.values[i];
 
 		describe_column(&table->columns[i], rel, attnum, shape->targets);
-		describe_key(&table->keys[i], index, i, table->columns[i].type);
+		describe_key(&table->keys[i], index, i, &table->columns[i]);
 		unmerged = bms_add_member(unmerged, attnum);
 	}
 	index_close(index, AccessShareLock);
@@ -373,8 +386,7 @@ describe_open_table(CounterTable *table, Relation rel, bool missing_index_ok)
 
 	if (shape.table == table->relid)
 		has_index = describe_root(table, rel, &shape);
-	else if (rel->rd_rel->relispartition &&
-			 list_member_oid(get_partition_ancestors(table->relid), shape.table))
+	else if (is_or_is_under(table->relid, shape.table))
 	{
 		CounterTable *root;
 

@@ -20,6 +20,7 @@
 #include "utils/lsyscache.h"
 #include "utils/numeric.h"
 #include "utils/regproc.h"
+#include "utils/snapmgr.h"
 #include "utils/syscache.h"
 
 #include "table/merge.h"
@@ -107,7 +108,7 @@ is_closed_over(Oid function, int nargs, Oid type)
 	for (int i = 0; i < nargs; i++)
 		if (!IsBinaryCoercible(type, declared[i]))
 			return false;
-	return result == declared[0];
+	return getBaseType(result) == getBaseType(declared[0]);
 }
 
 /* The harmless built-in function that an aggregate merely repeats, if any */
@@ -217,6 +218,9 @@ merge_by_aggregate(MergeRule *rule, Datum a, Datum b)
 	Datum merged;
 	bool isnull;
 
+	/* Spilled deltas are merged at commit, when no statement is running. */
+	PushActiveSnapshot(ActiveSnapshotSet() ? GetActiveSnapshot()
+										   : GetTransactionSnapshot());
 	become_owner(rule->owner, true, &saved);
 	spi_connect();
 	if (!kept_plan_is_usable(rule->plan))
@@ -244,6 +248,7 @@ merge_by_aggregate(MergeRule *rule, Datum a, Datum b)
 	merged = SPI_datumTransfer(merged, column->byval, column->len);
 	spi_finish();
 	restore_role(&saved);
+	PopActiveSnapshot();
 	return merged;
 }
 

@@ -139,6 +139,19 @@ spi_run(const char *format, ...)
 	pfree(sql.data);
 }
 
+/* Like spi_run, but sees all that is committed, however old the transaction's snapshot. */
+void
+spi_read_latest(const char *sql)
+{
+	SPIPlanPtr plan = SPI_prepare(sql, 0, NULL);
+
+	if (plan == NULL ||
+		SPI_execute_snapshot(plan, NULL, NULL, GetLatestSnapshot(), InvalidSnapshot,
+							 false, false, 0) != SPI_OK_SELECT)
+		elog(ERROR, "could not run %s", sql);
+	SPI_freeplan(plan);
+}
+
 /* A field of the last result, counting columns from 1.  NULL if it is null. */
 char *
 spi_text(uint64 row, int column)

@@ -26,6 +26,7 @@ extern int pin_search_path(void);
 extern void spi_connect(void);
 extern void spi_finish(void);
 extern void spi_run(const char *format, ...) pg_attribute_printf(1, 2);
+extern void spi_read_latest(const char *sql);
 extern char *spi_text(uint64 row, int column);
 extern Oid spi_oid(uint64 row, int column);
 extern List *spi_query_oids(SPIPlanPtr *plan, const char *sql);

@@ -41,55 +41,86 @@ typedef struct KeyChecks
 	ExprContext *econtext;
 } KeyChecks;
 
+/* A table being looked over */
+typedef struct Inspection
+{
+	Relation rel;
+	const char *name; /* quoted and qualified */
+	bool defining;	  /* for DDL, not for a write */
+	bool just_added; /* the error undoes its own cause, so there is nothing to remove */
+} Inspection;
+
 static void
-refuse(Relation rel, const char *problem, const char *remedy)
+refuse(const Inspection *of, const char *problem, const char *remedy)
 {
 	ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 			errmsg("table \"%s\" cannot hold counters: %s",
-				   RelationGetRelationName(rel), problem),
-			errhint("To do without it, run: %s;", remedy));
+				   RelationGetRelationName(of->rel), problem),
+			of->just_added
+				? errhint("If you need that, make the counter a plain table first, "
+						  "with sc_unshard().")
+				: errhint("To do without it, run: %s;", remedy));
 }
 
 static void
-refuse_constraint(Relation rel, const char *problem, Oid on_table, const char *name)
+refuse_constraint(const Inspection *of, const char *problem, Oid on_table,
+				  const char *name)
 {
-	refuse(rel, psprintf("constraint \"%s\" %s", name, problem),
+	refuse(of, psprintf("constraint \"%s\" %s", name, problem),
 		   psprintf("ALTER TABLE %s DROP CONSTRAINT %s", qualified_name(on_table),
 					quote_identifier(name)));
 }
 
 static void
-refuse_table_properties(Relation rel, const char *name)
+refuse_inheritance(const Inspection *of)
 {
+	Oid relid = RelationGetRelid(of->rel);
+	bool is_child = !of->rel->rd_rel->relispartition && has_superclass(relid);
+	bool is_parent = of->rel->rd_rel->relkind == RELKIND_RELATION &&
+					 find_inheritance_children(relid, NoLock) != NIL;
+
+	if (!is_child && !is_parent)
+		return;
+	spi_connect();
+	spi_read_latest(psprintf("SELECT inhrelid, inhparent FROM pg_catalog.pg_inherits "
+							 "WHERE %s OPERATOR(pg_catalog.=) '%u' ORDER BY 1, 2",
+							 is_child ? "inhrelid" : "inhparent", relid));
+	if (SPI_processed > 0)
+		refuse(of, "it takes part in inheritance",
+			   psprintf("ALTER TABLE %s NO INHERIT %s", qualified_name(spi_oid(0, 1)),
+						qualified_name(spi_oid(0, 2))));
+	spi_finish();
+}
+
+static void
+refuse_table_properties(const Inspection *of)
+{
+	Relation rel = of->rel;
+	const char *name = of->name;
 	Form_pg_class form = rel->rd_rel;
 	Oid relid = RelationGetRelid(rel);
 	Oid view = linked_view(rel, NULL);
 
 	if (form->relrowsecurity)
-		refuse(rel, "it has row security",
+		refuse(of, "it has row security",
 			   psprintf("ALTER TABLE %s DISABLE ROW LEVEL SECURITY", name));
 	if (form->relkind == RELKIND_RELATION &&
 		rel->rd_tableam != GetHeapamTableAmRoutine())
-		refuse(rel, "its access method is not heap",
+		refuse(of, "its access method is not heap",
 			   psprintf("ALTER TABLE %s SET ACCESS METHOD heap", name));
 	if (OidIsValid(form->reloftype))
-		refuse(rel, "it is a typed table", psprintf("ALTER TABLE %s NOT OF", name));
-	if ((!form->relispartition && has_superclass(relid)) ||
-		(form->relkind == RELKIND_RELATION &&
-		 find_inheritance_children(relid, NoLock) != NIL))
-		refuse(rel, "it takes part in inheritance",
-			   "ALTER TABLE child NO INHERIT parent");
+		refuse(of, "it is a typed table", psprintf("ALTER TABLE %s NOT OF", name));
 	if (form->relispartition && OidIsValid(view) && bucket_table_of(view) == relid)
-		refuse(rel, "it is a partition of a table that is no counter",
+		refuse(of, "it is a partition of a table that is no counter",
 			   psprintf("ALTER TABLE %s DETACH PARTITION %s",
 						qualified_name(get_partition_parent(relid, true)), name));
 	if (rel->rd_rules != NULL)
 	{
 		spi_connect();
-		spi_run("SELECT rulename FROM pg_catalog.pg_rewrite "
-				"WHERE ev_class OPERATOR(pg_catalog.=) '%u'",
-				relid);
-		refuse(rel, "it has a rule",
+		spi_read_latest(psprintf("SELECT rulename FROM pg_catalog.pg_rewrite "
+								 "WHERE ev_class OPERATOR(pg_catalog.=) '%u'",
+								 relid));
+		refuse(of, "it has a rule",
 			   psprintf("DROP RULE %s ON %s",
 						SPI_processed > 0 ? quote_identifier(spi_text(0, 1)) : "name",
 						name));
@@ -110,22 +141,24 @@ is_inert_link(const Trigger *trigger)
 
 /* A foreign key has triggers at both of its ends. */
 static void
-refuse_triggers(Relation rel, const char *name)
+refuse_triggers(const Inspection *of)
 {
+	Relation rel = of->rel;
+
 	for (int i = 0; rel->trigdesc != NULL && i < rel->trigdesc->numtriggers; i++)
 	{
 		Trigger *trigger = &rel->trigdesc->triggers[i];
 
 		if (RI_FKey_trigger_type(trigger->tgfoid) != RI_TRIGGER_NONE)
-			refuse_constraint(rel, "is a foreign key",
+			refuse_constraint(of, "is a foreign key",
 							  RI_FKey_trigger_type(trigger->tgfoid) == RI_TRIGGER_FK
 								  ? RelationGetRelid(rel)
 								  : trigger->tgconstrrelid,
 							  get_constraint_name(trigger->tgconstraint));
 		if (!trigger->tgisinternal && !is_inert_link(trigger))
-			refuse(rel, psprintf("it has trigger \"%s\"", trigger->tgname),
+			refuse(of, psprintf("it has trigger \"%s\"", trigger->tgname),
 				   psprintf("DROP TRIGGER %s ON %s", quote_identifier(trigger->tgname),
-							name));
+							of->name));
 	}
 }
 
@@ -165,9 +198,12 @@ is_twin(Relation index, Relation key_index)
 }
 
 static void
-refuse_index(Relation rel, Relation index, Relation key_index,
-			 const Bitmapset *key_columns, bool defining)
+refuse_index(const Inspection *of, Relation index, Relation key_index,
+			 const Bitmapset *key_columns)
 {
+	Relation rel = of->rel;
+	bool has_bucket = OidIsValid(linked_view(rel, NULL));
+	Inspection index_of = *of;
 	Oid constraint = get_index_constraint(RelationGetRelid(index));
 	const char *problem;
 
@@ -175,24 +211,29 @@ refuse_index(Relation rel, Relation index, Relation key_index,
 		problem = "is an exclusion constraint";
 	else if (!index->rd_index->indimmediate)
 		problem = "is deferrable";
-	else if (index->rd_index->indisunique && !is_twin(index, key_index))
+	else if (index->rd_index->indisunique && index != key_index &&
+			 !(has_bucket && is_twin(index, key_index)))
 		problem = "is a second unique key";
-	else if (defining && !bms_is_subset(indexed_columns(index), key_columns))
+	else if (of->defining && !bms_is_subset(indexed_columns(index), key_columns))
 		problem = "covers a merged column";
 	else
 		return;
 
+	/* An invalid index is what an earlier CREATE INDEX CONCURRENTLY left behind. */
+	index_of.just_added &= index->rd_index->indisvalid;
 	if (OidIsValid(constraint))
-		refuse_constraint(rel, problem, RelationGetRelid(rel),
+		refuse_constraint(of, problem, RelationGetRelid(rel),
 						  get_constraint_name(constraint));
-	refuse(rel, psprintf("index \"%s\" %s", RelationGetRelationName(index), problem),
+	refuse(&index_of,
+		   psprintf("index \"%s\" %s", RelationGetRelationName(index), problem),
 		   psprintf("DROP INDEX %s", qualified_name(RelationGetRelid(index))));
 }
 
 static void
-refuse_columns(Relation rel, const char *name, const Bitmapset *key_columns)
+refuse_columns(const Inspection *of, const Bitmapset *key_columns)
 {
-	TupleDesc tupdesc = RelationGetDescr(rel);
+	TupleDesc tupdesc = RelationGetDescr(of->rel);
+	const char *name = of->name;
 
 	for (int i = 0; i < tupdesc->natts; i++)
 	{
@@ -201,15 +242,20 @@ refuse_columns(Relation rel, const char *name, const Bitmapset *key_columns)
 
 		if (attribute->attisdropped)
 			continue;
+		if (attribute->attgenerated &&
+			attribute->attgenerated != ATTRIBUTE_GENERATED_STORED)
+			refuse(of, psprintf("column \"%s\" is virtual", column),
+				   psprintf("ALTER TABLE %s DROP COLUMN %s", name,
+							quote_identifier(column)));
 		if (attribute->attidentity || attribute->attgenerated)
-			refuse(rel, psprintf("column \"%s\" is generated", column),
+			refuse(of, psprintf("column \"%s\" is generated", column),
 				   psprintf("ALTER TABLE %s ALTER COLUMN %s DROP %s", name,
 							quote_identifier(column),
 							attribute->attidentity ? "IDENTITY" : "EXPRESSION"));
 		if (!bms_is_member(attribute->attnum - FirstLowInvalidHeapAttributeNumber,
 						   key_columns) &&
 			DomainHasConstraints(attribute->atttypid))
-			refuse(rel,
+			refuse(of,
 				   psprintf("the type of merged column \"%s\" has constraints", column),
 				   psprintf("ALTER TABLE %s ALTER COLUMN %s TYPE %s", name,
 							quote_identifier(column),
@@ -218,8 +264,9 @@ refuse_columns(Relation rel, const char *name, const Bitmapset *key_columns)
 }
 
 static void
-refuse_checks(Relation rel, const Bitmapset *key_columns)
+refuse_checks(const Inspection *of, const Bitmapset *key_columns)
 {
+	Relation rel = of->rel;
 	TupleConstr *constraints = RelationGetDescr(rel)->constr;
 
 	for (int i = 0; constraints != NULL && i < constraints->num_check; i++)
@@ -228,21 +275,16 @@ refuse_checks(Relation rel, const Bitmapset *key_columns)
 
 		pull_varattnos(stringToNode(constraints->check[i].ccbin), 1, &columns);
 		if (!bms_is_subset(columns, key_columns))
-			refuse_constraint(rel, "checks more than the key", RelationGetRelid(rel),
+			refuse_constraint(of, "checks more than the key", RelationGetRelid(rel),
 							  constraints->check[i].ccname);
 	}
 }
 
-/*
- * Raises an error unless the table, keyed by this index, could be a bucket
- * table.  An index on a merged column is useless but harmless, and may be left
- * behind by CREATE INDEX CONCURRENTLY, so only DDL is stopped by one.
- */
-void
-refuse_unsupported(Relation rel, Oid key_index_oid, bool defining)
+static void
+inspect(const Inspection *of, Oid key_index_oid)
 {
+	Relation rel = of->rel;
 	Relation key_index = index_open(key_index_oid, AccessShareLock);
-	char *name = qualified_name(RelationGetRelid(rel));
 	int nkeys = key_index->rd_index->indnkeyatts;
 	Bitmapset *key_columns = NULL;
 	Bitmapset *checkable = NULL;
@@ -259,19 +301,42 @@ refuse_unsupported(Relation rel, Oid key_index_oid, bool defining)
 
 	/* Loading an index's or a domain's expressions runs their immutable functions. */
 	become_owner(rel->rd_rel->relowner, true, &saved);
-	refuse_table_properties(rel, name);
-	refuse_triggers(rel, name);
+	refuse_table_properties(of);
+	refuse_inheritance(of);
+	refuse_triggers(of);
 	foreach(cell, RelationGetIndexList(rel))
 	{
 		Relation index = index_open(lfirst_oid(cell), AccessShareLock);
 
-		refuse_index(rel, index, key_index, key_columns, defining);
+		refuse_index(of, index, key_index, key_columns);
 		index_close(index, AccessShareLock);
 	}
-	refuse_columns(rel, name, key_columns);
-	refuse_checks(rel, checkable);
+	refuse_columns(of, key_columns);
+	refuse_checks(of, checkable);
 	restore_role(&saved);
 	index_close(key_index, AccessShareLock);
+}
+
+/*
+ * Raises an error unless the table, keyed by this index, could be a bucket
+ * table.  An index on a merged column is useless but harmless, and may be left
+ * behind by CREATE INDEX CONCURRENTLY, so only DDL is stopped by one.
+ */
+void
+refuse_unsupported(Relation rel, Oid key_index, bool defining)
+{
+	Inspection of = {rel, qualified_name(RelationGetRelid(rel)), defining, false};
+
+	inspect(&of, key_index);
+}
+
+/* The same, for a bucket table that was sound before the current command */
+void
+refuse_addition(Relation rel, Oid key_index)
+{
+	Inspection of = {rel, qualified_name(RelationGetRelid(rel)), true, true};
+
+	inspect(&of, key_index);
 }
 
 static KeyChecks *

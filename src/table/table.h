@@ -121,11 +121,13 @@ extern Oid extension_schema(void);
 extern Oid linked_view(Relation rel, char **kind);
 extern Oid bucket_table_of(Oid view);
 extern bool describe_table(CounterTable *table, bool missing_index_ok);
+extern bool is_or_is_under(Oid relid, Oid ancestor);
 extern bool is_per_key_call(Node *node);
 extern char *qualified_name(Oid relid);
 
 /* rules.c */
 extern void refuse_unsupported(Relation rel, Oid key_index, bool defining);
+extern void refuse_addition(Relation rel, Oid key_index);
 extern void table_prepare_for_writes(CounterTable *table);
 extern void table_check_constraints(CounterTable *table, const NullableDatum *row);
 

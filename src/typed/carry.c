@@ -74,9 +74,9 @@ move_grants_and_comment(Oid from, AttrNumber from_attnum, Oid to, AttrNumber to_
 static void
 copy_default(Oid from, AttrNumber attnum, Oid to, const char *column)
 {
-	spi_run(
+	spi_read_latest(psprintf(
 		"SELECT pg_get_expr(adbin, adrelid) FROM pg_attrdef WHERE adrelid = '%u' AND adnum = %d",
-		from, attnum);
+		from, attnum));
 	spi_run("ALTER TABLE %s ALTER COLUMN %s %s", qualified_name(to),
 			quote_identifier(column),
 			SPI_processed > 0 ? psprintf("SET DEFAULT %s", spi_text(0, 1))

@@ -10,6 +10,7 @@
 
 #include "access/genam.h"
 #include "access/relation.h"
+#include "access/xact.h"
 #include "catalog/dependency.h"
 #include "catalog/pg_constraint.h"
 #include "catalog/pg_inherits.h"
@@ -39,9 +40,22 @@ typedef struct PrimaryKey
 {
 	char *name;
 	char *comment;
+	char *index_comment;
 	char *columns; /* without the bucket */
+	char *options_clause;
 	char *tablespace_clause;
 } PrimaryKey;
+
+/* " WITH (...)" for a relation's options, or "" */
+static char *
+options_clause(Oid relid)
+{
+	spi_read_latest(psprintf(
+		"SELECT string_agg(format('%%I = %%L', option_name, option_value), ', ')"
+		" FROM pg_class, pg_options_to_table(reloptions) WHERE oid = '%u'",
+		relid));
+	return spi_text(0, 1) != NULL ? psprintf(" WITH (%s)", spi_text(0, 1)) : "";
+}
 
 static PrimaryKey
 drop_primary_key(Oid relid, Oid index_oid, bool has_bucket)
@@ -61,7 +75,9 @@ drop_primary_key(Oid relid, Oid index_oid, bool has_bucket)
 
 	key.name = get_rel_name(index_oid);
 	key.comment = GetComment(constraint, ConstraintRelationId, 0);
+	key.index_comment = GetComment(index_oid, RelationRelationId, 0);
 	key.columns = columns.data;
+	key.options_clause = options_clause(index_oid);
 	key.tablespace_clause =
 		OidIsValid(tablespace)
 			? psprintf(" USING INDEX TABLESPACE %s",
@@ -77,10 +93,12 @@ add_primary_key(Oid relid, const PrimaryKey *key, const char *bucket)
 {
 	ListCell *cell;
 
-	spi_run("ALTER TABLE %s ADD CONSTRAINT %s PRIMARY KEY (%s%s%s)%s",
+	spi_run("ALTER TABLE %s ADD CONSTRAINT %s PRIMARY KEY (%s%s%s)%s%s",
 			qualified_name(relid), quote_identifier(key->name), key->columns,
 			bucket != NULL ? ", " : "", bucket != NULL ? quote_identifier(bucket) : "",
-			key->tablespace_clause);
+			key->options_clause, key->tablespace_clause);
+	CreateComments(get_relname_relid(key->name, get_rel_namespace(relid)),
+				   RelationRelationId, 0, key->index_comment);
 	CreateComments(get_relation_constraint_oid(relid, key->name, false),
 				   ConstraintRelationId, 0, key->comment);
 
@@ -97,13 +115,14 @@ add_primary_key(Oid relid, const PrimaryKey *key, const char *bucket)
 	}
 }
 
-/* "bucket", unless the user has a column of that name */
+/* "bucket", unless the user has a column of that name or is about to add one */
 static char *
-choose_bucket_name(Oid relid)
+choose_bucket_name(Oid relid, const char *new_column)
 {
 	char *name = "bucket";
 
-	while (get_attnum(relid, name) != InvalidAttrNumber)
+	while (get_attnum(relid, name) != InvalidAttrNumber ||
+		   strcmp(name, new_column) == 0)
 		name = psprintf("sc_%s", name);
 	return name;
 }
@@ -147,7 +166,7 @@ shard(Oid relid)
 	char *view_name = qualified_name(relid);
 	char *new_name = ChooseRelationName(name, NULL, "buckets", schema, false);
 	char *table_name = quote_qualified_identifier(get_namespace_name(schema), new_name);
-	char *bucket = choose_bucket_name(relid);
+	char *bucket = choose_bucket_name(relid, "");
 	char *query = first_view_query(rel, key_index, table_name, bucket);
 	PrimaryKey key;
 	Oid view;
@@ -205,20 +224,52 @@ view_column_name(const CounterTable *table, const Column *column)
 	return get_attname(table->view, column->view_attnum, false);
 }
 
-/* The view's columns as they are now, renamed or not */
+static void
+rename_column(const CounterTable *table, const char *from, const char *to)
+{
+	if (strcmp(from, to) != 0)
+		spi_run("ALTER TABLE %s RENAME COLUMN %s TO %s", table->name,
+				quote_identifier(from), quote_identifier(to));
+}
+
+/*
+ * Gives the table's columns the view's names, by way of others in case two were
+ * swapped.  The bucket column gives way to them, and its name is returned.
+ */
 static char *
-current_view_columns(const CounterTable *table)
+follow_column_names(const CounterTable *table, const char *new_column)
+{
+	char *bucket = choose_bucket_name(table->view, new_column);
+	List *renamed = NIL;
+	ListCell *cell;
+
+	if (strcmp(bucket, table->bucket.name) != 0)
+		rename_column(table, table->bucket.name, "sc_renaming");
+	for (int i = 0; i < table->ncolumns; i++)
+		if (strcmp(table->columns[i].name,
+				   view_column_name(table, &table->columns[i])) != 0)
+		{
+			rename_column(table, table->columns[i].name, psprintf("sc_renaming_%d", i));
+			renamed = lappend_int(renamed, i);
+		}
+	foreach(cell, renamed)
+		rename_column(table, psprintf("sc_renaming_%d", lfirst_int(cell)),
+					  view_column_name(table, &table->columns[lfirst_int(cell)]));
+	rename_column(table, get_attname(table->relid, table->bucket.attnum, false),
+				  bucket);
+	return bucket;
+}
+
+static char *
+view_column_list(const CounterTable *table)
 {
 	StringInfoData columns;
 
 	initStringInfo(&columns);
 	for (int attnum = 1; attnum <= table->ncolumns; attnum++)
-		for (int i = 0; i < table->ncolumns; i++)
-			if (table->columns[i].view_attnum == attnum)
-				appendStringInfo(
-					&columns, "%s%s AS %s", attnum > 1 ? ", " : "",
-					quote_identifier(table->columns[i].name),
-					quote_identifier(view_column_name(table, &table->columns[i])));
+		appendStringInfo(
+			&columns, "%s%s", attnum > 1 ? ", " : "",
+			quote_identifier(get_attname(table->view, (AttrNumber) attnum, false)));
 	return columns.data;
 }
 
@@ -228,8 +279,12 @@ add_column(Oid view, const char *name, Oid type, int32 typmod)
 	CounterTable *table = open_sharded(view);
 	Oid aggregate = find_merge_aggregate(type, get_rel_namespace(table->relid));
 	List *aggregates = NIL;
-	char *options;
+	char *bucket;
 
+	if (get_attnum(view, name) != InvalidAttrNumber)
+		ereport(ERROR, errcode(ERRCODE_DUPLICATE_COLUMN),
+				errmsg("column \"%s\" of counter \"%s\" already exists", name,
+					   get_rel_name(view)));
 	if (!type_merges_itself(type) && !OidIsValid(aggregate))
 		report_unmergeable(name, type,
 						   "Use a counter type such as sc_count or sc_sum.");
@@ -237,43 +292,62 @@ add_column(Oid view, const char *name, Oid type, int32 typmod)
 		aggregates = lappend_oid(aggregates, table->merges[i].aggregate);
 	aggregates = lappend_oid(aggregates, aggregate);
 
-	/* Replacing a view replaces its options too. */
-	spi_run("SELECT array_to_string(reloptions, ', ') FROM pg_class WHERE oid = '%u'",
-			view);
-	options = SPI_processed > 0 ? spi_text(0, 1) : NULL;
-
 	/* Without its link the table may disagree with the view for a moment. */
 	drop_link(table);
+	bucket = follow_column_names(table, name);
 	spi_run("ALTER TABLE %s ADD COLUMN %s %s", table->name, quote_identifier(name),
 			format_type_with_typemod(type, typmod));
-	spi_run("CREATE OR REPLACE VIEW %s %s AS SELECT %s, %s FROM %s WHERE %s",
-			qualified_name(view), options != NULL ? psprintf("WITH (%s)", options) : "",
-			current_view_columns(table), quote_identifier(name), table->name,
-			per_key_condition(table->bucket.name, aggregates));
+	/* Replacing a view replaces its options too. */
+	spi_run("CREATE OR REPLACE VIEW %s%s AS SELECT %s, %s FROM %s WHERE %s",
+			qualified_name(view), options_clause(view), view_column_list(table),
+			quote_identifier(name), table->name, per_key_condition(bucket, aggregates));
 	create_link(table->relid, view, KIND_TYPED);
 	(void) counter_open(view, AccessExclusiveLock);
 }
 
-/* Gives the table's columns the view's names, by way of others in case two were swapped. */
+/* What the user attached to the view would go with it, unnoticed. */
 static void
-rename_columns(const CounterTable *table)
+refuse_attachments(Oid view)
 {
-	List *renamed = NIL;
-	ListCell *cell;
+	Relation rel = relation_open(view, NoLock);
 
-	for (int i = 0; i < table->ncolumns; i++)
-		if (strcmp(table->columns[i].name,
-				   view_column_name(table, &table->columns[i])) != 0)
-		{
-			spi_run("ALTER TABLE %s RENAME COLUMN %s TO sc_renaming_%d", table->name,
-					quote_identifier(table->columns[i].name), i);
-			renamed = lappend_int(renamed, i);
-		}
-	foreach(cell, renamed)
-		spi_run("ALTER TABLE %s RENAME COLUMN sc_renaming_%d TO %s", table->name,
-				lfirst_int(cell),
-				quote_identifier(
-					view_column_name(table, &table->columns[lfirst_int(cell)])));
+	refuse_dependents(rel, "unshard");
+	spi_read_latest(
+		psprintf("SELECT 'TRIGGER', tgname FROM pg_trigger WHERE tgrelid = '%u'"
+				 " AND tgname NOT IN ('sc_write', 'sc_refuse_update') UNION ALL"
+				 " SELECT 'RULE', rulename FROM pg_rewrite WHERE ev_class = '%u'"
+				 " AND rulename <> '_RETURN' ORDER BY 1, 2",
+				 view, view));
+	if (SPI_processed > 0)
+		ereport(ERROR, errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
+				errmsg("cannot unshard \"%s\" because %s depends on it",
+					   RelationGetRelationName(rel), spi_text(0, 2)),
+				errhint("Create it again afterwards, and first run: DROP %s %s ON %s;",
+						spi_text(0, 1), quote_identifier(spi_text(0, 2)),
+						qualified_name(view)));
+	relation_close(rel, NoLock);
+}
+
+/* Folding cannot see a bucket that was added after the transaction's snapshot. */
+static void
+check_folded(const CounterTable *table)
+{
+	StringInfoData keys;
+
+	if (!IsolationUsesXactSnapshot())
+		return;
+	initStringInfo(&keys);
+	for (int i = 0; i < table->nkeys; i++)
+		appendStringInfo(&keys, "%s%s", i > 0 ? ", " : "",
+						 quote_identifier(table->columns[i].name));
+	spi_read_latest(psprintf("SELECT FROM %s GROUP BY %s HAVING count(*) > 1 LIMIT 1",
+							 table->name, keys.data));
+	if (SPI_processed > 0)
+		ereport(ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+				errmsg("could not serialize access due to concurrent update"),
+				errdetail("Another transaction changed counter \"%s\".",
+						  get_rel_name(table->view)),
+				errhint("The transaction might succeed if retried."));
 }
 
 static void
@@ -285,20 +359,22 @@ unshard(Oid view)
 	Oid schema = get_rel_namespace(view);
 	Progress progress;
 	PrimaryKey key;
+	char *bucket;
 	ListCell *cell;
 
+	refuse_attachments(view);
 	progress_start(&progress);
 	foreach(cell, leaves)
 		fold_table(view, lfirst_oid(cell), FOLD_COMPLETELY, &progress);
+	check_folded(table);
 
 	drop_link(table);
-	rename_columns(table);
+	bucket = follow_column_names(table, "");
 	carry_over(view, table->relid);
 	spi_run("DROP VIEW %s", qualified_name(view));
 
 	key = drop_primary_key(table->relid, table->index, true);
-	spi_run("ALTER TABLE %s DROP COLUMN %s", table->name,
-			quote_identifier(table->bucket.name));
+	spi_run("ALTER TABLE %s DROP COLUMN %s", table->name, quote_identifier(bucket));
 	add_primary_key(table->relid, &key, NULL);
 	foreach(cell, leaves)
 		spi_run("ALTER TABLE %s RESET (vacuum_truncate, toast.vacuum_truncate)",

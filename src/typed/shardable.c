@@ -73,6 +73,7 @@ nearest_counter_type(Oid type)
 		case FLOAT4OID:
 		case FLOAT8OID:
 			return "sc_sum";
+		case DATEOID:
 		case TIMESTAMPOID:
 		case TIMESTAMPTZOID:
 			return "sc_latest";
@@ -162,33 +163,68 @@ report_no_key(Relation rel)
 static Oid
 primary_key_index(Relation rel)
 {
-	spi_run("SELECT indexrelid FROM pg_index WHERE indrelid = '%u' AND indisprimary",
-			RelationGetRelid(rel));
+	spi_read_latest(psprintf(
+		"SELECT indexrelid FROM pg_index WHERE indrelid = '%u' AND indisprimary",
+		RelationGetRelid(rel)));
 	if (SPI_processed == 0)
 		report_no_key(rel);
 	return spi_oid(0, 1);
 }
 
-/* These would follow the renamed table, and read its buckets as if they were whole rows. */
-static void
-refuse_dependents(Relation rel)
+/* What depends on a relation or its row type, each with the statement that drops it */
+#define DEPENDENTS_SQL \
+	"SELECT o.identity, CASE WHEN o.type = 'table column'" \
+	" THEN format('ALTER TABLE %%s DROP COLUMN %%I', objid::regclass, attname)" \
+	" WHEN o.type = 'composite type column'" \
+	" THEN format('ALTER TYPE %%s DROP ATTRIBUTE %%I', objid::regclass, attname)" \
+	" ELSE format('DROP %%s %%s', upper(o.type), o.identity) END" \
+	" FROM pg_class c JOIN pg_type t ON t.oid = reltype" \
+	" JOIN pg_depend d ON deptype = 'n' AND (refclassid, refobjid) IN" \
+	"  ((c.tableoid, c.oid), (t.tableoid, t.oid), (t.tableoid, typarray))" \
+	" LEFT JOIN pg_rewrite r ON (classid, objid) = (r.tableoid, r.oid)" \
+	"  AND rulename = '_RETURN'" \
+	" LEFT JOIN pg_attribute ON classid = c.tableoid" \
+	"  AND (attrelid, attnum) = (objid, objsubid)," \
+	" pg_identify_object(CASE WHEN r.oid IS NULL THEN classid ELSE c.tableoid END," \
+	"  coalesce(ev_class, objid), objsubid) o" \
+	" WHERE c.oid = '%u' AND ev_class IS DISTINCT FROM c.oid" \
+	" AND o.type IN ('view', 'materialized view', 'rule', 'function', 'procedure'," \
+	"  'aggregate', 'policy', 'type', 'table column', 'composite type column')" \
+	" ORDER BY 2"
+
+/*
+ * These would follow a table that is sharded, and read its buckets as if they
+ * were whole rows.  And they would keep a view from being dropped.
+ */
+void
+refuse_dependents(Relation rel, const char *verb)
 {
-	spi_run(
-		"SELECT upper(o.type), o.identity FROM pg_depend d"
-		" LEFT JOIN pg_rewrite r ON classid = 'pg_rewrite'::regclass AND r.oid = objid"
-		" AND rulename = '_RETURN',"
-		" pg_identify_object(CASE WHEN r.oid IS NULL THEN classid ELSE 'pg_class'::regclass END,"
-		" coalesce(r.ev_class, objid), 0) o"
-		" WHERE refclassid = 'pg_class'::regclass AND refobjid = '%u' AND deptype = 'n'"
-		" AND classid IN ('pg_rewrite'::regclass, 'pg_proc'::regclass, 'pg_policy'::regclass)"
-		" ORDER BY 1, 2",
-		RelationGetRelid(rel));
+	spi_read_latest(psprintf(DEPENDENTS_SQL, RelationGetRelid(rel)));
 	if (SPI_processed > 0)
-		ereport(ERROR, errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
-				errmsg("cannot shard table \"%s\" because %s depends on it",
-					   RelationGetRelationName(rel), spi_text(0, 2)),
-				errhint("Create it again after sharding, and first run: DROP %s %s;",
-						spi_text(0, 1), spi_text(0, 2)));
+		ereport(
+			ERROR, errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
+			errmsg("cannot %s \"%s\" because %s depends on it", verb,
+				   RelationGetRelationName(rel), spi_text(0, 1)),
+			errhint("Create it again afterwards, and first run: %s;", spi_text(0, 2)));
+}
+
+/* A column list would leave out the bucket, and a filter would judge parts of values. */
+static void
+refuse_partial_publication(Relation rel)
+{
+	spi_read_latest(psprintf(
+		"SELECT pubname FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid"
+		" WHERE prrelid = '%u' AND (prattrs IS NOT NULL OR prqual IS NOT NULL) ORDER BY 1",
+		RelationGetRelid(rel)));
+	if (SPI_processed > 0)
+		ereport(
+			ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			errmsg("cannot shard \"%s\" because publication \"%s\" has only part of it",
+				   RelationGetRelationName(rel), spi_text(0, 1)),
+			errhint("Publish the bucket table afterwards, and first run: "
+					"ALTER PUBLICATION %s DROP TABLE %s;",
+					quote_identifier(spi_text(0, 1)),
+					qualified_name(RelationGetRelid(rel))));
 }
 
 static void
@@ -232,7 +268,8 @@ check_shardable(Relation rel)
 		Relation part = table_open(lfirst_oid(cell), NoLock);
 
 		refuse_unsupported(part, primary_key_index(part), true);
-		refuse_dependents(part);
+		refuse_dependents(part, "shard");
+		refuse_partial_publication(part);
 		table_close(part, NoLock);
 	}
 	check_columns(rel, key_index);

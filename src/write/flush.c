@@ -13,7 +13,6 @@
 #include "access/xact.h"
 #include "catalog/namespace.h"
 #include "catalog/objectaccess.h"
-#include "catalog/partition.h"
 #include "catalog/pg_class.h"
 #include "tcop/utility.h"
 #include "utils/memutils.h"
@@ -102,9 +101,7 @@ flush_table(Oid relid)
 	ListCell *cell;
 
 	foreach(cell, pending_tables())
-		if (list_member_oid(lappend_oid(get_partition_ancestors(lfirst_oid(cell)),
-										lfirst_oid(cell)),
-							relid))
+		if (is_or_is_under(lfirst_oid(cell), relid))
 		{
 			write_table(lfirst_oid(cell), WRITE_EARLY);
 			pending_discard(lfirst_oid(cell));
