@@ -81,17 +81,21 @@ static void
 before_commit(XactEvent event, void *arg)
 {
 	bool read_only = XactReadOnly;
+	MemoryContext caller;
 	ListCell *cell;
 
 	if (event != XACT_EVENT_PRE_COMMIT && event != XACT_EVENT_PRE_PREPARE)
 		return;
 
+	/* In a procedure, the current context lasts for all of its transactions. */
+	caller = MemoryContextSwitchTo(TopTransactionContext);
 	pending_close();
 	/* The increments were made before any SET TRANSACTION READ ONLY. */
 	XactReadOnly = false;
 	foreach(cell, pending_tables())
 		write_table(lfirst_oid(cell), WRITE_AT_COMMIT);
 	XactReadOnly = read_only;
+	MemoryContextSwitchTo(caller);
 }
 
 /* Writes what is pending for a table and its partitions now. */
