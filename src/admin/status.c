@@ -6,8 +6,10 @@
 
 #include "access/table.h"
 #include "access/tableam.h"
+#include "access/xlog.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
+#include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 
 #include "admin/admin.h"
@@ -31,7 +33,7 @@ count_rows(Oid relid)
 	return rows;
 }
 
-/* NULL if the counter has just been dropped */
+/* NULL if the counter has just been dropped, or is unlogged and this is a standby */
 Datum
 sc_bucket_rows(PG_FUNCTION_ARGS)
 {
@@ -43,6 +45,11 @@ sc_bucket_rows(PG_FUNCTION_ARGS)
 		PG_RETURN_NULL();
 	counter_check_privilege(root->view, ACL_SELECT);
 	foreach(cell, leaf_tables(root->relid, AccessShareLock))
+	{
+		if (RecoveryInProgress() &&
+			get_rel_persistence(lfirst_oid(cell)) != RELPERSISTENCE_PERMANENT)
+			PG_RETURN_NULL();
 		rows += count_rows(lfirst_oid(cell));
+	}
 	PG_RETURN_INT64(rows);
 }
