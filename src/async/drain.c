@@ -115,13 +115,14 @@ write_in_transaction(Queue *queue, Batch *batch)
 	return true;
 }
 
-/* An overflow, or a CHECK constraint that was added after the call */
+/* An overflow, an index that cannot hold it, or a CHECK that was added after the call */
 static bool
 is_fault_of_key(const ErrorData *error)
 {
 	return ERRCODE_TO_CATEGORY(error->sqlerrcode) == ERRCODE_DATA_EXCEPTION ||
 		   ERRCODE_TO_CATEGORY(error->sqlerrcode) == ERRCODE_PLPGSQL_ERROR ||
-		   error->sqlerrcode == ERRCODE_CHECK_VIOLATION;
+		   error->sqlerrcode == ERRCODE_CHECK_VIOLATION ||
+		   error->sqlerrcode == ERRCODE_PROGRAM_LIMIT_EXCEEDED;
 }
 
 /* Returns the error, if there was one.  Only here can the worker be cancelled. */

@@ -51,9 +51,16 @@
 /* About two short keys */
 #define BYTES_PER_CHAIN 256
 
+typedef struct Directory
+{
+	LWLockPadded *locks; /* of the stripes, then its own */
+	Queue queues[FLEXIBLE_ARRAY_MEMBER];
+} Directory;
+
+/* This process's map of the shared memory */
 typedef struct Shared
 {
-	LWLockPadded *locks; /* of the stripes, then of the directory */
+	LWLockPadded *locks;
 	Queue *queues;
 	slist_head *chains;
 	void *area;
@@ -84,11 +91,11 @@ lay_out(char *base)
 	shared.nqueues = max_worker_processes + SPARE_QUEUES;
 	shared.chains_per_stripe =
 		pg_prevpower2_32((uint32) (memory / NUM_STRIPES / BYTES_PER_CHAIN));
-	chains_at = MAXALIGN(shared.nqueues * sizeof(Queue));
+	chains_at = MAXALIGN(sizeof(Directory) + shared.nqueues * sizeof(Queue));
 	area_at = chains_at + sizeof(slist_head) * NUM_STRIPES * shared.chains_per_stripe;
 	if (base != NULL)
 	{
-		shared.queues = (Queue *) base;
+		shared.queues = ((Directory *) base)->queues;
 		shared.chains = (slist_head *) (base + chains_at);
 		shared.area = base + area_at;
 	}
@@ -108,28 +115,29 @@ static void
 set_up_memory(void)
 {
 	Size memory = (Size) async_memory * 1024;
-	char *base;
+	Directory *directory;
 	bool found;
 
 	if (next_startup_hook != NULL)
 		next_startup_hook();
 
 	LWLockAcquire(AddinShmemInitLock, LW_EXCLUSIVE);
-	base = ShmemInitStruct(SHARED_NAME, lay_out(NULL), &found);
-	lay_out(base);
-	shared.locks = GetNamedLWLockTranche(SHARED_NAME);
+	directory = ShmemInitStruct(SHARED_NAME, lay_out(NULL), &found);
+	lay_out((char *) directory);
 	if (!found)
 	{
 		dsa_area *created;
 
-		memset(base, 0, (char *) shared.area - base);
-		created =
-			dsa_create_in_place(shared.area, memory, directory_lock()->tranche, NULL);
+		memset(directory, 0, (char *) shared.area - (char *) directory);
+		directory->locks = GetNamedLWLockTranche(SHARED_NAME);
+		created = dsa_create_in_place(shared.area, memory,
+									  directory->locks->lock.tranche, NULL);
 		dsa_pin(created);
 		/* It never grows, so its addresses are the same in every process. */
 		dsa_set_size_limit(created, memory);
 		dsa_detach(created);
 	}
+	shared.locks = directory->locks;
 	LWLockRelease(AddinShmemInitLock);
 }
 
@@ -384,18 +392,18 @@ queue_set_open(Queue *queue, bool open)
 }
 
 /* A key that is only reserved counts too. */
-bool
-queue_is_empty(Queue *queue)
+int
+queue_size(Queue *queue)
 {
-	bool empty = true;
+	int size = 0;
 
-	for (int stripe = 0; empty && stripe < NUM_STRIPES; stripe++)
+	for (int stripe = 0; stripe < NUM_STRIPES; stripe++)
 	{
 		LWLockAcquire(stripe_lock(stripe), LW_SHARED);
-		empty = queue->lanes[stripe].nkeys == 0;
+		size += queue->lanes[stripe].nkeys;
 		LWLockRelease(stripe_lock(stripe));
 	}
-	return empty;
+	return size;
 }
 
 /* Returns the keys that now have a taken delta.  One left from before stays as it is. */

@@ -91,7 +91,7 @@ extern void queue_note_fallbacks(Oid view, int64 calls);
 extern Queue *queue_attach(int number, TimestampTz launched_at);
 extern void queue_detach(Queue *queue);
 extern void queue_set_open(Queue *queue, bool open);
-extern bool queue_is_empty(Queue *queue);
+extern int queue_size(Queue *queue);
 extern QueuedKey **queue_take(Queue *queue, int *count);
 extern void queue_settle(QueuedKey **keys, int count);
 extern void queue_sweep(Queue *queue);

@@ -32,6 +32,7 @@
 #include "utils/guc.h"
 #include "utils/pidfile.h"
 #include "utils/syscache.h"
+#include "utils/timeout.h"
 #include "utils/timestamp.h"
 
 #include "async/async.h"
@@ -48,11 +49,15 @@
 /* How long failing writes may delay those, or a shutdown */
 #define PATIENCE_ALONE_MS 1500
 #define PATIENCE_MS 30000
+#define SLOWEST_KEYS_PER_SECOND 1000
 
 /* After this many, the database is taken to be gone. */
 #define MAX_FAILED_CONNECTIONS 3
 
 static int flush_interval = 200;
+
+static TimeoutId watchdog;
+static volatile sig_atomic_t seconds_of_grace;
 
 /* Whatever the server or the database's owner has set */
 static const char *const fixed_settings[][2] = {
@@ -128,11 +133,13 @@ database_is_wanted(void)
 static bool
 server_is_stopping(void)
 {
-	FILE *file = AllocateFile("postmaster.pid", "r");
+	FILE *file;
 	char line[MAXPGPATH + 2];
 	int number = 0;
 
-	if (file == NULL)
+	if (!ShutdownRequestPending)
+		return false;
+	if ((file = AllocateFile("postmaster.pid", "r")) == NULL)
 		return true;
 	while (number < LOCK_FILE_LINE_PM_STATUS && fgets(line, sizeof(line), file) != NULL)
 		number++;
@@ -164,13 +171,28 @@ nap(long milliseconds)
 	}
 }
 
+/*
+ * SIGTERM lets a flush run on, but a function that the table's owner has
+ * attached may never return.  Runs in a signal handler, once a second.
+ */
+static void
+watch_flush(void)
+{
+	if (ShutdownRequestPending && --seconds_of_grace <= 0)
+		ProcDiePending = InterruptPending = true;
+}
+
 static DrainResult
 flush(Queue *queue)
 {
 	DrainResult result;
 
+	seconds_of_grace = PATIENCE_MS / 1000 + queue_size(queue) / SLOWEST_KEYS_PER_SECOND;
+	enable_timeout_every(
+		watchdog, TimestampTzPlusMilliseconds(GetCurrentTimestamp(), 1000), 1000);
 	pgstat_report_activity(STATE_RUNNING, "writing asynchronous increments");
 	result = drain(queue);
+	disable_timeout(watchdog, false);
 	pgstat_report_activity(STATE_IDLE, NULL);
 	pgstat_report_stat(false);
 	return result;
@@ -188,7 +210,7 @@ serve(Queue *queue)
 	{
 		int pause =
 			Max(flush_interval, result == DRAIN_FAILED ? RETRY_AFTER_ERROR_MS : 0);
-		bool empty = queue_is_empty(queue);
+		bool empty = queue_size(queue) == 0;
 		long remaining;
 
 		if (!empty)
@@ -207,51 +229,54 @@ serve(Queue *queue)
 	}
 }
 
-/* Drains a closed queue.  False if some deltas have to be left for a successor. */
+/* Drains a closed queue.  False if that is taking too long for those who wait. */
 static bool
 finish(Queue *queue)
 {
-	TimestampTz unwanted_at = GetCurrentTimestamp();
+	TimestampTz unhurried_at = GetCurrentTimestamp();
 	TimestampTz failed_at = 0;
 
-	while (!queue_is_empty(queue))
+	while (queue_size(queue) > 0)
 	{
-		bool stopping = ShutdownRequestPending && server_is_stopping();
 		/* Another process may be about to release a lock, as it exits. */
 		int patience =
 			CountDBBackends(MyDatabaseId) > 1 ? PATIENCE_MS : PATIENCE_ALONE_MS;
 		bool last_try;
-		DrainResult result;
 
-		if (!stopping && !database_is_wanted())
-			unwanted_at = GetCurrentTimestamp();
+		if (!server_is_stopping() && !database_is_wanted())
+			unhurried_at = GetCurrentTimestamp();
 		last_try =
-			TimestampDifferenceExceeds(unwanted_at, GetCurrentTimestamp(), patience);
+			TimestampDifferenceExceeds(unhurried_at, GetCurrentTimestamp(), patience);
 
 		if (last_try || has_passed(failed_at, RETRY_AFTER_ERROR_MS))
 		{
-			result = flush(queue);
+			DrainResult result = flush(queue);
+
 			if (result != DRAIN_DONE && last_try)
-			{
-				if (stopping)
-					abandon(queue, "The server is shutting down, and the counter "
-								   "is locked or cannot be written.");
-				return queue_is_empty(queue);
-			}
+				return false;
 			if (result == DRAIN_FAILED)
 				failed_at = GetCurrentTimestamp();
 		}
-		if (!queue_is_empty(queue))
+		if (queue_size(queue) > 0)
 			nap(LEAVING_POLL_MS);
 	}
 	return true;
 }
 
+/* What is left goes to a successor, or to the log if there will be none. */
 static void
-close_at_exit(int code, Datum queue)
+at_early_exit(int code, Datum argument)
 {
-	LWLockReleaseAll();
-	queue_set_open((Queue *) DatumGetPointer(queue), false);
+	Queue *queue = (Queue *) DatumGetPointer(argument);
+
+	if (code == 0) /* the queue may be another worker's by now */
+		return;
+	LWLockReleaseAll(); /* an interrupted transaction has yet to be aborted */
+	queue_set_open(queue, false);
+	if (server_is_stopping())
+		abandon(
+			queue,
+			"The server is shutting down, and the counter is locked or cannot be written.");
 }
 
 static void
@@ -287,7 +312,7 @@ sc_async_worker(Datum queue_number)
 	if (queue->starts_without_connection++ >= MAX_FAILED_CONNECTIONS)
 	{
 		abandon(queue, "The database is gone, or cannot be connected to.");
-		if (!queue_is_empty(queue))
+		if (queue_size(queue) > 0)
 			proc_exit(1);
 	}
 	else
@@ -295,15 +320,16 @@ sc_async_worker(Datum queue_number)
 		connect_to(queue->database);
 		queue->starts_without_connection = 0;
 		drain_init();
+		watchdog = RegisterTimeout(USER_TIMEOUT, watch_flush);
 
-		PG_ENSURE_ERROR_CLEANUP(close_at_exit, PointerGetDatum(queue));
+		before_shmem_exit(at_early_exit, PointerGetDatum(queue));
 		queue_set_open(queue, true);
 		serve(queue);
-		PG_END_ENSURE_ERROR_CLEANUP(close_at_exit, PointerGetDatum(queue));
 		queue_set_open(queue, false);
 		if (!finish(queue))
 			proc_exit(1);
 	}
+	HOLD_INTERRUPTS();
 	queue_detach(queue);
 	proc_exit(0);
 }
