@@ -1,13 +1,13 @@
 """Fixtures and options for every test; docs/testing.md describes them."""
 
 import itertools
-import re
 from contextlib import ExitStack
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from harness import ROOT, Cluster, HarnessError, temporary_installation
+from harness.cluster import TROUBLE
 from support import LEVELS, Database
 
 # A killed server loses nothing that it has handed to the kernel, so even the crash
@@ -19,14 +19,6 @@ SETTINGS = {
     "log_lock_waits": True,
     "log_line_prefix": "%m [%p] %q%d ",
 }
-
-# What no test expects of the shared server: a crash, a failed assertion, a leak.
-TROUBLE = re.compile(
-    r"^.*(PANIC:|TRAP:|terminated by signal|WARNING: .*"
-    r"(leak|not closed|still active|non-empty SPI stack|problem in alloc set|you don't own a lock)"
-    r").*$",
-    re.MULTILINE,
-)
 
 INSTALLATION = pytest.StashKey()
 EXIT_STATUS = pytest.StashKey()

@@ -8,6 +8,7 @@ through close().
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -25,6 +26,14 @@ Settings = Mapping[str, str | int | float | bool]
 StopMode = Literal["smart", "fast", "immediate"]
 
 SUPERUSER = "postgres"
+
+# What no server's log should hold: a crash, a failed assertion, a leak.
+TROUBLE = re.compile(
+    r"^.*(PANIC:|TRAP:|terminated by signal|WARNING: .*"
+    r"(leak|not closed|still active|non-empty SPI stack|problem in alloc set|you don't own a lock)"
+    r").*$",
+    re.MULTILINE,
+)
 
 _STOP_SIGNALS = {"smart": signal.SIGTERM, "fast": signal.SIGINT, "immediate": signal.SIGQUIT}
 _TIMEOUT = 120  # seconds for a server to start or stop

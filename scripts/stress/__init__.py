@@ -1,0 +1,1 @@
+"""Long runs against throw-away servers; the test suite runs a short form of each."""

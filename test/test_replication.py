@@ -1,0 +1,91 @@
+"""Streaming and logical replication."""
+
+import pytest
+
+import estate
+from support import raises_sqlstate
+
+
+@pytest.fixture
+def keepers_server(new_server):
+    def start(settings=None):
+        db = new_server(settings, extension=False)
+        db.execute(f"{estate.ROLES}; ALTER DATABASE postgres OWNER TO keeper")
+        return db
+
+    return start
+
+
+def test_standby_is_read_and_then_promoted(keepers_server, new_server):
+    primary = keepers_server()
+    estate.create(primary)
+    standby = new_server(standby_of=primary.cluster)
+    estate.write(primary)
+    primary.execute("CALL sc_compact()")
+    primary.execute("BEGIN; SELECT sc_increment('hot', 100); PREPARE TRANSACTION 'in doubt'")
+    standby.cluster.wait_for_replay(primary.cluster)
+
+    estate.assert_counts(standby, 3)
+    assert standby.value("SELECT sc_total('hot')") == 6
+    assert estate.definitions(standby) == estate.definitions(primary)
+    for statement in [*estate.WRITES, "CALL sc_compact()"]:
+        with raises_sqlstate("25006"):
+            standby.execute(statement)
+
+    primary.cluster.crash()
+    standby.cluster.promote()
+    standby.execute("SELECT sc_increment('hot', -100)")  # beside the prepared transaction's row
+    standby.execute("COMMIT PREPARED 'in doubt'")
+    estate.assert_carries_on(standby, 3)
+
+
+def test_unlogged_counter_leaves_sc_status_readable_on_a_standby(new_server):
+    primary = new_server()
+    primary.execute("""
+        CREATE UNLOGGED TABLE t (k integer PRIMARY KEY, n sc_count);
+        SELECT sc_shard('t');
+        INSERT INTO t VALUES (1, 1)
+    """)
+    standby = new_server(standby_of=primary.cluster)
+    assert standby.rows("SELECT bucket_rows FROM sc_status WHERE counters = 't'::regclass") == [
+        (None,)
+    ]
+
+
+@pytest.fixture
+def pair(keepers_server):
+    """A publisher with counts, and a subscriber-to-be with the same schema and none."""
+    publisher = keepers_server({"wal_level": "logical"})
+    subscriber = keepers_server({"wal_retrieve_retry_interval": "10ms"})
+    estate.create(publisher)
+    subscriber.cluster.psql(publisher.run("pg_dump", "--schema-only").stdout)
+    return publisher, subscriber
+
+
+def subscribe(publisher, subscriber, tables):
+    publisher.execute(f"CREATE PUBLICATION p FOR {tables}")
+    subscriber.execute(f"CREATE SUBSCRIPTION s CONNECTION '{publisher.conninfo()}' PUBLICATION p")
+    subscriber.wait_until("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel")
+
+
+def catch_up(publisher, subscriber):
+    """Changes are applied in order, so those before a last comment have arrived with it."""
+    last = publisher.value(
+        "INSERT INTO comments (hidden, post, score) VALUES (true, 1, 0) RETURNING id"
+    )
+    subscriber.wait_until("SELECT count(*) FROM comments WHERE id = %s", [last])
+
+
+def test_publishing_all_tables(pair):
+    publisher, subscriber = pair
+    subscribe(publisher, subscriber, "ALL TABLES")
+    estate.assert_carries_on(publisher, 2)
+    catch_up(publisher, subscriber)
+    estate.assert_counts(subscriber, 3)
+
+
+def test_session_replication_role(db):
+    db.execute("SET session_replication_role = replica")
+    db.execute("SELECT sc_increment('a')")
+    db.execute("INSERT INTO sc_counters (key, total) VALUES ('a', 10)")  # PostgreSQL skips this
+    assert db.value("SELECT sc_total('a')") == 1

@@ -1,0 +1,60 @@
+"""The short forms of scripts/torture and scripts/soak."""
+
+import pytest
+
+from stress import soak
+from stress.actors import Record, differences
+from stress.kinds import KINDS
+from stress.torture import audit, torture
+
+EVERY_KIND = list(KINDS.values())
+
+
+def test_torture(installation):
+    record = torture(installation, EVERY_KIND, seed=1, clients=12, crashes=3, commits=150)
+    assert not record.faults
+    assert record.tally["crashes"] == 3
+
+
+@pytest.fixture
+def untouched(db):
+    for kind in EVERY_KIND:
+        db.cluster.psql(kind.setup, db.name)
+    db.execute("CREATE TABLE transactions (number bigint)")
+    return db
+
+
+def test_checker_sees_a_stray_count_of_every_kind(untouched):
+    connection = untouched.connect()
+    assert not differences(connection, EVERY_KIND)
+    connection.execute("""
+        SELECT sc_increment('n1'), sc_increment('a1'), sc_stock_add('s1', 1);
+        INSERT INTO typed_ledger VALUES (1, 1);
+        SET session_replication_role = replica;
+        INSERT INTO comments (client, post) VALUES (1, 1)
+    """)
+    assert {fault.split(":")[0] for fault in differences(connection, EVERY_KIND)} == set(KINDS)
+
+
+def test_audit_sees_what_was_lost_or_came_back(untouched):
+    untouched.execute("""INSERT INTO transactions VALUES (1), (3);
+                         INSERT INTO async_ledger VALUES ('a1:0', 5), ('a2:0', 5)""")
+    record = Record(untouched.conninfo(), EVERY_KIND, 1, committed={1, 2}, rolled_back={3, 4})
+    audit(record, last_life="a2:")
+    assert record.faults == [
+        "acknowledged commits are missing: [2]",
+        "transactions that rolled back are there: [3]",
+        "async: a clean shutdown left a2:0 at 0 of 5",
+    ]
+
+
+def test_memory_stays_level(new_server):
+    """Alone on its server, a backend uses the same memory on every run."""
+    cluster = new_server({"autovacuum": False}).cluster
+    cluster.psql(soak.SETUP)
+    for growth in (
+        soak.in_a_session(cluster, 3000),
+        soak.in_a_procedure(cluster, 3000),
+        soak.over_counters(cluster, 40),
+    ):
+        assert growth.is_level, growth
