@@ -40,3 +40,10 @@ $(OBJS): $(wildcard src/*.h src/*/*.h)
 
 $(DATA_built): $(SQL_PARTS)
 	cat $^ > $@
+
+# The release archive holds what is committed, under META.json's three-part version.
+DIST = $(EXTENSION)-$(shell sed -n 's/^  "version": "\(.*\)",$$/\1/p' META.json)
+
+.PHONY: dist
+dist:
+	git archive --prefix=$(DIST)/ --output=$(DIST).tar.gz HEAD

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 from hypothesis import HealthCheck, settings
 
-from harness import ROOT, Cluster, HarnessError, temporary_installation
+from harness import Cluster, HarnessError, instruments, temporary_installation
 from harness.cluster import TROUBLE
 from support import LEVELS, Database
 
@@ -93,7 +93,15 @@ def installation(pytestconfig):
 
 @pytest.fixture(scope="session")
 def output_directory(installation):
-    return ROOT / "build" / f"pg{installation.version}"
+    return installation.output
+
+
+@pytest.fixture(autouse=True)
+def no_memory_errors(installation):
+    """Fails the test during which a sanitizer or Valgrind reported something."""
+    yield
+    if reports := instruments.new_reports(installation):
+        pytest.fail(reports, pytrace=False)
 
 
 @pytest.fixture(scope="session")

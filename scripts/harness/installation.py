@@ -9,6 +9,7 @@ The environment says which PostgreSQL to use (see scripts/setup/common.sh):
 PG_CONFIG         an installation to copy; by default the pg_config on PATH
 SC_IN_PLACE       if set, install into that installation itself instead of a copy
 SC_CONDA_VERSION  if set, this major version from conda-forge
+SC_INSTRUMENT     sanitize, valgrind or coverage; see instruments.py
 """
 
 import fcntl
@@ -26,6 +27,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from harness import instruments
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -81,6 +84,14 @@ class Installation:
     sharedir: Path
     environment: Mapping[str, str]  # for this installation's programs
     server_user: Mapping[str, Any]  # subprocess's options for running as the server's owner
+    make_options: tuple[str, ...]  # make's arguments for building against and installing here
+    output: Path  # for logs and results, under build/
+    objects: Path  # where the checkout is compiled
+
+    def install_extension(self) -> None:
+        """Build the checkout as it stands, and install it here."""
+        print(f"Building sharded_counter for PostgreSQL {self.version}", file=sys.stderr)
+        _make_install(self.objects, list(self.make_options), self.environment)
 
     def has_extension(self, name: str) -> bool:
         return (self.sharedir / "extension" / f"{name}.control").exists()
@@ -99,7 +110,15 @@ class Installation:
 
 @contextmanager
 def temporary_installation() -> Iterator[Installation]:
-    """Build and install the extension; on exit, remove all but the object files.
+    """Build and install the extension; on exit, remove all but the object files."""
+    with bare_installation() as installation:
+        installation.install_extension()
+        yield installation
+
+
+@contextmanager
+def bare_installation() -> Iterator[Installation]:
+    """A private PostgreSQL without the extension, which is removed on exit.
 
     This also prepares the process: termination signals unwind it as Ctrl-C does, and
     libpq's variables are dropped so that no client can stray to another server.
@@ -115,7 +134,10 @@ def temporary_installation() -> Iterator[Installation]:
     scratch = Path(tempfile.mkdtemp(prefix="sharded_counter.", dir=parent))
     try:
         scratch.chmod(0o711)
-        yield _install(scratch)
+        installation = _install(scratch)
+        instruments.attach(installation)
+        yield installation
+        instruments.finish(installation)
     finally:
         with uninterrupted():
             shutil.rmtree(scratch)
@@ -151,18 +173,29 @@ def _install(scratch: Path) -> Installation:
         make_options.append(f"DESTDIR={prefix}")
     environment["PATH"] = f"{bindir}{os.pathsep}{environment['PATH']}"
 
-    print(f"Building sharded_counter for {release}", file=sys.stderr, flush=True)
-    flags = [os.environ.get(name) for name in ("COPT", "PG_CFLAGS", "PG_LDFLAGS")]
+    output = ROOT / "build" / "-".join(filter(None, (f"pg{version}", instruments.chosen())))
+    output.mkdir(parents=True, exist_ok=True)
+    environment["COPT"] = f"{environment.get('COPT', '')} {instruments.compiler_flags()}"
+    flags = [environment.get(name) for name in ("COPT", "PG_CFLAGS", "PG_LDFLAGS")]
     digest = hashlib.sha256(repr((origin, release, flags)).encode()).hexdigest()[:8]
-    objects = ROOT / "build" / f"pg{version}" / f"objects-{digest}"
-    _make_install(objects, [f"PG_CONFIG={pg_config}", *make_options], environment)
 
     server_user: dict[str, Any] = {}
     if os.geteuid() == 0:
         nobody = pwd.getpwnam("nobody")
         server_user = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
     sharedir = Path(_ask(bindir / "pg_config", "sharedir"))
-    return Installation(scratch, pg_config, version, bindir, sharedir, environment, server_user)
+    return Installation(
+        scratch=scratch,
+        pg_config=pg_config,
+        version=version,
+        bindir=bindir,
+        sharedir=sharedir,
+        environment=environment,
+        server_user=server_user,
+        make_options=(f"PG_CONFIG={pg_config}", *make_options),
+        output=output,
+        objects=output / f"objects-{digest}",
+    )
 
 
 def _create_conda_environment(prefix: Path, version: int) -> Path:

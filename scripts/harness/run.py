@@ -2,12 +2,12 @@
 
 import sys
 
-from harness import ROOT, Cluster
+from harness import Cluster
 from harness.command import run_on_server
 
 
 def run_program(cluster: Cluster) -> int:
-    log = ROOT / "build" / f"pg{cluster.installation.version}" / "server.log"
+    log = cluster.installation.output / "server.log"
     try:
         return cluster.run_in_foreground(*sys.argv[1:])
     finally:
