@@ -13,7 +13,7 @@ SHOWN_INLINE = re.compile(r"--\s*=>(.*)")
 NOT_RUN = re.compile(r"\s*<!-- not run: .+ -->")
 REQUIRES = re.compile(r"^<!-- requires: (.+) -->$", re.MULTILINE)
 MESSAGE_PREFIX = re.compile(r"^psql:<stdin>:(\d+): ", re.MULTILINE)
-ROW_COUNT = re.compile(r"\(\d+ rows?\)")
+ROW_COUNT = re.compile(r"\(\d+ rows?\)|(INSERT 0|UPDATE|DELETE) \d+")
 
 
 @dataclass

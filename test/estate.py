@@ -43,7 +43,7 @@ SETUP = [
     f"CALL sc_track('peaks', $${PEAKS}$$, inserts_only => true)",
     f"CALL sc_track('vote_count', $${VOTES}$$)",
     "GRANT SELECT ON scores TO app",
-    #N "GRANT SELECT, INSERT, UPDATE ON sc_stock TO app",
+    "GRANT SELECT, INSERT, UPDATE ON sc_stock TO app",
 ]
 
 WRITES = [
@@ -55,8 +55,8 @@ WRITES = [
     "INSERT INTO comments (post, score) VALUES (1, 2), (1, 4), (NULL, 1), (2, 9)",
     "DELETE FROM comments WHERE post = 2",
     "INSERT INTO votes SELECT FROM generate_series(1, 5)",
-    #N "SELECT sc_stock_add('sku', 1000)",
-    #N "SELECT sc_stock_take('sku', 3)",
+    "SELECT sc_stock_add('sku', 1000)",
+    "SELECT sc_stock_take('sku', 3)",
 ]
 
 
@@ -72,7 +72,7 @@ def expected_counts(rounds):
         "TABLE scores": [(1, 2 * n, 6 * n, 3), (None, n, n, 1)],
         "TABLE peaks": [(1, 4), (2, 9), (None, 1)],
         "TABLE vote_count": [(5 * n,)],
-        #N "TABLE sc_stock": [("sku", 997 * n)],
+        "TABLE sc_stock": [("sku", 997 * n)],
     }
 
 

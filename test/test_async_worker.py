@@ -248,7 +248,7 @@ def test_settings_of_the_database_do_not_reach_the_worker_but_a_reload_does(new_
     db.execute("SELECT sc_increment_async('a')")
     assert stored(db) == {}
     db.cluster.configure(PRELOADED)
-    db.cluster.reload()
+    db.execute("SELECT pg_reload_conf()")  # a new connection would be nobody
     assert flushed(db) == {"a": 1}
     assert "LOG:  level read committed" in db.cluster.log()
 

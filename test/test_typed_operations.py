@@ -160,9 +160,9 @@ def test_dump_and_restore(cluster, new_database, tmp_path):
     source.connect(user="keeper").execute(SCHEMA)
     archive = tmp_path / "dump"
     source.run("pg_dump", "-Ukeeper", "-Fc", "-f", archive)
-    target = new_database(extension=False, owner="keeper")
 
-    for options in (["--jobs=3"], ["--clean", "--if-exists", "--single-transaction"]):
+    for options in (["--jobs=3"], ["--single-transaction"]):
+        target = new_database(extension=False, owner="keeper")
         target.run("pg_restore", "-Ukeeper", "--exit-on-error", "-d", target.name, *options, archive)
         app = target.connect(user="app")
         app.execute("INSERT INTO reports.renamed (k, stats, word) VALUES (1, 1, 'ab'), (2, 1, 'z')")

@@ -37,7 +37,7 @@ TRANSACTIONS = [
     "DELETE FROM source",
     "SELECT sc_increment('hot'), sc_total('hot'), (SELECT total FROM typed WHERE k = 'a')",
     "SELECT sc_reset('hot')",
-#N    "SELECT sc_stock_add('sku', 2), sc_stock_take('sku'), sc_stock_left('sku')",
+    "SELECT sc_stock_add('sku', 2), sc_stock_take('sku'), sc_stock_left('sku')",
     "SELECT sc_increment_async('hot')",
     "SELECT sc_increment('hot')",
     "DELETE FROM sc_counters WHERE key = 'hot'",
