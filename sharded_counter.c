@@ -19,6 +19,7 @@
 #include "read/read.h"
 #include "remove/remove.h"
 #include "stock/stock.h"
+#include "table/node.h"
 #include "table/owner.h"
 #include "track/track.h"
 #include "write/pending.h"
@@ -37,6 +38,7 @@ void
 _PG_init(void)
 {
 	table_cache_init();
+	node_init();
 	pending_init();
 	spread_init();
 	flush_init();

@@ -16,10 +16,12 @@
 #define schema_aclcheck(schema, role, mode) \
 	object_aclcheck(NamespaceRelationId, schema, role, mode)
 #define parse_type_name(name, type, typmod) parseTypeString(name, type, typmod, NULL)
+#define all_settings(count) get_guc_variables(count)
 #else
 #define owns_relation(relid, role) pg_class_ownercheck(relid, role)
 #define schema_aclcheck(schema, role, mode) pg_namespace_aclcheck(schema, role, mode)
 #define parse_type_name(name, type, typmod) parseTypeString(name, type, typmod, false)
+#define all_settings(count) (*(count) = GetNumConfigOptions(), get_guc_variables())
 #endif
 
 #if PG_VERSION_NUM >= 170000

@@ -7,6 +7,8 @@ import re
 import subprocess
 from dataclasses import dataclass
 
+from harness import ROOT
+
 FENCE = re.compile(r"\s*(`{3,})\s*(\w*)")
 STATEMENT_END = re.compile(r"(.*?);\s*(?:--.*)?")
 SHOWN_INLINE = re.compile(r"--\s*=>(.*)")
@@ -151,3 +153,10 @@ def _significant_lines(text):
     """Without padding, rules, blank lines and row counts."""
     lines = (re.sub(r" ?\| ?", "|", " ".join(line.split())) for line in text.splitlines())
     return [line for line in lines if line.strip("-+") and not ROW_COUNT.fullmatch(line)]
+
+
+def example(page, containing):
+    """The one sql block of a page that has this text, for a test that runs it itself."""
+    blocks = re.findall(r"^```sql\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+    (block,) = (block for block in blocks if containing in block)
+    return block

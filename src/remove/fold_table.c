@@ -1,6 +1,6 @@
 /*
  * fold_table.c
- *		Folding each key of one leaf table back into a single row.
+ *		Folding each key of one leaf table back into a single row of this node.
  *
  * One read-only pass lists the keys worth folding.  Then, a batch at a time,
  * we lock those of a key's rows that are free, delete them, and give their
@@ -76,7 +76,7 @@ is_emptied_group(const CounterTable *table, const NullableDatum *row)
 static bool
 is_settled(const CounterTable *table, const NullableDatum *row, int32 bucket)
 {
-	return bucket == 0 && !is_emptied_group(table, row);
+	return bucket == first_own_bucket() && !is_emptied_group(table, row);
 }
 
 static void
@@ -95,7 +95,7 @@ list_key(Folding *folding, const CounterTable *table, const NullableDatum *key)
 	folding->keys_listed++;
 }
 
-/* A key with several rows has one outside bucket 0, so each row can be judged alone. */
+/* A key with several rows has one past our first bucket, so each row is judged alone. */
 static void
 list_keys(Folding *folding, CounterTable *table)
 {
@@ -119,7 +119,8 @@ list_keys(Folding *folding, CounterTable *table)
 		int32 bucket = read_stored_row(table, scan.slot, row);
 
 		caller = MemoryContextSwitchTo(folding->scratch);
-		if (!is_settled(table, row, bucket) &&
+		if ((is_own_bucket(bucket) || folding->mode == FOLD_COMPLETELY) &&
+			!is_settled(table, row, bucket) &&
 			(folding->keys_listed == 0 || key_compare(table, row, last_listed) != 0))
 		{
 			MemoryContextReset(folding->scratch);
@@ -156,6 +157,8 @@ should_rewrite(const Folding *folding, const CounterTable *table,
 {
 	if (folding->mode == FOLD_COMPLETELY)
 	{
+		if (rows->foreign > 0)
+			refuse_rows_of_other_nodes(table, key);
 		if (rows->lost + rows->busy > 0)
 			report_concurrent_change(table, key);
 	}

@@ -38,8 +38,14 @@ lock_rows_of_key(CounterTable *table, const NullableDatum *key, Snapshot snapsho
 	bucket_scan_seek(&scan, key, 0);
 	while (bucket_scan_next(&scan))
 	{
-		TM_Result result = lock_scanned_row(&scan, hash, wait, locked);
+		TM_Result result;
 
+		if (!is_own_bucket(read_stored_row(table, scan.slot, row)))
+		{
+			rows->foreign++;
+			continue;
+		}
+		result = lock_scanned_row(&scan, hash, wait, locked);
 		if (result == TM_Ok)
 		{
 			ItemPointer tid;
@@ -105,6 +111,8 @@ reset_key(CounterTable *root, const NullableDatum *key)
 	{
 		PushActiveSnapshot(GetTransactionSnapshot());
 		lock_rows_of_key(table, key, GetActiveSnapshot(), true, &rows);
+		if (rows.foreign > 0)
+			refuse_rows_of_other_nodes(table, key);
 		if (rows.lost == 0)
 			break;
 		/* Compaction may have moved the amount to a row that this snapshot cannot see. */
@@ -192,6 +200,8 @@ delete_scanned_key(CounterTable *root, const NullableDatum *scanned)
 	lock_whole_key(table, key_hash(table, scanned), &key_lock);
 	lock_rows_of_key(table, scanned, &snapshot, true, &rows);
 	claim_release(&key_lock);
+	if (rows.foreign > 0)
+		refuse_rows_of_other_nodes(table, scanned);
 
 	if (delta != NULL)
 		fold_add(&rows.fold, delta);

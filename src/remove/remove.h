@@ -15,6 +15,7 @@ typedef struct LockedRows
 	Fold fold;	/* their merge */
 	int lost;	/* deleted since, or changed if we may not see that */
 	int busy;	/* in use, if we were not to wait */
+	int foreign; /* of other nodes, and so left alone */
 	int32 last_bucket;
 } LockedRows;
 

@@ -30,7 +30,7 @@ total_after(const StockItem *item, int64 purse, int64 amount)
 	int64 total;
 
 	survey_item(item, NULL, &survey);
-	total = add_units(survey.units, purse);
+	total = add_units(add_units(survey.units, survey.elsewhere), purse);
 	if (total > PG_INT64_MAX - amount)
 		ereport(
 			ERROR, errcode(ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE),

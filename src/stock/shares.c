@@ -77,12 +77,17 @@ survey_item(const StockItem *item, Snapshot reader, Survey *survey)
 		if (filter_here &&
 			!table_tuple_satisfies_snapshot(scan.heap, scan.slot, latest))
 			continue;
+		share = share_in_slot(&scan, reader);
+		if (!is_own_bucket(share.bucket))
+		{
+			survey->elsewhere = add_units(survey->elsewhere, share.units);
+			continue;
+		}
 		if (survey->count == capacity)
 		{
 			capacity *= 2;
 			survey->shares = repalloc(survey->shares, capacity * sizeof(Share));
 		}
-		share = share_in_slot(&scan, reader);
 		survey->shares[survey->count++] = share;
 		survey->units = add_units(survey->units, share.units);
 	}

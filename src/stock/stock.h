@@ -43,12 +43,13 @@ typedef struct Share
 	TransactionId xmin;
 } Share;
 
-/* All of an item's rows at one moment */
+/* All of an item's rows on this node, at one moment */
 typedef struct Survey
 {
 	Share *shares; /* in bucket order */
 	int count;
 	int64 units;
+	int64 elsewhere; /* the units in other nodes' rows */
 } Survey;
 
 /* shares.c */

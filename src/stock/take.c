@@ -26,6 +26,7 @@
 
 #include "access/xact.h"
 #include "miscadmin.h"
+#include "utils/lsyscache.h"
 
 #include "read/read.h"
 #include "remove/remove.h"
@@ -73,9 +74,8 @@ static int32
 likely_bucket(const StockItem *item)
 {
 	const Width *width = &widths[item->hash % lengthof(widths)];
-	Spread spread;
 
-	return spread_first(&spread, item->table->relid, item->hash, SPREAD_NEVER) +
+	return first_own_bucket() +
 		   clock_slot(width->hash == item->hash ? Max(width->buckets, 1) : 1);
 }
 
@@ -119,6 +119,18 @@ take_from_likely_row(const Take *take)
 	return false;
 }
 
+/* False would be untrue, since the units exist. */
+static void
+refuse_units_of_other_nodes(const StockItem *item)
+{
+	ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg("cannot take stock that other nodes hold"),
+			errdetail("This node holds too few of the units in counter \"%s\" where %s.",
+					  get_rel_name(item->table->view),
+					  key_as_condition(item->table, &item->key)),
+			errhint("Take them on the node that added them, and add them here if need be."));
+}
+
 /* Do the rows that we may change hold enough?  If not, the answer is false or an error. */
 static bool
 survey_finds_enough(Take *take)
@@ -133,6 +145,9 @@ survey_finds_enough(Take *take)
 			usable = add_units(usable, take->survey.shares[i].units);
 	if (usable >= take->lacking)
 		return true;
+	if (take->survey.units < take->lacking &&
+		add_units(take->survey.units, take->survey.elsewhere) >= take->lacking)
+		refuse_units_of_other_nodes(item);
 
 	/* At SERIALIZABLE this read is also what makes a later add conflict with us. */
 	if (take->reader != NULL &&

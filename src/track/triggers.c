@@ -19,6 +19,7 @@
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
+#include "table/node.h"
 #include "table/owner.h"
 #include "track/track.h"
 
@@ -73,6 +74,18 @@ check_column_types(RowCall *call, List *arguments, int first)
 	}
 }
 
+/* Every node would count the same rows in its backfill, and truncate the others' counts. */
+static void
+refuse_shared_counts(const Tracker *tracker)
+{
+	if (is_fed_by_other_nodes(tracker->table->relid))
+		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("tracked count \"%s\" is kept by another node",
+					   get_rel_name(tracker->table->view)),
+				errdetail("A subscription writes to %s.", tracker->table->name),
+				errhint("Replicate only the tracked table, and track it on each node."));
+}
+
 /* The arguments are the view, then tableoid and the columns of OLD, NEW or both. */
 static RowCall *
 begin_row_call(FunctionCallInfo fcinfo)
@@ -106,6 +119,7 @@ begin_row_call(FunctionCallInfo fcinfo)
 		return call;
 	}
 
+	refuse_shared_counts(tracker);
 	call->tracker = tracker;
 	call->ncolumns = list_length(tracker->query.columns);
 	call->old_at = has_old ? 2 : 0;
@@ -174,6 +188,7 @@ sc_track_truncate(PG_FUNCTION_ARGS)
 	if (tracker->parts.inserts_only || !is_within_source(relid, tracker->parts.source))
 		return PointerGetDatum(NULL);
 
+	refuse_shared_counts(tracker);
 	if (relid == tracker->parts.source)
 		run_as_owner(tracker, psprintf("TRUNCATE %s, %s", tracker->table->name,
 									   qualified_name(tracker->parts.state)));

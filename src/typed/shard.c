@@ -27,6 +27,7 @@
 #include "admin/admin.h"
 #include "named/named.h"
 #include "remove/remove.h"
+#include "table/node.h"
 #include "table/owner.h"
 #include "typed/typed.h"
 #include "write/write.h"
@@ -174,8 +175,8 @@ shard(Oid relid)
 	relation_close(rel, NoLock);
 	spi_run("ALTER TABLE %s RENAME TO %s", view_name, quote_identifier(new_name));
 	key = drop_primary_key(relid, key_index, false);
-	spi_run("ALTER TABLE %s ADD COLUMN %s integer NOT NULL DEFAULT 0", table_name,
-			quote_identifier(bucket));
+	spi_run("ALTER TABLE %s ADD COLUMN %s integer NOT NULL DEFAULT %d", table_name,
+			quote_identifier(bucket), first_own_bucket());
 	add_primary_key(relid, &key, bucket);
 	set_leaf_options(relid);
 

@@ -19,6 +19,7 @@
 
 #include "admin/admin.h"
 #include "table/merge.h"
+#include "table/node.h"
 #include "table/owner.h"
 #include "typed/typed.h"
 
@@ -227,6 +228,23 @@ refuse_partial_publication(Relation rel)
 					qualified_name(RelationGetRelid(rel))));
 }
 
+/* Each node would take the same rows for its own. */
+static void
+refuse_replicated_rows(Relation rel)
+{
+	Oid relid = RelationGetRelid(rel);
+
+	if (!is_fed_by_other_nodes(relid))
+		return;
+	spi_read_latest(psprintf("SELECT FROM %s LIMIT 1", qualified_name(relid)));
+	if (SPI_processed > 0)
+		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("cannot shard \"%s\" because its rows may be another node's",
+					   RelationGetRelationName(rel)),
+				errdetail("A subscription writes to it."),
+				errhint("Shard it with its rows on one node, and empty on the others."));
+}
+
 static void
 refuse_kind(Relation rel)
 {
@@ -270,6 +288,7 @@ check_shardable(Relation rel)
 		refuse_unsupported(part, primary_key_index(part), true);
 		refuse_dependents(part, "shard");
 		refuse_partial_publication(part);
+		refuse_replicated_rows(part);
 		table_close(part, NoLock);
 	}
 	check_columns(rel, key_index);

@@ -104,15 +104,15 @@ spread_first(Spread *spread, Oid relid, uint32 key_hash, Spreading spreading)
 {
 	TimestampTz now;
 
-	*spread = (Spread){.width = BUCKETS_PER_NODE};
+	*spread = (Spread){.first = first_own_bucket(), .width = BUCKETS_PER_NODE};
 	if (spreading == SPREAD_NEVER)
-		return 0;
+		return spread->first;
 
 	now = GetCurrentTimestamp();
 	spread->heat = recall(hash_combine(key_hash, murmurhash32(relid)), now, spreading);
 	spread->width = spread->heat->width;
 	spread->slot = (int) ((uint64) now % spread->width);
-	return spread->slot;
+	return spread->first + spread->slot;
 }
 
 /* The last bucket offered was busy. */
@@ -124,7 +124,10 @@ spread_next(Spread *spread)
 	if (spread->heat != NULL)
 		spread->heat->easy_writes = 0;
 	if (++spread->busy < old_width && old_width >= clock_buckets)
-		return spread->slot = (spread->slot + 1) % old_width;
+	{
+		spread->slot = (spread->slot + 1) % old_width;
+		return spread->first + spread->slot;
+	}
 
 	if (old_width == BUCKETS_PER_NODE)
 		ereport(ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
@@ -136,7 +139,7 @@ spread_next(Spread *spread)
 	spread->busy = 0;
 	spread->slot = old_width +
 				   (int) ((uint64) GetCurrentTimestamp() % (spread->width - old_width));
-	return spread->slot;
+	return spread->first + spread->slot;
 }
 
 /* The last bucket offered was taken, after reading this many index entries. */

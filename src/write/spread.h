@@ -5,10 +5,7 @@
 #ifndef SC_SPREAD_H
 #define SC_SPREAD_H
 
-#include "table/table.h"
-
-/* A bucket number is node * BUCKETS_PER_NODE + slot, and only node 0 exists. */
-#define BUCKETS_PER_NODE 65536
+#include "table/node.h"
 
 typedef enum Spreading
 {
@@ -21,6 +18,7 @@ typedef enum Spreading
 typedef struct Spread
 {
 	struct Heat *heat; /* NULL for SPREAD_NEVER */
+	int32 first;	   /* the bucket of slot 0 */
 	int width;
 	int slot;
 	int busy; /* buckets found busy at this width */

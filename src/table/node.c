@@ -1,0 +1,106 @@
+/*
+ * node.c
+ *		Which buckets are this server's to change.
+ *
+ * Locking rules: a node reads every row of a key, but changes and locks only
+ * those in its own range.  So logical replication between nodes meets no
+ * conflict, and never waits for us.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/stratnum.h"
+#include "access/table.h"
+#include "catalog/pg_subscription_rel.h"
+#include "utils/builtins.h"
+#include "utils/fmgroids.h"
+#include "utils/guc_tables.h"
+#include "utils/lsyscache.h"
+
+#include "table/node.h"
+
+#define NODE_SETTING "sharded_counter.node_id"
+
+static int node_id;
+
+/*
+ * Before the library is loaded, any client can give the setting any value.
+ * PostgreSQL then rejects it with a warning, but has forgotten the server's
+ * own, and we must not take that for node 0.
+ */
+static bool node_id_was_lost;
+
+static bool
+note_valid_node_id(int *value, void **extra, GucSource source)
+{
+	if (source != PGC_S_DEFAULT && source != PGC_S_TEST && source != PGC_S_SESSION)
+		node_id_was_lost = false;
+	return true;
+}
+
+void
+node_init(void)
+{
+	int count;
+	struct config_generic **settings = all_settings(&count);
+
+	for (int i = 0; i < count; i++)
+		if (pg_strcasecmp(settings[i]->name, NODE_SETTING) == 0)
+			node_id_was_lost = settings[i]->reset_source != PGC_S_DEFAULT;
+	DefineCustomIntVariable(
+		NODE_SETTING, "Sets the range of bucket numbers that this server writes.",
+		"Servers that replicate counters to each other each need their own.", &node_id,
+		0, 0, PG_INT32_MAX / BUCKETS_PER_NODE, PGC_SUSET, 0, note_valid_node_id, NULL,
+		NULL);
+}
+
+int32
+first_own_bucket(void)
+{
+	if (unlikely(node_id_was_lost))
+		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("cannot change a counter without a valid \"%s\"", NODE_SETTING),
+				errdetail("The value that this session started with was rejected."),
+				errhint("Set it in postgresql.conf, not in the connection's options."));
+	return node_id * BUCKETS_PER_NODE;
+}
+
+static bool
+is_subscribed(Oid relid)
+{
+	Relation catalog = table_open(SubscriptionRelRelationId, AccessShareLock);
+	ScanKeyData key;
+	SysScanDesc scan;
+	bool found;
+
+	ScanKeyInit(&key, Anum_pg_subscription_rel_srrelid, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(relid));
+	scan = systable_beginscan(catalog, SubscriptionRelSrrelidSrsubidIndexId, true, NULL,
+							  1, &key);
+	found = HeapTupleIsValid(systable_getnext(scan));
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return found;
+}
+
+/* A subscriber with the default id is taken for a plain copy of its publisher. */
+bool
+is_fed_by_other_nodes(Oid relid)
+{
+	return first_own_bucket() != 0 && is_subscribed(relid);
+}
+
+void
+refuse_rows_of_other_nodes(const CounterTable *table, const NullableDatum *key)
+{
+	char *condition = key_as_condition(table, key);
+
+	ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg("counter \"%s\" has rows of other nodes where %s",
+				   get_rel_name(table->view), condition),
+			errdetail("A node changes only its own rows, and this is node %d.", node_id),
+			errhint("Each node can remove its own share. On this one, run: "
+					"DELETE FROM %s WHERE %s AND %s / %d = %d RETURNING *;",
+					table->root->name, condition, quote_identifier(table->bucket.name),
+					BUCKETS_PER_NODE, node_id));
+}

@@ -1,0 +1,25 @@
+/*
+ * node.h
+ *		Which buckets are this server's to change.
+ */
+#ifndef SC_NODE_H
+#define SC_NODE_H
+
+#include "table/table.h"
+
+/* A bucket number is node * BUCKETS_PER_NODE + slot.  Stored data depends on this. */
+#define BUCKETS_PER_NODE 65536
+
+extern void node_init(void);
+extern int32 first_own_bucket(void);
+extern bool is_fed_by_other_nodes(Oid relid);
+extern void refuse_rows_of_other_nodes(const CounterTable *table,
+									   const NullableDatum *key);
+
+static inline bool
+is_own_bucket(int32 bucket)
+{
+	return (uint32) bucket - (uint32) first_own_bucket() < BUCKETS_PER_NODE;
+}
+
+#endif /* SC_NODE_H */
