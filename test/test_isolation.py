@@ -39,6 +39,7 @@ def test_isolation(name, level, cluster, output_directory, pytestconfig):
         DIRECTORY / "specs" / f"{name}.spec",
         {"default_transaction_isolation": level},
     )
+    assert "setup failed" not in actual, actual
     if pytestconfig.getoption("accept"):
         accept(actual, name, level)
     saved_as = output_directory / "isolation" / own_file(name, level).name

@@ -1,4 +1,4 @@
-"""Random interleavings of increments, savepoints, resets and compaction match a ledger."""
+"""Random interleavings of increments, takes, savepoints, resets and compaction match a ledger."""
 
 from hypothesis import strategies as st
 from hypothesis.stateful import rule, run_state_machine_as_test
@@ -76,5 +76,50 @@ class NamedCounters(Transactions):
             """)
 
 
+def item(key):
+    return ("stock", key)
+
+
+class Stock(Transactions):
+    items = st.sampled_from(KEYS[:2])
+    amounts = st.one_of(st.integers(1, 5), st.integers(1, 120))
+
+    def __init__(self, db):
+        super().__init__(db)
+        db.execute("TRUNCATE sc_stock_buckets")
+
+    def totals(self, connection):
+        rows = connection.rows("SELECT key, available, sc_stock_left(key) FROM sc_stock")
+        assert all(0 <= by_view == by_function for _, by_view, by_function in rows)
+        return super().totals(connection) | {item(key): units for key, units, _ in rows}
+
+    @rule(session=sessions, key=items, amount=amounts)
+    def add(self, session, key, amount):
+        with self.statement(session) as connection:
+            connection.execute("SELECT sc_stock_add(%s, %s)", [key, amount])
+            self.record(session, item(key), amount)
+
+    @rule(session=sessions, key=items, amounts=st.lists(amounts, min_size=1, max_size=3))
+    def take(self, session, key, amounts):
+        with self.statement(session, reads=True, contends_for=[item(key)]) as connection:
+            for amount in amounts:
+                taken = connection.value("SELECT sc_stock_take(%s, %s)", [key, amount])
+                assert taken == (self.visible(session)[item(key)] >= amount)
+                if taken:
+                    self.record(session, item(key), -amount, locks=True)
+
+    @rule(session=sessions, key=items)
+    def withdraw(self, session, key):
+        with self.statement(session, reads=True, contends_for=[item(key)]) as connection:
+            rows = connection.rows("DELETE FROM sc_stock WHERE key = %s RETURNING available", [key])
+            removed = sum(units for (units,) in rows)
+            assert removed == self.visible(session)[item(key)]
+            self.record(session, item(key), -removed, locks=True)
+
+
 def test_named_counters(db):
     run_state_machine_as_test(lambda: NamedCounters(db))
+
+
+def test_stock(db):
+    run_state_machine_as_test(lambda: Stock(db))

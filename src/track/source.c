@@ -276,5 +276,7 @@ create_source_triggers(const Tracker *tracker)
 		create_truncate_trigger(tracker->table->view, source, "AFTER");
 		watch_truncation(tracker->table->view, source);
 	}
+	else if (get_rel_relkind(source) == RELKIND_PARTITIONED_TABLE)
+		create_row_trigger(tracker, "delete", "OLD.tableoid, OLD.ctid");
 	refuse_overloads();
 }

@@ -115,6 +115,10 @@ extern Oid source_column_type(const Tracker *tracker, int position);
 extern void count_row(Tracker *tracker, const NullableDatum *columns, bool removed);
 extern void negate_row(const Tracker *tracker, NullableDatum *row);
 
+/* moves.c */
+extern void note_departure(Oid view, MemoryContext statement, Oid relid, ItemPointer tid);
+extern bool arrival_is_move(Oid view, MemoryContext statement);
+
 /* source.c */
 extern void check_source(Oid source, Oid owner);
 extern void check_source_table(Oid relid);

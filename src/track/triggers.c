@@ -34,6 +34,7 @@ typedef struct RowCall
 	int ncolumns;
 	int old_at; /* the first argument for OLD's columns, or 0 */
 	int new_at;
+	bool watches_moves;
 	int16 lens[FUNC_MAX_ARGS];
 	bool byvals[FUNC_MAX_ARGS];
 } RowCall;
@@ -51,13 +52,19 @@ refuse_call(const char *function)
  * outer (NEW) tuple.  So this argument proves the caller, and names its table.
  */
 static bool
-is_tableoid_of(List *arguments, int position, int varno)
+is_system_column(List *arguments, int position, int varno, AttrNumber attnum)
 {
 	Var *column =
 		position < list_length(arguments) ? list_nth(arguments, position) : NULL;
 
 	return column != NULL && IsA(column, Var) && column->varno == varno &&
-		   column->varattno == TableOidAttributeNumber;
+		   column->varattno == attnum;
+}
+
+static bool
+is_tableoid_of(List *arguments, int position, int varno)
+{
+	return is_system_column(arguments, position, varno, TableOidAttributeNumber);
 }
 
 static void
@@ -86,7 +93,10 @@ refuse_shared_counts(const Tracker *tracker)
 				errhint("Replicate only the tracked table, and track it on each node."));
 }
 
-/* The arguments are the view, then tableoid and the columns of OLD, NEW or both. */
+/*
+ * The arguments are the view, then tableoid and the columns of OLD, NEW or
+ * both.  Of OLD, an inserts_only count gets only tableoid and ctid.
+ */
 static RowCall *
 begin_row_call(FunctionCallInfo fcinfo)
 {
@@ -121,12 +131,19 @@ begin_row_call(FunctionCallInfo fcinfo)
 
 	refuse_shared_counts(tracker);
 	call->tracker = tracker;
+	if (has_old && tracker->parts.inserts_only)
+	{
+		if (!is_system_column(arguments, 2, INNER_VAR, SelfItemPointerAttributeNumber))
+			refuse_call("_sc_track_row");
+		/* A row that leaves a source within a larger table may never arrive. */
+		call->watches_moves = !get_rel_relispartition(tracker->parts.source);
+		return call;
+	}
+
 	call->ncolumns = list_length(tracker->query.columns);
 	call->old_at = has_old ? 2 : 0;
 	next = has_old ? 2 + call->ncolumns : 1;
 	call->new_at = is_tableoid_of(arguments, next, OUTER_VAR) ? next + 1 : 0;
-	if (has_old && tracker->parts.inserts_only)
-		refuse_call("_sc_track_row");
 	check_column_types(call, arguments, call->old_at);
 	check_column_types(call, arguments, call->new_at);
 	return call;
@@ -157,12 +174,16 @@ sc_track_row(PG_FUNCTION_ARGS)
 
 	if (unlikely(call == NULL))
 		call = fcinfo->flinfo->fn_extra = begin_row_call(fcinfo);
+	if (call->watches_moves)
+		note_departure(PG_GETARG_OID(0), fcinfo->flinfo->fn_mcxt, PG_GETARG_OID(1),
+					   (ItemPointer) PG_GETARG_POINTER(2));
 	if (call->old_at > 0 && call->new_at > 0 &&
 		columns_are_unchanged(call, &args[call->old_at], &args[call->new_at]))
 		PG_RETURN_BOOL(false);
 	if (call->old_at > 0)
 		count_row(call->tracker, &args[call->old_at], true);
-	if (call->new_at > 0)
+	if (call->new_at > 0 && !(call->tracker->parts.inserts_only &&
+							  arrival_is_move(PG_GETARG_OID(0), fcinfo->flinfo->fn_mcxt)))
 		count_row(call->tracker, &args[call->new_at], false);
 	PG_RETURN_BOOL(false);
 }
