@@ -15,6 +15,7 @@
 
 #include "admin/admin.h"
 #include "async/async.h"
+#include "citus/citus.h"
 #include "named/named.h"
 #include "read/read.h"
 #include "remove/remove.h"
@@ -43,6 +44,8 @@ _PG_init(void)
 	spread_init();
 	flush_init();
 	merge_plan_init();
+	remote_write_init();
+	remote_read_init();
 	view_writes_init();
 	builtin_init();
 	async_init();

@@ -141,7 +141,9 @@ def test_random_savepoints(either):
                     f"SELECT count(sc_increment_async(repeat('k', i % 7) || i, {delta}))"
                     f" FROM generate_series({start}, {start + keys - 1}) i"
                 )
-                levels[-1].update({f"{'k' * (i % 7)}{i}": delta for i in range(start, start + keys)})
+                levels[-1].update(
+                    {f"{'k' * (i % 7)}{i}": delta for i in range(start, start + keys)}
+                )
             elif step < 0.7:
                 script.append(f"SAVEPOINT s{len(levels)}")
                 levels.append(Counter())

@@ -4,7 +4,6 @@ import time
 from contextlib import suppress
 
 import psycopg
-import pytest
 
 from async_support import (
     PRELOADED,
@@ -111,7 +110,9 @@ def test_a_fast_shutdown_under_load_keeps_every_acknowledged_call(new_server):
 
 
 def test_the_worker_waits_for_a_commit_that_is_under_way(new_server):
-    db = new_server({**UNHURRIED, "synchronous_standby_names": "absent", "synchronous_commit": "local"})
+    db = new_server(
+        {**UNHURRIED, "synchronous_standby_names": "absent", "synchronous_commit": "local"}
+    )
     db.execute("CREATE TABLE t (); ALTER DATABASE postgres SET synchronous_commit = on")
     pid = start_worker(db)
     session = db.connect()

@@ -69,7 +69,9 @@ class Nodes:
         self[target].execute(
             scaling("CREATE SUBSCRIPTION")
             .replace("node_2_to_1", f"node_{source}_to_{target}")
-            .replace("node2 dbname=app", f"127.0.0.1 port={self[source].cluster.port} user=postgres")
+            .replace(
+                "node2 dbname=app", f"127.0.0.1 port={self[source].cluster.port} user=postgres"
+            )
             .replace("origin = none", ", ".join(options))
         )
         self[target].wait_until("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel")
@@ -138,7 +140,11 @@ def test_three_primaries_converge_through_a_crash_and_a_cut(nodes, filtered):
         db.execute("CALL sc_compact()")
     nodes.assert_converged(0, 1, 32767)
     for db in nodes.by_id.values():
-        assert db.rows("SELECT bucket FROM sc_buckets ORDER BY 1") == [(0,), (65536,), (2147418112,)]
+        assert db.rows("SELECT bucket FROM sc_buckets ORDER BY 1") == [
+            (0,),
+            (65536,),
+            (2147418112,),
+        ]
 
 
 def test_two_nodes_feed_a_hub(nodes):

@@ -94,7 +94,10 @@ def test_sqlalchemy(new_database, project):
     revision = import_module("shard_post_views")
 
     def migrate(step):
-        with engine.begin() as connection, Operations.context(MigrationContext.configure(connection)):
+        with (
+            engine.begin() as connection,
+            Operations.context(MigrationContext.configure(connection)),
+        ):
             step()
 
     metadata.create_all(engine)

@@ -176,7 +176,9 @@ def test_drivers_read_the_base_types(db):
                            first sc_earliest, last sc_latest, stats sc_stats);
            SELECT sc_shard('t')"""
     )
-    db.execute("INSERT INTO t (k, n, total, stats) VALUES (1, %s, %s, %s)", [2, Decimal("0.1"), 0.1])
+    db.execute(
+        "INSERT INTO t (k, n, total, stats) VALUES (1, %s, %s, %s)", [2, Decimal("0.1"), 0.1]
+    )
     cursor = db.execute("SELECT n, total, low, high, first, last FROM t")
     assert [column.type_display for column in cursor.description] == [
         *("int8", "numeric", "numeric", "numeric", "timestamptz", "timestamptz")

@@ -163,10 +163,14 @@ def test_dump_and_restore(cluster, new_database, tmp_path):
 
     for options in (["--jobs=3"], ["--single-transaction"]):
         target = new_database(extension=False, owner="keeper")
-        target.run("pg_restore", "-Ukeeper", "--exit-on-error", "-d", target.name, *options, archive)
+        target.run(
+            "pg_restore", "-Ukeeper", "--exit-on-error", "-d", target.name, *options, archive
+        )
         app = target.connect(user="app")
         app.execute("INSERT INTO reports.renamed (k, stats, word) VALUES (1, 1, 'ab'), (2, 1, 'z')")
-        assert app.rows("SELECT k, n, sc_avg(stats)::text, word FROM reports.renamed ORDER BY k") == [
+        assert app.rows(
+            "SELECT k, n, sc_avg(stats)::text, word FROM reports.renamed ORDER BY k"
+        ) == [
             (1, 4, "1.00000000000000000000", "abc"),
             (2, 5, "NaN", "z"),
         ]

@@ -119,7 +119,9 @@ def in_a_session(cluster: Cluster, transactions: int) -> Growth:
 
 def in_a_procedure(cluster: Cluster, transactions: int) -> Growth:
     """Here the memory that is current at COMMIT outlasts the transaction."""
-    plain = _procedure_growth(cluster, ["INSERT INTO plain VALUES (1)"] * len(TRANSACTIONS), transactions)
+    plain = _procedure_growth(
+        cluster, ["INSERT INTO plain VALUES (1)"] * len(TRANSACTIONS), transactions
+    )
     return Growth(
         f"{transactions:,} transactions in one procedure",
         _procedure_growth(cluster, TRANSACTIONS, transactions) - plain,

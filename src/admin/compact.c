@@ -12,6 +12,7 @@
 #include "utils/snapmgr.h"
 
 #include "admin/admin.h"
+#include "citus/citus.h"
 #include "remove/remove.h"
 #include "table/owner.h"
 
@@ -66,6 +67,7 @@ pack(Oid view, Oid leaf)
 	(void) counter_open(view, AccessShareLock);
 	LockRelationOid(leaf, AccessExclusiveLock);
 	table = table_get(leaf);
+	refuse_distributed(table, "packing");
 	become_owner(table->owner, true, &saved);
 	spi_run("CLUSTER %s USING %s", table->name,
 			quote_identifier(get_rel_name(table->index)));

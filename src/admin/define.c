@@ -17,6 +17,7 @@
 #include "utils/regproc.h"
 
 #include "admin/admin.h"
+#include "citus/citus.h"
 #include "table/owner.h"
 
 /* Provides what the rest of this file needs, and returns what end_ddl does. */
@@ -126,6 +127,11 @@ drop_relation(Oid relid, DropBehavior behavior)
 	LockRelationOid(relid, AccessExclusiveLock);
 	if (get_rel_name(relid) == NULL)
 		return;
+	/* Citus would not hear of it, and keep the shards. */
+	if (is_distributed(relid))
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("cannot drop a distributed counter by its view"),
+				errhint("Run: DROP TABLE %s CASCADE;", qualified_name(relid)));
 	ObjectAddressSet(relation, RelationRelationId, relid);
 	performDeletion(&relation, behavior, PERFORM_DELETION_INTERNAL);
 }

@@ -20,10 +20,11 @@
 #include "utils/rel.h"
 
 #include "admin/admin.h"
+#include "citus/citus.h"
 #include "table/owner.h"
 
 PG_FUNCTION_INFO_V1(sc_link);
-PG_FUNCTION_INFO_V1(sc_before_index);
+PG_FUNCTION_INFO_V1(sc_before_ddl);
 PG_FUNCTION_INFO_V1(sc_after_ddl);
 PG_FUNCTION_INFO_V1(sc_after_drop);
 
@@ -63,15 +64,14 @@ sc_link(PG_FUNCTION_ARGS)
 }
 
 /* A unique index that failed to build CONCURRENTLY would stay, and stop every write. */
-Datum
-sc_before_index(PG_FUNCTION_ARGS)
+static void
+before_index(const IndexStmt *statement)
 {
-	IndexStmt *statement = (IndexStmt *) event_statement(fcinfo);
 	Relation rel;
 	Oid relid;
 
-	if (!IsA(statement, IndexStmt) || !statement->unique || !statement->concurrent)
-		PG_RETURN_VOID();
+	if (!statement->unique || !statement->concurrent)
+		return;
 	relid = RangeVarGetRelidExtended(statement->relation, ShareUpdateExclusiveLock, 0,
 									 RangeVarCallbackOwnsRelation, NULL);
 	rel = relation_open(relid, NoLock);
@@ -81,6 +81,17 @@ sc_before_index(PG_FUNCTION_ARGS)
 					   RelationGetRelationName(rel)),
 				errhint("To rebuild its key, use REINDEX CONCURRENTLY."));
 	relation_close(rel, NoLock);
+}
+
+Datum
+sc_before_ddl(PG_FUNCTION_ARGS)
+{
+	Node *statement = event_statement(fcinfo);
+
+	if (IsA(statement, IndexStmt))
+		before_index((IndexStmt *) statement);
+	else if (IsA(statement, CreateTrigStmt))
+		loosen_link_on_worker((CreateTrigStmt *) statement);
 	PG_RETURN_VOID();
 }
 

@@ -13,6 +13,7 @@
 #include "utils/snapmgr.h"
 
 #include "admin/admin.h"
+#include "citus/citus.h"
 #include "table/owner.h"
 
 PG_FUNCTION_INFO_V1(sc_bucket_rows);
@@ -33,7 +34,7 @@ count_rows(Oid relid)
 	return rows;
 }
 
-/* NULL if the counter has just been dropped, or is unlogged and this is a standby */
+/* NULL if the counter has just been dropped, or its rows cannot be read from here */
 Datum
 sc_bucket_rows(PG_FUNCTION_ARGS)
 {
@@ -44,6 +45,12 @@ sc_bucket_rows(PG_FUNCTION_ARGS)
 	if (root == NULL)
 		PG_RETURN_NULL();
 	counter_check_privilege(root->view, ACL_SELECT);
+	if (root->distributed)
+	{
+		if (pg_class_aclcheck(root->relid, GetUserId(), ACL_SELECT) != ACLCHECK_OK)
+			PG_RETURN_NULL();
+		PG_RETURN_INT64(remote_count(root));
+	}
 	foreach(cell, leaf_tables(root->relid, AccessShareLock))
 	{
 		if (RecoveryInProgress() &&

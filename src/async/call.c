@@ -24,6 +24,7 @@
 #include "utils/timestamp.h"
 
 #include "async/async.h"
+#include "citus/citus.h"
 #include "named/named.h"
 #include "table/owner.h"
 #include "write/write.h"
@@ -75,14 +76,14 @@ view_if_locked(void)
 	Oid view = get_relname_relid(named_counters.view, schema);
 	Oid table = get_relname_relid("sc_buckets", schema);
 
-	if (!OidIsValid(view) || !is_without_checks(table) ||
+	if (!OidIsValid(view) || !is_without_checks(table) || is_distributed(table) ||
 		(ConditionalLockRelationOid(view, AccessShareLock) &&
 		 ConditionalLockRelationOid(table, AccessShareLock)))
 		return InvalidOid;
 	return view;
 }
 
-/* Raises sc_increment's errors, or returns the counter's view. */
+/* Raises sc_increment's errors, or returns the counter's view if a worker can write it. */
 static Oid
 check_call(const text *key, const NullableDatum *row)
 {
@@ -101,6 +102,8 @@ check_call(const text *key, const NullableDatum *row)
 	}
 
 	table = builtin_open(&access);
+	if (table->distributed)
+		return InvalidOid;
 	if (check_row(table, row)->checks == NULL && !table->partitioned &&
 		table_is_current(table))
 	{
@@ -118,10 +121,12 @@ sc_increment_async(PG_FUNCTION_ARGS)
 	text *key = DatumGetTextPP(required_argument(fcinfo, 0, "key").value);
 	int64 amount = DatumGetInt64(required_argument(fcinfo, 1, "delta").value);
 	NullableDatum row[NAMED_COLUMNS];
+	Oid view;
 
 	check_can_write("sc_increment_async()");
 	named_row(row, PointerGetDatum(key), amount, GetCurrentTransactionStartTimestamp());
-	if (!queues_exist() || !batch_add(check_call(key, row), key, amount))
+	view = queues_exist() ? check_call(key, row) : InvalidOid;
+	if (!OidIsValid(view) || !batch_add(view, key, amount))
 		collect(builtin_open(&access), row);
 	PG_RETURN_VOID();
 }

@@ -16,6 +16,7 @@
 #include "access/xact.h"
 #include "utils/snapmgr.h"
 
+#include "citus/citus.h"
 #include "read/read.h"
 #include "table/buckets.h"
 #include "table/merge.h"
@@ -48,15 +49,31 @@ must_catch_up(const CounterTable *table, Snapshot snapshot)
 	return snapshot->curcid != GetCurrentCommandId(false) && table_is_stock(table);
 }
 
+static void
+read_stored_rows(CounterTable *table, const NullableDatum *key, Fold *fold)
+{
+	NullableDatum *row = row_alloc(table);
+	SnapshotData snapshot = with_own_changes(GetActiveSnapshot());
+	BucketScan scan;
+
+	bucket_scan_begin(&scan, table, &snapshot, SCAN_KEY);
+	bucket_scan_seek(&scan, key, 0);
+	while (bucket_scan_next(&scan))
+	{
+		(void) read_stored_row(table, scan.slot, row);
+		fold_add(fold, row);
+	}
+	bucket_scan_end(&scan);
+	serializable_note_read(table, key, &snapshot);
+}
+
 /* The key's row, or NULL.  The caller has checked privileges and opened the counter. */
 NullableDatum *
 read_key(CounterTable *root, const NullableDatum *key)
 {
 	CounterTable *table = table_for_key(root, key, AccessShareLock);
 	bool catching_up = must_catch_up(root, GetActiveSnapshot());
-	SnapshotData snapshot;
 	NullableDatum *row;
-	BucketScan scan;
 	Fold fold;
 
 	check_can_read();
@@ -65,18 +82,11 @@ read_key(CounterTable *root, const NullableDatum *key)
 
 	if (catching_up)
 		PushActiveSnapshot(GetTransactionSnapshot());
-	snapshot = with_own_changes(GetActiveSnapshot());
-	row = row_alloc(table);
 	fold_init(&fold, table);
-	bucket_scan_begin(&scan, table, &snapshot, SCAN_KEY);
-	bucket_scan_seek(&scan, key, 0);
-	while (bucket_scan_next(&scan))
-	{
-		(void) read_stored_row(table, scan.slot, row);
-		fold_add(&fold, row);
-	}
-	bucket_scan_end(&scan);
-	serializable_note_read(table, key, &snapshot);
+	if (table->distributed)
+		remote_read(table, key, &fold);
+	else
+		read_stored_rows(table, key, &fold);
 	if (catching_up)
 		PopActiveSnapshot();
 

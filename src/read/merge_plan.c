@@ -269,6 +269,20 @@ is_to_be_merged(RelOptInfo *rel, const RangeTblEntry *rte)
 	return false;
 }
 
+/* Citus would fail in words that do not help. */
+static void
+refuse_distributed_delete(const Query *query, const CounterTable *table)
+{
+	if (table->distributed && query->commandType == CMD_DELETE &&
+		rt_fetch(query->resultRelation, query->rtable)->relid == table->view)
+		ereport(
+			ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			errmsg("cannot delete from distributed counter \"%s\"",
+				   get_rel_name(table->view)),
+			errhint("Delete the key's rows from %s; RETURNING gives what each held.",
+					table->root->name));
+}
+
 static void
 merge_all_paths(PlannerInfo *root, RelOptInfo *rel, const CounterTable *table)
 {
@@ -283,6 +297,7 @@ merge_all_paths(PlannerInfo *root, RelOptInfo *rel, const CounterTable *table)
 				errmsg("cannot lock rows of counter \"%s\"", get_rel_name(table->view)),
 				errdetail("Increments never wait, so a lock would not hold them off."),
 				errhint("To enforce a limit, use sc_stock_take() or SERIALIZABLE."));
+	refuse_distributed_delete(root->parse, table);
 	/* Partitions do not inherit what sc_per_key_support did to their parent's mark. */
 	if (mark != NULL)
 		mark->markType = ROW_MARK_COPY;

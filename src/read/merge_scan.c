@@ -23,6 +23,7 @@
 #include "utils/tuplestore.h"
 #include "utils/typcache.h"
 
+#include "citus/citus.h"
 #include "read/read.h"
 #include "table/buckets.h"
 #include "table/merge.h"
@@ -107,6 +108,7 @@ begin_merge(CustomScanState *node, EState *estate, int flags)
 
 	check_can_read();
 	state->table = table_get(relid);
+	refuse_distributed(state->table, "a local scan");
 	state->backward = boolVal(plan_item(node, MERGE_PLAN_BACKWARD));
 	state->unused = plan_item(node, MERGE_PLAN_UNUSED);
 	state->row_context = AllocSetContextCreate(

@@ -19,6 +19,7 @@
 #include "utils/snapmgr.h"
 #include "utils/tuplestore.h"
 
+#include "citus/citus.h"
 #include "remove/remove.h"
 #include "write/upsert.h"
 #include "write/write.h"
@@ -110,6 +111,15 @@ list_keys(Folding *folding, CounterTable *table)
 		TupleDescInitEntry(tupdesc, (AttrNumber) (i + 1), NULL, table->columns[i].type,
 						   -1, 0);
 	folding->key_slot = MakeSingleTupleTableSlot(tupdesc, &TTSOpsMinimalTuple);
+	if (table->distributed)
+	{
+		if (folding->mode != FOLD_COMMITTING)
+			refuse_distributed(table, "compaction inside a transaction block");
+		PushActiveSnapshot(GetTransactionSnapshot());
+		folding->keys_listed = remote_list_wide_keys(table, folding->keys);
+		PopActiveSnapshot();
+		return;
+	}
 
 	PushActiveSnapshot(GetTransactionSnapshot());
 	bucket_scan_begin(&scan, table, GetActiveSnapshot(), SCAN_TABLE);
@@ -212,11 +222,30 @@ fold_batch(Folding *folding, CounterTable *table)
 	writer_end(writer);
 	PopActiveSnapshot();
 	CommandCounterIncrement();
+}
 
-	if (progress_is_due(folding->progress))
-		ereport(NOTICE, errmsg("compacting %s: %lld of %lld keys folded", table->name,
-							   (long long) folding->keys_done,
-							   (long long) folding->keys_listed));
+/* Writers may wait for these rows.  With one key a transaction, none deadlocks with us. */
+static void
+fold_distributed_key(Folding *folding, CounterTable *table)
+{
+	NullableDatum key[INDEX_MAX_KEYS];
+	Claim key_lock; /* held until commit */
+	Writer *writer;
+	Fold fold;
+
+	if (!next_key(folding, key))
+		return;
+	remote_admit_writer(table);
+	lock_whole_key(table, key_hash(table, key), &key_lock);
+	fold_init(&fold, table);
+	PushActiveSnapshot(GetTransactionSnapshot());
+	remote_delete(table, key, NULL, &fold);
+	PopActiveSnapshot();
+	if (fold.nrows == 0)
+		return;
+	writer = writer_begin(table, WRITE_FOLDED);
+	writer_add(writer, fold_result(&fold));
+	writer_end(writer);
 }
 
 static void
@@ -237,8 +266,15 @@ run_folding(Folding *folding)
 			return;
 		MemoryContextReset(folding->scratch);
 		caller = MemoryContextSwitchTo(folding->scratch);
-		fold_batch(folding, table);
+		if (table->distributed)
+			fold_distributed_key(folding, table);
+		else
+			fold_batch(folding, table);
 		MemoryContextSwitchTo(caller);
+		if (progress_is_due(folding->progress))
+			ereport(NOTICE, errmsg("compacting %s: %lld of %lld keys folded",
+								   table->name, (long long) folding->keys_done,
+								   (long long) folding->keys_listed));
 	}
 }
 

@@ -17,6 +17,7 @@
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 
+#include "citus/citus.h"
 #include "read/read.h"
 #include "remove/remove.h"
 #include "write/pending.h"
@@ -89,6 +90,27 @@ remove_locked_key(CounterTable *table, const NullableDatum *key, const LockedRow
 	CommandCounterIncrement();
 }
 
+/* The key's lock keeps compaction from moving the amount out of the DELETE's sight. */
+static NullableDatum *
+reset_distributed_key(CounterTable *table, const NullableDatum *key)
+{
+	NullableDatum *delta = pending_find(table, key, NULL);
+	Claim key_lock;
+	Fold fold;
+
+	fold_init(&fold, table);
+	lock_whole_key(table, key_hash(table, key), &key_lock);
+	remote_delete(table, key, NULL, &fold);
+	claim_release(&key_lock);
+	if (delta != NULL)
+	{
+		fold_add(&fold, delta);
+		pending_erase(table, key, GetCurrentCommandId(true));
+	}
+	CommandCounterIncrement();
+	return fold_result(&fold);
+}
+
 /*
  * Removes a key, and returns its row or NULL.  The caller has checked
  * privileges and opened the counter with RowExclusiveLock.
@@ -104,6 +126,8 @@ reset_key(CounterTable *root, const NullableDatum *key)
 
 	if (table == NULL)
 		return NULL;
+	if (table->distributed)
+		return reset_distributed_key(table, key);
 
 	lock_whole_key(table, key_hash(table, key), &key_lock);
 	CommandCounterIncrement();

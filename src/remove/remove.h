@@ -11,10 +11,10 @@
 /* The stored rows of a key that a snapshot sees */
 typedef struct LockedRows
 {
-	List *tids; /* of those that are now locked */
-	Fold fold;	/* their merge */
-	int lost;	/* deleted since, or changed if we may not see that */
-	int busy;	/* in use, if we were not to wait */
+	List *tids;	 /* of those that are now locked */
+	Fold fold;	 /* their merge */
+	int lost;	 /* deleted since, or changed if we may not see that */
+	int busy;	 /* in use, if we were not to wait */
 	int foreign; /* of other nodes, and so left alone */
 	int32 last_bucket;
 } LockedRows;

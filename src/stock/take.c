@@ -123,12 +123,14 @@ take_from_likely_row(const Take *take)
 static void
 refuse_units_of_other_nodes(const StockItem *item)
 {
-	ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-			errmsg("cannot take stock that other nodes hold"),
-			errdetail("This node holds too few of the units in counter \"%s\" where %s.",
-					  get_rel_name(item->table->view),
-					  key_as_condition(item->table, &item->key)),
-			errhint("Take them on the node that added them, and add them here if need be."));
+	ereport(
+		ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+		errmsg("cannot take stock that other nodes hold"),
+		errdetail("This node holds too few of the units in counter \"%s\" where %s.",
+				  get_rel_name(item->table->view),
+				  key_as_condition(item->table, &item->key)),
+		errhint(
+			"Take them on the node that added them, and add them here if need be."));
 }
 
 /* Do the rows that we may change hold enough?  If not, the answer is false or an error. */

@@ -14,6 +14,7 @@
 #include "utils/fmgroids.h"
 #include "utils/rel.h"
 
+#include "citus/citus.h"
 #include "table/buckets.h"
 
 static int
@@ -28,6 +29,8 @@ void
 bucket_scan_begin(BucketScan *scan, CounterTable *table, Snapshot snapshot,
 				  ScanScope scope)
 {
+	if (unlikely(table->distributed))
+		refuse_distributed(table, "this operation");
 	scan->table = table;
 	scan->scope = scope;
 	scan->heap = table_open(table->relid, NoLock);

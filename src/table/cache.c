@@ -200,10 +200,12 @@ find_or_build(Oid relid, bool missing_index_ok)
 CounterTable *
 table_lookup(Oid relid)
 {
-	return find_or_build(relid, true);
+	CounterTable *table = find_or_build(relid, true);
+
+	return table != NULL && !table->is_shard ? table : NULL;
 }
 
-/* Describes a locked relation that has to be a bucket table. */
+/* Describes a locked relation that has to be a bucket table, or a shard of one. */
 CounterTable *
 table_get(Oid relid)
 {
@@ -233,7 +235,7 @@ counter_try_open(Oid view, LOCKMODE lockmode)
 	LockRelationOid(relid, lockmode);
 	if (table == NULL || !table_is_current(table))
 		table = find_or_build(relid, false);
-	return table != NULL && table->view == view ? table : NULL;
+	return table != NULL && table->view == view && !table->is_shard ? table : NULL;
 }
 
 CounterTable *

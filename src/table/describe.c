@@ -34,6 +34,7 @@
 #include "utils/rel.h"
 #include "utils/typcache.h"
 
+#include "citus/citus.h"
 #include "table/merge.h"
 #include "table/table.h"
 
@@ -370,6 +371,48 @@ describe_partition(CounterTable *table, Relation rel, CounterTable *root)
 	return true;
 }
 
+/* On a worker the link may name no view, so take the owner's that has the right shape. */
+static bool
+read_view_over(Oid table, Oid owner, ViewShape *shape)
+{
+	ListCell *cell;
+
+	foreach(cell, views_on_table(table, owner))
+	{
+		bool found = read_view(lfirst_oid(cell), shape) && shape->table == table;
+
+		/* This transaction's DDL may need the view, over another connection. */
+		UnlockRelationOid(lfirst_oid(cell), AccessShareLock);
+		if (found)
+			return true;
+	}
+	return false;
+}
+
+/* A shard is only ever read.  It stands alone, as if it were its own view. */
+static bool
+describe_shard(CounterTable *table, Relation rel)
+{
+	Oid distributed = table_of_shard(rel);
+	ViewShape shape;
+
+	if (!OidIsValid(distributed))
+		return false;
+	if (get_rel_relispartition(distributed))
+		distributed = llast_oid(get_partition_ancestors(distributed));
+	if (!read_view_over(distributed, table->owner, &shape) || shape.bucket <= 0)
+		return false;
+	refuse_distribution_by(distributed, shape.bucket);
+
+	table->is_shard = true;
+	table->view = table->relid;
+	table->kind = KIND_TYPED;
+	shape.bucket =
+		get_attnum(table->relid, get_attname(distributed, shape.bucket, false));
+	shape.targets = NIL;
+	return shape.bucket > 0 && describe_root(table, rel, &shape);
+}
+
 static bool
 describe_open_table(CounterTable *table, Relation rel, bool missing_index_ok)
 {
@@ -377,12 +420,14 @@ describe_open_table(CounterTable *table, Relation rel, bool missing_index_ok)
 	bool has_index;
 
 	table->view = linked_view(rel, &table->kind);
-	if (!OidIsValid(table->view) || !read_view(table->view, &shape) ||
-		shape.bucket <= 0)
-		return false;
 	table->owner = rel->rd_rel->relowner;
 	table->name = qualified_name(table->relid);
 	table->partitioned = rel->rd_rel->relkind == RELKIND_PARTITIONED_TABLE;
+	if (!OidIsValid(table->view))
+		return describe_shard(table, rel);
+	if (!read_view(table->view, &shape) || shape.bucket <= 0)
+		return false;
+	table->distributed = is_distributed(table->relid);
 
 	if (shape.table == table->relid)
 		has_index = describe_root(table, rel, &shape);

@@ -95,12 +95,13 @@ refuse_rows_of_other_nodes(const CounterTable *table, const NullableDatum *key)
 {
 	char *condition = key_as_condition(table, key);
 
-	ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-			errmsg("counter \"%s\" has rows of other nodes where %s",
-				   get_rel_name(table->view), condition),
-			errdetail("A node changes only its own rows, and this is node %d.", node_id),
-			errhint("Each node can remove its own share. On this one, run: "
-					"DELETE FROM %s WHERE %s AND %s / %d = %d RETURNING *;",
-					table->root->name, condition, quote_identifier(table->bucket.name),
-					BUCKETS_PER_NODE, node_id));
+	ereport(
+		ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+		errmsg("counter \"%s\" has rows of other nodes where %s",
+			   get_rel_name(table->view), condition),
+		errdetail("A node changes only its own rows, and this is node %d.", node_id),
+		errhint("Each node can remove its own share. On this one, run: "
+				"DELETE FROM %s WHERE %s AND %s / %d = %d RETURNING *;",
+				table->root->name, condition, quote_identifier(table->bucket.name),
+				BUCKETS_PER_NODE, node_id));
 }

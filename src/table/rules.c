@@ -29,6 +29,7 @@
 #include "utils/syscache.h"
 #include "utils/typcache.h"
 
+#include "citus/citus.h"
 #include "table/merge.h"
 #include "table/owner.h"
 #include "table/table.h"
@@ -379,6 +380,7 @@ table_prepare_for_writes(CounterTable *table)
 		return;
 	rel = table_open(table->relid, NoLock);
 	refuse_unsupported(rel, table->index, false);
+	refuse_distribution_by(table->relid, table->bucket.attnum);
 	table->checks = prepare_checks(table, rel);
 
 	/*

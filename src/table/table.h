@@ -75,6 +75,8 @@ typedef struct CounterTable
 	char *kind;
 	struct CounterTable *root; /* itself, unless this is a partition */
 	bool partitioned;
+	bool is_shard;
+	bool distributed; /* by Citus, so the rows are elsewhere */
 
 	int nkeys;
 	int nvalues;
@@ -89,6 +91,7 @@ typedef struct CounterTable
 	bool pin_settings; /* do writes need a fixed search_path? */
 	struct KeyChecks *checks;
 
+	Oid remote_writer;		 /* who last added to it, if it is distributed */
 	const void *verified_as; /* the built-in counter that it was found to be */
 	struct Tracker *tracker; /* compiled on first use, for a tracked count */
 	SPIPlanPtr plans[NUM_TABLE_STATEMENTS];

@@ -75,7 +75,8 @@ note_departure(Oid view, MemoryContext statement, Oid relid, ItemPointer tid)
 	if (move == NULL && moved)
 	{
 		move = MemoryContextAlloc(statement, sizeof(Move));
-		*move = (Move){.view = view, .statement = statement, .forget = {forget_move, move}};
+		*move =
+			(Move){.view = view, .statement = statement, .forget = {forget_move, move}};
 		MemoryContextRegisterResetCallback(statement, &move->forget);
 		dlist_push_head(&moves, &move->link);
 	}

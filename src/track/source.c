@@ -25,6 +25,7 @@
 #include "utils/rls.h"
 
 #include "admin/admin.h"
+#include "citus/citus.h"
 #include "table/owner.h"
 #include "track/track.h"
 
@@ -46,6 +47,9 @@ check_source_table(Oid relid)
 		IsCatalogRelationOid(relid))
 		refuse_source(relid, "it is not an ordinary table",
 					  "Track the table that holds the rows.");
+	if (is_distributed(relid))
+		refuse_source(relid, "Citus keeps its rows in shards",
+					  "Write to a sharded table beside it, in the same transaction.");
 	if (get_rel_persistence(relid) != RELPERSISTENCE_PERMANENT)
 		refuse_source(
 			relid, "it is temporary or unlogged",

@@ -116,7 +116,8 @@ extern void count_row(Tracker *tracker, const NullableDatum *columns, bool remov
 extern void negate_row(const Tracker *tracker, NullableDatum *row);
 
 /* moves.c */
-extern void note_departure(Oid view, MemoryContext statement, Oid relid, ItemPointer tid);
+extern void note_departure(Oid view, MemoryContext statement, Oid relid,
+						   ItemPointer tid);
 extern bool arrival_is_move(Oid view, MemoryContext statement);
 
 /* source.c */

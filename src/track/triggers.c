@@ -86,11 +86,12 @@ static void
 refuse_shared_counts(const Tracker *tracker)
 {
 	if (is_fed_by_other_nodes(tracker->table->relid))
-		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				errmsg("tracked count \"%s\" is kept by another node",
-					   get_rel_name(tracker->table->view)),
-				errdetail("A subscription writes to %s.", tracker->table->name),
-				errhint("Replicate only the tracked table, and track it on each node."));
+		ereport(
+			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg("tracked count \"%s\" is kept by another node",
+				   get_rel_name(tracker->table->view)),
+			errdetail("A subscription writes to %s.", tracker->table->name),
+			errhint("Replicate only the tracked table, and track it on each node."));
 }
 
 /*
@@ -182,8 +183,9 @@ sc_track_row(PG_FUNCTION_ARGS)
 		PG_RETURN_BOOL(false);
 	if (call->old_at > 0)
 		count_row(call->tracker, &args[call->old_at], true);
-	if (call->new_at > 0 && !(call->tracker->parts.inserts_only &&
-							  arrival_is_move(PG_GETARG_OID(0), fcinfo->flinfo->fn_mcxt)))
+	if (call->new_at > 0 &&
+		!(call->tracker->parts.inserts_only &&
+		  arrival_is_move(PG_GETARG_OID(0), fcinfo->flinfo->fn_mcxt)))
 		count_row(call->tracker, &args[call->new_at], false);
 	PG_RETURN_BOOL(false);
 }

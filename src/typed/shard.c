@@ -25,6 +25,7 @@
 #include "utils/ruleutils.h"
 
 #include "admin/admin.h"
+#include "citus/citus.h"
 #include "named/named.h"
 #include "remove/remove.h"
 #include "table/node.h"
@@ -198,7 +199,7 @@ shard(Oid relid)
 
 /* Locks a sharded table exclusively, and writes what is pending for it. */
 static CounterTable *
-open_sharded(Oid view)
+open_sharded(Oid view, const char *function)
 {
 	CounterTable *table;
 
@@ -208,6 +209,7 @@ open_sharded(Oid view)
 		ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
 				errmsg("\"%s\" is a %s counter, not a sharded table",
 					   get_rel_name(view), table->kind));
+	refuse_distributed(table, function);
 	(void) find_all_inheritors(table->relid, AccessExclusiveLock, NULL);
 	flush_table(table->relid);
 	return table;
@@ -277,7 +279,7 @@ view_column_list(const CounterTable *table)
 static void
 add_column(Oid view, const char *name, Oid type, int32 typmod)
 {
-	CounterTable *table = open_sharded(view);
+	CounterTable *table = open_sharded(view, "sc_add_column()");
 	Oid aggregate = find_merge_aggregate(type, get_rel_namespace(table->relid));
 	List *aggregates = NIL;
 	char *bucket;
@@ -354,7 +356,7 @@ check_folded(const CounterTable *table)
 static void
 unshard(Oid view)
 {
-	CounterTable *table = open_sharded(view);
+	CounterTable *table = open_sharded(view, "sc_unshard()");
 	List *leaves = leaf_tables(table->relid, NoLock);
 	char *name = get_rel_name(view);
 	Oid schema = get_rel_namespace(view);

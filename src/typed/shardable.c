@@ -19,6 +19,7 @@
 
 #include "admin/admin.h"
 #include "table/merge.h"
+#include "citus/citus.h"
 #include "table/node.h"
 #include "table/owner.h"
 #include "typed/typed.h"
@@ -238,11 +239,12 @@ refuse_replicated_rows(Relation rel)
 		return;
 	spi_read_latest(psprintf("SELECT FROM %s LIMIT 1", qualified_name(relid)));
 	if (SPI_processed > 0)
-		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				errmsg("cannot shard \"%s\" because its rows may be another node's",
-					   RelationGetRelationName(rel)),
-				errdetail("A subscription writes to it."),
-				errhint("Shard it with its rows on one node, and empty on the others."));
+		ereport(
+			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg("cannot shard \"%s\" because its rows may be another node's",
+				   RelationGetRelationName(rel)),
+			errdetail("A subscription writes to it."),
+			errhint("Shard it with its rows on one node, and empty on the others."));
 }
 
 static void
@@ -265,6 +267,11 @@ refuse_kind(Relation rel)
 						extension_prefix(),
 						quote_literal_cstr(qualified_name(
 							llast_oid(get_partition_ancestors(relid))))));
+	if (is_distributed(relid))
+		ereport(
+			ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			errmsg("cannot shard distributed table \"%s\"", name),
+			errhint("Call sc_shard() first, and then distribute the bucket table."));
 	if (rel->rd_rel->relpersistence == RELPERSISTENCE_TEMP)
 		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				errmsg("cannot shard temporary table \"%s\"", name),

@@ -49,6 +49,15 @@ take_claim(Claim *claim, const CounterTable *table, uint32 hash, int32 bucket,
 	return claim->locked;
 }
 
+/* For a bucket whose row cannot show that it is taken; see citus/write.c. */
+bool
+claim_until_commit(const CounterTable *table, uint32 hash, int32 bucket)
+{
+	Claim claim;
+
+	return take_claim(&claim, table, hash, bucket, false);
+}
+
 /* A row that this transaction wrote is its own claim. */
 void
 claim_own_row(Claim *claim, int32 bucket, ItemPointerData tid, TransactionId xmin)

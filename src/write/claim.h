@@ -46,6 +46,7 @@ extern void claim_and_wait(CounterTable *table, const NullableDatum *key, uint32
 						   int32 bucket, Claim *claim);
 extern void claim_own_row(Claim *claim, int32 bucket, ItemPointerData tid,
 						  TransactionId xmin);
+extern bool claim_until_commit(const CounterTable *table, uint32 hash, int32 bucket);
 extern void claim_release(const Claim *claim);
 
 extern TM_Result lock_scanned_row(BucketScan *scan, uint32 hash, bool wait,

@@ -11,6 +11,7 @@
 #include "utils/datum.h"
 #include "utils/lsyscache.h"
 
+#include "citus/citus.h"
 #include "write/pending.h"
 #include "write/write.h"
 
@@ -72,6 +73,8 @@ check_row(CounterTable *root, const NullableDatum *row)
 				errhint("Create a partition of %s that holds it.", root->name));
 	if (unlikely(!leaf->writable))
 		table_prepare_for_writes(leaf);
+	if (unlikely(leaf->distributed))
+		remote_admit_writer(leaf);
 	check_not_null(leaf, row, leaf->nkeys, leaf->ncolumns);
 	if (leaf->checks != NULL)
 		table_check_constraints(leaf, row);

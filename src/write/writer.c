@@ -16,6 +16,7 @@
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
+#include "citus/citus.h"
 #include "table/merge.h"
 #include "write/upsert.h"
 #include "write/write.h"
@@ -95,6 +96,11 @@ write_batch(Writer *writer)
 {
 	MemoryContext caller = MemoryContextSwitchTo(writer->batch_context);
 
+	if (writer->table->distributed && writer->count > 0)
+	{
+		remote_write(writer->table, writer->deltas, writer->count, writer->spreading);
+		writer->count = 0;
+	}
 	while (writer->count > 0)
 		try_batch(writer);
 	MemoryContextSwitchTo(caller);

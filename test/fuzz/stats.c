@@ -49,8 +49,8 @@ check_round_trips(Datum value)
 
 	if (!datumIsEqual(value, DirectFunctionCall1(sc_stats_in, text), false, -1))
 		fail("the text form reads back differently");
-	if (!datumIsEqual(value, receive(VARDATA(binary), VARSIZE(binary) - VARHDRSZ), false,
-					  -1))
+	if (!datumIsEqual(value, receive(VARDATA(binary), VARSIZE(binary) - VARHDRSZ),
+					  false, -1))
 		fail("the binary form reads back differently");
 }
 

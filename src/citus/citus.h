@@ -1,0 +1,47 @@
+/*
+ * citus.h
+ *		Bucket tables that Citus has distributed.
+ *
+ * The coordinator's table holds no rows, so where we would probe or scan it we
+ * send a statement instead.  A query on the view goes to the shards as it is;
+ * all rows of a key are in one, so each worker merges its own.
+ */
+#ifndef SC_CITUS_H
+#define SC_CITUS_H
+
+#include "nodes/parsenodes.h"
+#include "utils/tuplestore.h"
+
+#include "table/merge.h"
+#include "write/spread.h"
+
+/* metadata.c */
+extern bool is_distributed(Oid relid);
+extern void refuse_distribution_by(Oid relid, AttrNumber bucket);
+extern Oid table_of_shard(Relation rel);
+extern List *views_on_table(Oid table, Oid owner);
+extern void loosen_link_on_worker(CreateTrigStmt *statement);
+extern void refuse_distributed(const CounterTable *table, const char *what);
+
+/* statements.c */
+extern bool remote_statement_is_running(void);
+extern void remote_read(const CounterTable *table, const NullableDatum *key,
+						Fold *fold);
+extern void remote_delete(const CounterTable *table, const NullableDatum *key,
+						  const int32 *bucket, Fold *fold);
+extern void remote_upsert(const CounterTable *table, NullableDatum **rows,
+						  const int32 *buckets, int count);
+extern bool remote_can_merge(const CounterTable *table);
+extern int64 remote_count(const CounterTable *table);
+extern int64 remote_list_wide_keys(const CounterTable *table, Tuplestorestate *keys);
+
+/* write.c */
+extern void remote_write_init(void);
+extern void remote_admit_writer(CounterTable *table);
+extern void remote_write(CounterTable *table, NullableDatum **deltas, int count,
+						 Spreading spreading);
+
+/* read.c */
+extern void remote_read_init(void);
+
+#endif /* SC_CITUS_H */

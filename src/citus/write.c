@@ -1,0 +1,136 @@
+/*
+ * write.c
+ *		Claiming and writing buckets whose rows are on other servers.
+ *
+ * Locking rules: a row on a worker cannot be probed, so its claim is held until
+ * the transaction has ended there too.  A transaction claims a bucket for each
+ * of its first keys, and comes back to those.  All further keys share one
+ * bucket number from the upper half of the node's range, under a single claim.
+ *
+ * Resets and compaction take no claims, so a writer may wait for their rows.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "miscadmin.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+#include "utils/snapmgr.h"
+
+#include "citus/citus.h"
+#include "table/owner.h"
+#include "write/claim.h"
+
+#define MAX_KEY_CLAIMS 32
+#define FIRST_SHARED_SLOT (BUCKETS_PER_NODE / 2)
+
+typedef struct KeyClaim
+{
+	Oid relid;
+	uint32 hash;
+	int32 bucket;
+} KeyClaim;
+
+/* A rollback to a savepoint may have released any of these. */
+static KeyClaim key_claims[MAX_KEY_CLAIMS];
+static int nclaims;
+
+static void
+at_xact_end(XactEvent event, void *arg)
+{
+	if (event == XACT_EVENT_COMMIT || event == XACT_EVENT_ABORT ||
+		event == XACT_EVENT_PREPARE)
+		nclaims = 0;
+}
+
+void
+remote_write_init(void)
+{
+	RegisterXactCallback(at_xact_end, NULL);
+}
+
+/* Checks at the call that the current role will be able to write at commit. */
+void
+remote_admit_writer(CounterTable *table)
+{
+	AclMode needed =
+		ACL_SELECT | ACL_INSERT | (remote_can_merge(table) ? ACL_UPDATE : ACL_DELETE);
+
+	if (strcmp(table->kind, KIND_NAMED) != 0 && strcmp(table->kind, KIND_TYPED) != 0)
+		refuse_distributed(table, psprintf("%s counting", table->kind));
+	if (pg_class_aclmask(table->root->relid, GetUserId(), needed, ACLMASK_ALL) !=
+		needed)
+		ereport(
+			ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+			errmsg("permission denied for table %s", get_rel_name(table->root->relid)),
+			errdetail("Citus writes a distributed counter as the caller."),
+			errhint("Run: GRANT SELECT, INSERT, %s ON %s TO %s;",
+					needed & ACL_UPDATE ? "UPDATE" : "DELETE", table->root->name,
+					quote_identifier(GetUserNameFromId(GetUserId(), false))));
+	table->remote_writer = GetUserId();
+}
+
+static int32
+claim_shared_bucket(const CounterTable *table)
+{
+	for (int slot = FIRST_SHARED_SLOT; slot < BUCKETS_PER_NODE; slot++)
+		if (claim_until_commit(table, 0, first_own_bucket() + slot))
+			return first_own_bucket() + slot;
+	ereport(ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+			errmsg("all shared buckets of %s are in use", table->name));
+}
+
+static int32
+claim_for_key(const CounterTable *table, uint32 hash, Spreading spreading)
+{
+	Spread spread;
+	int32 bucket;
+
+	for (int i = 0; i < nclaims; i++)
+		if (key_claims[i].relid == table->relid && key_claims[i].hash == hash &&
+			claim_until_commit(table, hash, key_claims[i].bucket))
+			return key_claims[i].bucket;
+	if (nclaims == MAX_KEY_CLAIMS)
+		return claim_shared_bucket(table);
+
+	bucket = spread_first(&spread, table->relid, hash, spreading);
+	while (!claim_until_commit(table, hash, bucket))
+		bucket = spread_next(&spread);
+	spread_settle(&spread, 0);
+	key_claims[nclaims++] = (KeyClaim){table->relid, hash, bucket};
+	return bucket;
+}
+
+/* Takes a bucket's row out, and returns its merge with the delta. */
+static NullableDatum *
+merge_here(const CounterTable *table, const NullableDatum *delta, int32 bucket)
+{
+	Fold fold;
+
+	fold_init(&fold, table);
+	fold_add(&fold, delta);
+	remote_delete(table, delta, &bucket, &fold);
+	return fold_result(&fold);
+}
+
+/* Adds a batch of deltas, as the role that last added to the table. */
+void
+remote_write(CounterTable *table, NullableDatum **deltas, int count,
+			 Spreading spreading)
+{
+	int32 *buckets = palloc(count * sizeof(int32));
+	SavedRole saved;
+
+	become_owner(OidIsValid(table->remote_writer) ? table->remote_writer : GetUserId(),
+				 false, &saved);
+	PushActiveSnapshot(GetTransactionSnapshot());
+	for (int i = 0; i < count; i++)
+	{
+		buckets[i] = claim_for_key(table, key_hash(table, deltas[i]), spreading);
+		if (!remote_can_merge(table))
+			deltas[i] = merge_here(table, deltas[i], buckets[i]);
+	}
+	remote_upsert(table, deltas, buckets, count);
+	PopActiveSnapshot();
+	restore_role(&saved);
+}
