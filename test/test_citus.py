@@ -173,7 +173,8 @@ def test_adding_a_worker_moving_a_shard_and_dropping(citus, start):
         citus.execute(f"""
             SELECT citus_move_shard_placement(shardid, nodename, nodeport,
                                               '127.0.0.1', {added.cluster.port}, 'block_writes')
-            FROM citus_shards WHERE shardid = get_shard_id_for_distribution_column('{table}', '{key}')
+            FROM citus_shards
+            WHERE shardid = get_shard_id_for_distribution_column('{table}', '{key}')
         """)
     citus.execute(f"INSERT INTO usage VALUES (7, '{HOUR}', 4)")
     citus.workers[0].execute("SELECT sc_increment('a')")

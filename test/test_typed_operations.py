@@ -26,7 +26,8 @@ def drain(connection, statement):
 @pytest.mark.parametrize("columns", ["", ", stats sc_stats"], ids=["separable", "inseparable"])
 def test_deletes_and_compaction_lose_nothing_to_writers(db, columns):
     db.execute(f"""
-        CREATE TABLE t (k int PRIMARY KEY, n sc_count, total sc_sum {columns}) PARTITION BY HASH (k);
+        CREATE TABLE t (k int PRIMARY KEY, n sc_count, total sc_sum {columns})
+            PARTITION BY HASH (k);
         CREATE TABLE t_0 PARTITION OF t FOR VALUES WITH (MODULUS 2, REMAINDER 0);
         CREATE TABLE t_1 PARTITION OF t FOR VALUES WITH (MODULUS 2, REMAINDER 1);
         SELECT sc_shard('t')""")

@@ -58,7 +58,8 @@ def counts_after(writes):
     return [
         f"async|{200 * writes}",
         f"named|{5050 * writes}",
-        f"k|{100 * writes}|{1262.5 * writes:g}|1|100|1|100|({100 * writes},{5050 * writes},1,100)|t",
+        f"k|{100 * writes}|{1262.5 * writes:g}|1|100|1|100|"
+        f"({100 * writes},{5050 * writes},1,100)|t",
         f"1|{50 * writes}|{2500 * writes}",
         f"|{50 * writes}|{2550 * writes}",
         f"item|{300 * writes}",
