@@ -1,5 +1,4 @@
--- The privileges on sc_counters decide: SELECT reads, INSERT adds, DELETE resets and
--- compacts.
+-- When privileges are checked.  privilege_matrix.sql has who may do what.
 \set SHOW_CONTEXT never
 CREATE ROLE regress_nobody;
 CREATE ROLE regress_reader;
@@ -9,32 +8,6 @@ GRANT SELECT ON sc_counters TO regress_reader;
 GRANT INSERT ON sc_counters TO regress_adder;
 GRANT DELETE ON sc_counters TO regress_remover;
 SELECT sc_increment('k', 5);
-
-CREATE FUNCTION allowed(who text, statement text) RETURNS boolean LANGUAGE plpgsql AS $$
-BEGIN
-    PERFORM set_config('role', who, true);
-    EXECUTE statement;
-    RAISE 'undo it';
-EXCEPTION
-    WHEN raise_exception THEN RETURN true;
-    WHEN insufficient_privilege THEN RETURN false;
-END $$;
-SELECT statement,
-       allowed('regress_nobody', statement) AS nobody,
-       allowed('regress_reader', statement) AS reader,
-       allowed('regress_adder', statement) AS adder,
-       allowed('regress_remover', statement) AS remover
-FROM unnest(ARRAY[
-    $$SELECT sc_total('k')$$,
-    $$SELECT * FROM sc_counters$$,
-    $$SELECT sc_increment('k')$$,
-    $$INSERT INTO sc_counters VALUES ('k', 1)$$,
-    $$SELECT sc_reset('k')$$,
-    $$DELETE FROM sc_counters$$,
-    $$DELETE FROM sc_counters RETURNING *$$,
-    $$SELECT * FROM sc_buckets$$,
-    $$DELETE FROM sc_buckets$$]) AS statement;
-DROP FUNCTION allowed;
 
 -- The write at COMMIT needs nothing more, and a role cannot read what it has added.
 SET ROLE regress_adder;

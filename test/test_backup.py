@@ -91,6 +91,19 @@ def test_data_only_with_triggers_disabled(original, archive, empty):
     assert_same(copy, original)
 
 
+def test_data_only_by_the_owner(original, archive, empty):
+    copy = empty()
+    restore(copy, archive, "-Ukeeper", "--schema-only")
+    keeper = copy.connect(user="keeper")
+    switch = "ALTER TABLE comments {0} TRIGGER USER; ALTER TABLE votes {0} TRIGGER USER"
+    keeper.execute(switch.format("DISABLE"))
+    restore(copy, archive, "-Ukeeper", "--data-only")
+    keeper.execute(switch.format("ENABLE"))
+    for count in ("scores", "vote_count"):
+        assert keeper.rows("SELECT * FROM sc_verify(%s)", [count]) == []
+    assert_same(copy, original)
+
+
 def test_database_as_a_template(original, db):
     original.disconnect()
     db.execute(f"CREATE DATABASE copied OWNER keeper TEMPLATE {original.name}")

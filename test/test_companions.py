@@ -9,6 +9,7 @@ import psycopg
 import pytest
 
 import estate
+from doc_examples import example
 from support import Connection, concurrently
 
 
@@ -75,10 +76,11 @@ def test_pgbouncer_in_transaction_mode(pooled):
 def test_pg_cron_compacts(new_server, need_extension):
     need_extension("pg_cron")
     db = new_server({"shared_preload_libraries": "pg_cron", "cron.use_background_workers": True})
-    db.execute("""
+    schedule = example("docs/operations.md", "cron.schedule").replace("17 * * * *", "@reboot")
+    db.execute(f"""
         CREATE EXTENSION pg_cron;
         INSERT INTO sc_buckets (key, bucket, total) SELECT 'a', b, b FROM generate_series(1, 4) b;
-        SELECT cron.schedule('compact counters', '@reboot', 'CALL sc_compact()')
+        {schedule}
     """)
     # Any other schedule would have the test wait for the next minute.
     db.disconnect()

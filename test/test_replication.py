@@ -3,6 +3,7 @@
 import pytest
 
 import estate
+from doc_examples import example
 from support import raises_sqlstate
 
 
@@ -82,6 +83,26 @@ def test_publishing_all_tables(pair):
     estate.assert_carries_on(publisher, 2)
     catch_up(publisher, subscriber)
     estate.assert_counts(subscriber, 3)
+
+
+def test_publishing_only_the_source(new_server):
+    publisher = new_server({"wal_level": "logical"})
+    subscriber = new_server({"wal_retrieve_retry_interval": "10ms"})
+    for db in (publisher, subscriber):
+        db.execute("CREATE TABLE orders (id int PRIMARY KEY, amount int)")
+    publisher.execute("INSERT INTO orders VALUES (1, 1), (2, 2)")
+    publisher.execute("CALL sc_track('order_count', 'SELECT count(*) FROM orders')")
+    subscriber.cluster.psql(example("docs/tracked-counts.md", "ENABLE ALWAYS"))
+    subscribe(publisher, subscriber, "TABLE orders")
+    assert subscriber.value("TABLE order_count") == 2
+
+    for change, rows in (
+        ("INSERT INTO orders VALUES (3, 3), (4, 4); DELETE FROM orders WHERE id = 1", 3),
+        ("TRUNCATE orders; INSERT INTO orders VALUES (5, 5)", 1),
+    ):
+        publisher.execute(change)
+        subscriber.wait_until("SELECT count(*) = %s FROM orders", [rows])
+        assert subscriber.value("TABLE order_count") == publisher.value("TABLE order_count") == rows
 
 
 def test_session_replication_role(db):
