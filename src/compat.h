@@ -17,17 +17,33 @@
 	object_aclcheck(NamespaceRelationId, schema, role, mode)
 #define parse_type_name(name, type, typmod) parseTypeString(name, type, typmod, NULL)
 #define all_settings(count) get_guc_variables(count)
+#define file_of(rel) ((rel)->rd_locator)
 #else
 #define owns_relation(relid, role) pg_class_ownercheck(relid, role)
 #define schema_aclcheck(schema, role, mode) pg_namespace_aclcheck(schema, role, mode)
 #define parse_type_name(name, type, typmod) parseTypeString(name, type, typmod, false)
 #define all_settings(count) (*(count) = GetNumConfigOptions(), get_guc_variables())
+#define file_of(rel) ((rel)->rd_node)
 #endif
 
 #if PG_VERSION_NUM >= 170000
 #define search_path_is_current(path) SearchPathMatchesCurrentEnvironment(path)
 #else
 #define search_path_is_current(path) OverrideSearchPathMatchesCurrent(path)
+#endif
+
+/*
+ * Before 17, each change of role makes PostgreSQL work out search_path anew,
+ * unless it is overridden.  An override also defeats SET, so it is only for
+ * statements that run no user's code.
+ */
+#if PG_VERSION_NUM >= 170000
+#define begin_fixed_search_path() ((void) 0)
+#define end_fixed_search_path() ((void) 0)
+#else
+#define begin_fixed_search_path() \
+	PushOverrideSearchPath(&(OverrideSearchPath){.addCatalog = true})
+#define end_fixed_search_path() PopOverrideSearchPath()
 #endif
 
 #define HAS_TRANSACTION_TIMEOUT (PG_VERSION_NUM >= 170000)

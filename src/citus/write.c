@@ -96,7 +96,7 @@ claim_for_key(const CounterTable *table, uint32 hash, Spreading spreading)
 	bucket = spread_first(&spread, table->relid, hash, spreading);
 	while (!claim_until_commit(table, hash, bucket))
 		bucket = spread_next(&spread);
-	spread_settle(&spread, 0);
+	spread_settle(&spread);
 	key_claims[nclaims++] = (KeyClaim){table->relid, hash, bucket};
 	return bucket;
 }

@@ -7,15 +7,21 @@
  */
 #include "postgres.h"
 
+#include "access/heapam.h"
 #include "access/relscan.h"
 #include "access/table.h"
 #include "access/tableam.h"
+#include "access/xlog.h"
+#include "common/pg_prng.h"
 #include "miscadmin.h"
+#include "storage/bufmgr.h"
 #include "utils/fmgroids.h"
 #include "utils/rel.h"
 
 #include "citus/citus.h"
 #include "table/buckets.h"
+
+#define VISITS_PER_PRUNE 16
 
 static int
 count_scan_keys(const BucketScan *scan)
@@ -31,13 +37,9 @@ bucket_scan_begin(BucketScan *scan, CounterTable *table, Snapshot snapshot,
 {
 	if (unlikely(table->distributed))
 		refuse_distributed(table, "this operation");
-	scan->table = table;
-	scan->scope = scope;
+	*scan = (BucketScan){.table = table, .snapshot = snapshot, .scope = scope};
 	scan->heap = table_open(table->relid, NoLock);
-	scan->index = index_open(table->index, AccessShareLock);
 	scan->slot = table_slot_create(scan->heap, NULL);
-	scan->scan =
-		begin_index_scan(scan->heap, scan->index, snapshot, count_scan_keys(scan));
 }
 
 /* Starts over.  What lies beyond the scan's scope is ignored. */
@@ -47,6 +49,12 @@ bucket_scan_seek(BucketScan *scan, const NullableDatum *key, int32 bucket)
 	const CounterTable *table = scan->table;
 	ScanKeyData keys[INDEX_MAX_KEYS];
 
+	if (scan->scan == NULL)
+	{
+		scan->index = index_open(table->index, AccessShareLock);
+		scan->scan = begin_index_scan(scan->heap, scan->index, scan->snapshot,
+									  count_scan_keys(scan));
+	}
 	for (int i = 0; scan->scope != SCAN_TABLE && i < table->nkeys; i++)
 	{
 		AttrNumber attnum = (AttrNumber) (i + 1);
@@ -66,7 +74,37 @@ bucket_scan_seek(BucketScan *scan, const NullableDatum *key, int32 bucket)
 
 	ExecClearTuple(scan->slot);
 	index_rescan(scan->scan, keys, count_scan_keys(scan), NULL, 0);
-	scan->entries_read = 0;
+}
+
+/* The newest version of one bucket is usually its last index entry. */
+static ScanDirection
+direction_of(const BucketScan *scan)
+{
+	return scan->scope == SCAN_BUCKET ? BackwardScanDirection : ForwardScanDirection;
+}
+
+/*
+ * PostgreSQL prunes a page only when it is nearly full, and until then every
+ * visit walks a hot row's dead versions.  The hint that it is full has the next
+ * visit prune it.  That writes WAL, so only some visits leave the hint.
+ */
+static void
+note_found_row(BucketScan *scan, ItemPointerData root)
+{
+	Buffer buffer = ((BufferHeapTupleTableSlot *) scan->slot)->buffer;
+	Page page = BufferGetPage(buffer);
+	OffsetNumber first = ItemPointerGetOffsetNumber(&root);
+
+	scan->place = (RowPlace){buffer, root};
+	if (ItemIdIsRedirected(PageGetItemId(page, first)))
+		first = ItemIdGetRedirect(PageGetItemId(page, first));
+	if (first != ItemPointerGetOffsetNumber(&scan->slot->tts_tid) &&
+		pg_prng_uint32(&pg_global_prng_state) % VISITS_PER_PRUNE == 0 &&
+		!RecoveryInProgress() && ConditionalLockBuffer(buffer))
+	{
+		PageSetFull(page);
+		LockBuffer(buffer, BUFFER_LOCK_UNLOCK);
+	}
 }
 
 bool
@@ -74,25 +112,74 @@ bucket_scan_next(BucketScan *scan)
 {
 	for (;;)
 	{
+		ItemPointerData root = scan->place.root;
+
 		CHECK_FOR_INTERRUPTS();
 		/* A snapshot that is not MVCC may see several versions under one entry. */
 		if (!scan->scan->xs_heap_continue)
 		{
-			if (index_getnext_tid(scan->scan, ForwardScanDirection) == NULL)
+			if (index_getnext_tid(scan->scan, direction_of(scan)) == NULL)
 				return false;
-			scan->entries_read++;
+			root = scan->scan->xs_heaptid;
 		}
 		if (index_fetch_heap(scan->scan, scan->slot))
+		{
+			note_found_row(scan, root);
 			return true;
+		}
 	}
+}
+
+static bool
+slot_holds(const BucketScan *scan, const NullableDatum *key, int32 bucket)
+{
+	NullableDatum *row = row_alloc(scan->table);
+
+	return read_stored_row(scan->table, scan->slot, row) == bucket &&
+		   key_compare(scan->table, row, key) == 0;
+}
+
+/*
+ * Looks for a bucket's row where it once was, without the index.  The place
+ * may hold anything by now, or be gone with its table's file; then so is the buffer.
+ */
+bool
+bucket_scan_revisit(BucketScan *scan, RowPlace place, const NullableDatum *key,
+					int32 bucket)
+{
+	BufferHeapTupleTableSlot *slot = (BufferHeapTupleTableSlot *) scan->slot;
+	ItemPointerData tid = place.root;
+	bool found;
+
+	ExecClearTuple(scan->slot);
+	if (!ReadRecentBuffer(file_of(scan->heap), MAIN_FORKNUM,
+						  ItemPointerGetBlockNumber(&tid), place.buffer))
+		return false;
+	heap_page_prune_opt(scan->heap, place.buffer);
+	LockBuffer(place.buffer, BUFFER_LOCK_SHARE);
+	found = heap_hot_search_buffer(&tid, scan->heap, place.buffer, scan->snapshot,
+								   &slot->base.tupdata, NULL, true);
+	LockBuffer(place.buffer, BUFFER_LOCK_UNLOCK);
+	if (!found)
+	{
+		ReleaseBuffer(place.buffer);
+		return false;
+	}
+	slot->base.tupdata.t_self = tid;
+	ExecStorePinnedBufferHeapTuple(&slot->base.tupdata, scan->slot, place.buffer);
+	note_found_row(scan, place.root);
+	return slot_holds(scan, key, bucket);
 }
 
 void
 bucket_scan_end(BucketScan *scan)
 {
-	index_endscan(scan->scan);
+	if (scan->scan != NULL)
+	{
+		index_endscan(scan->scan);
+		index_close(scan->index, NoLock);
+	}
 	ExecDropSingleTupleTableSlot(scan->slot);
-	index_close(scan->index, NoLock);
 	table_close(scan->heap, NoLock);
 }
 
@@ -120,4 +207,54 @@ key_is_stored(CounterTable *table, const NullableDatum *key, Snapshot snapshot)
 	found = bucket_scan_next(&scan);
 	bucket_scan_end(&scan);
 	return found;
+}
+
+static inline int
+compare_pages(const ItemPointerData *a, const ItemPointerData *b)
+{
+	return (int) (ItemPointerGetBlockNumber(a) > ItemPointerGetBlockNumber(b)) -
+		   (int) (ItemPointerGetBlockNumber(a) < ItemPointerGetBlockNumber(b));
+}
+
+#define ST_SORT sort_by_page
+#define ST_ELEMENT_TYPE ItemPointerData
+#define ST_COMPARE(a, b) compare_pages(a, b)
+#define ST_SCOPE static
+#define ST_DEFINE
+#include "lib/sort_template.h"
+
+/* Folds the rows of a key that an MVCC snapshot sees, visiting each page once. */
+void
+fold_stored_rows(CounterTable *table, const NullableDatum *key, Snapshot snapshot,
+				 Fold *fold)
+{
+	NullableDatum *row = row_alloc(table);
+	ItemPointerData roots[128];
+	BucketScan scan;
+	size_t count;
+
+	bucket_scan_begin(&scan, table, snapshot, SCAN_KEY);
+	bucket_scan_seek(&scan, key, 0);
+	do
+	{
+		CHECK_FOR_INTERRUPTS();
+		for (count = 0; count < lengthof(roots) &&
+						index_getnext_tid(scan.scan, ForwardScanDirection) != NULL;
+			 count++)
+			roots[count] = scan.scan->xs_heaptid;
+		sort_by_page(roots, count);
+		for (size_t i = 0; i < count; i++)
+		{
+			ItemPointerData tid = roots[i];
+			bool more = false;
+
+			if (!table_index_fetch_tuple(scan.scan->xs_heapfetch, &tid, snapshot, scan.slot,
+										 &more, NULL))
+				continue;
+			note_found_row(&scan, roots[i]);
+			(void) read_stored_row(table, scan.slot, row);
+			fold_add(fold, row);
+		}
+	} while (count == lengthof(roots));
+	bucket_scan_end(&scan);
 }

@@ -8,7 +8,7 @@
 #include "access/genam.h"
 #include "executor/tuptable.h"
 
-#include "table/table.h"
+#include "table/merge.h"
 
 typedef enum ScanScope
 {
@@ -17,21 +17,33 @@ typedef enum ScanScope
 	SCAN_BUCKET
 } ScanScope;
 
+/* Where a row was found: the start of its HOT chain, which its updates leave in place */
+typedef struct RowPlace
+{
+	Buffer buffer; /* not pinned; invalid for no place */
+	ItemPointerData root;
+} RowPlace;
+
 typedef struct BucketScan
 {
 	CounterTable *table;
+	Snapshot snapshot;
+	ScanScope scope;
 	Relation heap;
-	Relation index;
+	Relation index; /* this and scan are NULL until the first seek */
 	IndexScanDesc scan;
 	TupleTableSlot *slot; /* the row found */
-	ScanScope scope;
-	int entries_read; /* live or not, since the last seek */
+	RowPlace place;
 } BucketScan;
 
 extern void bucket_scan_begin(BucketScan *scan, CounterTable *table, Snapshot snapshot,
 							  ScanScope scope);
 extern void bucket_scan_seek(BucketScan *scan, const NullableDatum *key, int32 bucket);
 extern bool bucket_scan_next(BucketScan *scan);
+extern void fold_stored_rows(CounterTable *table, const NullableDatum *key, Snapshot snapshot,
+							 Fold *fold);
+extern bool bucket_scan_revisit(BucketScan *scan, RowPlace place, const NullableDatum *key,
+								int32 bucket);
 extern void bucket_scan_end(BucketScan *scan);
 extern int32 read_stored_row(const CounterTable *table, TupleTableSlot *slot,
 							 NullableDatum *row);

@@ -27,6 +27,7 @@
 #include "access/multixact.h"
 #include "access/relscan.h"
 #include "access/xact.h"
+#include "common/hashfn.h"
 #include "miscadmin.h"
 #include "storage/bufmgr.h"
 #include "storage/lmgr.h"
@@ -34,6 +35,15 @@
 #include "utils/snapmgr.h"
 
 #include "write/claim.h"
+
+/* Where this backend last found some rows.  Only a guess, which spares it the index. */
+typedef struct Sighting
+{
+	uint32 row; /* a hash of table, key and bucket */
+	RowPlace place;
+} Sighting;
+
+static Sighting sightings[1024];
 
 static bool
 take_claim(Claim *claim, const CounterTable *table, uint32 hash, int32 bucket,
@@ -145,6 +155,22 @@ found_row_is_free(Probe *probe, Claim *claim)
 	return is_free;
 }
 
+static bool
+find_row(BucketScan *scan, const NullableDatum *key, uint32 hash, int32 bucket)
+{
+	uint32 row = hash_combine(scan->table->relid, hash) + (uint32) bucket;
+	Sighting *seen = &sightings[row % lengthof(sightings)];
+
+	if (seen->row == row && BufferIsValid(seen->place.buffer) &&
+		bucket_scan_revisit(scan, seen->place, key, bucket))
+		return true;
+	bucket_scan_seek(scan, key, bucket);
+	if (!bucket_scan_next(scan))
+		return false;
+	*seen = (Sighting){row, scan->place};
+	return true;
+}
+
 /* Claims one bucket of a key, if nobody else is using it. */
 bool
 claim_if_free(Probe *probe, const NullableDatum *key, uint32 hash, int32 bucket,
@@ -153,8 +179,7 @@ claim_if_free(Probe *probe, const NullableDatum *key, uint32 hash, int32 bucket,
 	if (!take_claim(claim, probe->scan.table, hash, bucket, false))
 		return false;
 
-	bucket_scan_seek(&probe->scan, key, bucket);
-	claim->has_row = bucket_scan_next(&probe->scan);
+	claim->has_row = find_row(&probe->scan, key, hash, bucket);
 	if (!claim->has_row || found_row_is_free(probe, claim))
 		return true;
 	claim_release(claim);
@@ -192,7 +217,7 @@ claim_any_bucket(Probe *probe, const NullableDatum *key, Spreading spreading,
 
 	while (!claim_if_free(probe, key, hash, bucket, claim))
 		bucket = spread_next(&spread);
-	spread_settle(&spread, probe->scan.entries_read);
+	spread_settle(&spread);
 }
 
 /*

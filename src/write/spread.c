@@ -7,9 +7,8 @@
  *
  *	- The width doubles, up to sharded_counter.buckets, when this backend
  *	  keeps writing the key again soon or finds a bucket busy.
- *	- It goes past the setting when every bucket is busy, or when an old
- *	  snapshot keeps so many dead versions that finding a row has become slow.
- *	- It falls back when those causes pass, and to 1 after a pause.
+ *	- It goes past the setting only while every bucket is busy.
+ *	- It falls back to 1 after a pause.
  *
  * Widths are this backend's own guesses, in a small cache that may forget
  * them.  Nothing but speed depends on them.
@@ -28,12 +27,11 @@
 #define SOON_USECS 5000
 #define PAUSE_USECS 1000000
 
-/* A bucket is worn when this many index entries lead to its dead versions. */
-#define WORN_ENTRIES 16
-#define WORN_MAX_WIDTH 2048
+/* A bucket that was free is the likeliest to be free again, so a pick serves a few writes. */
+#define WRITES_PER_PICK 8
 
 /* This many easy writes in a row halve a width that is past the setting. */
-#define EASY_STREAK 16
+#define EASY_STREAK (16 * WRITES_PER_PICK)
 
 #define HEAT_SLOTS 1024
 
@@ -42,6 +40,8 @@ typedef struct Heat
 	uint32 key;
 	int width;
 	int setting; /* clock_buckets when the width was earned */
+	int slot;
+	int writes_left; /* before the clock picks another */
 	int quick_writes;
 	int easy_writes;
 	TimestampTz written_at;
@@ -91,7 +91,10 @@ recall(uint32 key, TimestampTz now, Spreading spreading)
 	else if (spreading != SPREAD_WHEN_HOT || idle >= SOON_USECS)
 		heat->quick_writes = 0;
 	else if (heat->width < clock_buckets && ++heat->quick_writes >= QUICK_STREAK)
+	{
 		heat->width = Min(heat->width * 2, clock_buckets);
+		heat->writes_left = 0;
+	}
 
 	heat->written_at = now;
 	heat->transaction = transaction;
@@ -111,7 +114,12 @@ spread_first(Spread *spread, Oid relid, uint32 key_hash, Spreading spreading)
 	now = GetCurrentTimestamp();
 	spread->heat = recall(hash_combine(key_hash, murmurhash32(relid)), now, spreading);
 	spread->width = spread->heat->width;
-	spread->slot = (int) ((uint64) now % spread->width);
+	if (spread->heat->writes_left-- == 0 || spread->heat->slot >= spread->width)
+	{
+		spread->heat->slot = (int) ((uint64) now % spread->width);
+		spread->heat->writes_left = WRITES_PER_PICK - 1;
+	}
+	spread->slot = spread->heat->slot;
 	return spread->first + spread->slot;
 }
 
@@ -142,23 +150,16 @@ spread_next(Spread *spread)
 	return spread->first + spread->slot;
 }
 
-/* The last bucket offered was taken, after reading this many index entries. */
+/* The last bucket offered was taken. */
 void
-spread_settle(Spread *spread, int entries_read)
+spread_settle(const Spread *spread)
 {
 	Heat *heat = spread->heat;
 
 	if (heat == NULL)
 		return;
-	if (entries_read >= WORN_ENTRIES)
-	{
-		heat->easy_writes = 0;
-		/* The lower half was worn before the last doubling, so it is no news. */
-		if (spread->slot >= heat->width / 2 && heat->width >= clock_buckets &&
-			heat->width * 2 <= WORN_MAX_WIDTH)
-			heat->width *= 2;
-	}
-	else if (heat->width > clock_buckets && ++heat->easy_writes >= EASY_STREAK)
+	heat->slot = spread->slot;
+	if (heat->width > clock_buckets && ++heat->easy_writes >= EASY_STREAK)
 	{
 		heat->width = Max(heat->width / 2, clock_buckets);
 		heat->easy_writes = 0;

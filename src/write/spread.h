@@ -30,6 +30,6 @@ extern void spread_init(void);
 extern int32 spread_first(Spread *spread, Oid relid, uint32 key_hash,
 						  Spreading spreading);
 extern int32 spread_next(Spread *spread);
-extern void spread_settle(Spread *spread, int entries_read);
+extern void spread_settle(const Spread *spread);
 
 #endif /* SC_SPREAD_H */

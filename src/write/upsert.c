@@ -16,6 +16,7 @@
 #include "access/htup_details.h"
 #include "access/table.h"
 #include "access/xact.h"
+#include "catalog/namespace.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
 #include "optimizer/cost.h"
@@ -266,6 +267,25 @@ write_rows(CounterTable *table, List *writes, bool updating)
 	mark_missed(table, writes);
 }
 
+static void
+begin_statements(CounterTable *table, SavedRole *saved)
+{
+	table_prepare_for_writes(table);
+	become_owner(table->owner, table->pin_settings, saved);
+	if (!table->pin_settings)
+		begin_fixed_search_path();
+	spi_connect();
+}
+
+static void
+end_statements(const CounterTable *table, const SavedRole *saved)
+{
+	spi_finish();
+	if (!table->pin_settings)
+		end_fixed_search_path();
+	restore_role(saved);
+}
+
 /* Stores each row in its claimed bucket, and releases the claims. */
 void
 upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
@@ -274,9 +294,7 @@ upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
 	List *updates = NIL;
 	SavedRole saved;
 
-	table_prepare_for_writes(table);
-	become_owner(table->owner, table->pin_settings, &saved);
-	spi_connect();
+	begin_statements(table, &saved);
 	for (int i = 0; i < count; i++)
 	{
 		writes[i].missed = false;
@@ -287,8 +305,7 @@ upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
 	}
 	write_rows(table, updates, true);
 	write_rows(table, inserts, false);
-	spi_finish();
-	restore_role(&saved);
+	end_statements(table, &saved);
 
 	for (int i = 0; i < count; i++)
 	{
@@ -309,9 +326,7 @@ delete_locked_rows(CounterTable *table, List *tids)
 
 	if (count == 0)
 		return;
-	table_prepare_for_writes(table);
-	become_owner(table->owner, table->pin_settings, &saved);
-	spi_connect();
+	begin_statements(table, &saved);
 	elements = palloc(count * sizeof(Datum));
 	for (int i = 0; i < count; i++)
 		elements[i] = PointerGetDatum(list_nth(tids, i));
@@ -323,6 +338,5 @@ delete_locked_rows(CounterTable *table, List *tids)
 			  false);
 	if (execute(table, DELETE_MANY, &inputs) != (uint64) count)
 		elog(ERROR, "locked rows of %s were not deleted", table->name);
-	spi_finish();
-	restore_role(&saved);
+	end_statements(table, &saved);
 }
