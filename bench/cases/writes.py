@@ -150,7 +150,7 @@ CASES = [
         """32 clients add to one key for 60 seconds while a snapshot, like pg_dump's, keeps every
         old row version alive. The first and the last tenth of the run are compared.""",
         {OURS: under_old_snapshot},
-        [Limit(OURS, "rate_kept", at_least=[0.8]), Limit(OURS, "rows", at_most=[2048])],
+        [Limit(OURS, "rate_kept", at_least=[0.8]), Limit(OURS, "rows", at_most=[256])],
         columns=["first_rate", "last_rate", "events"],
         rounds=1,
         seconds=60,

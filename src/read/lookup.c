@@ -52,9 +52,18 @@ must_catch_up(const CounterTable *table, Snapshot snapshot)
 static void
 read_stored_rows(CounterTable *table, const NullableDatum *key, Fold *fold)
 {
+	NullableDatum *row = row_alloc(table);
 	SnapshotData snapshot = with_own_changes(GetActiveSnapshot());
+	BucketScan scan;
 
-	fold_stored_rows(table, key, &snapshot, fold);
+	bucket_scan_begin(&scan, table, &snapshot, SCAN_KEY);
+	bucket_scan_seek(&scan, key, 0);
+	while (bucket_scan_next(&scan))
+	{
+		(void) read_stored_row(table, scan.slot, row);
+		fold_add(fold, row);
+	}
+	bucket_scan_end(&scan);
 	serializable_note_read(table, key, &snapshot);
 }
 

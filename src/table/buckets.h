@@ -8,7 +8,7 @@
 #include "access/genam.h"
 #include "executor/tuptable.h"
 
-#include "table/merge.h"
+#include "table/table.h"
 
 typedef enum ScanScope
 {
@@ -40,10 +40,8 @@ extern void bucket_scan_begin(BucketScan *scan, CounterTable *table, Snapshot sn
 							  ScanScope scope);
 extern void bucket_scan_seek(BucketScan *scan, const NullableDatum *key, int32 bucket);
 extern bool bucket_scan_next(BucketScan *scan);
-extern void fold_stored_rows(CounterTable *table, const NullableDatum *key, Snapshot snapshot,
-							 Fold *fold);
-extern bool bucket_scan_revisit(BucketScan *scan, RowPlace place, const NullableDatum *key,
-								int32 bucket);
+extern bool bucket_scan_revisit(BucketScan *scan, RowPlace place,
+								const NullableDatum *key, int32 bucket);
 extern void bucket_scan_end(BucketScan *scan);
 extern int32 read_stored_row(const CounterTable *table, TupleTableSlot *slot,
 							 NullableDatum *row);
