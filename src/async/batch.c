@@ -37,8 +37,8 @@
 /* What only this backend knows about an increment */
 typedef struct Origin
 {
-	SubTransactionId subxact;
 	int64 calls;
+	SubTransactionId subxact;
 	int older; /* the next in its chain */
 } Origin;
 

@@ -43,7 +43,7 @@ read_ready_call(FuncExpr *call, TrackedParts *parts)
 	if (!IsA(call, FuncExpr) || list_length(call->args) != lengthof(values) ||
 		strcmp(get_func_name(call->funcid), "_sc_track_ready") != 0)
 		return false;
-	for (int i = 0; i < list_length(call->args); i++)
+	for (int i = 0; i < (int) lengthof(values); i++)
 	{
 		Const *argument = list_nth(call->args, i);
 
