@@ -42,6 +42,9 @@ def run_cases(cases: list[Case], options: argparse.Namespace, kept: Path) -> lis
     with temporary_installation() as installation:
         for index, case in enumerate(cases, 1):
             print(f"\n[{index}/{len(cases)}] {case.name}: {case.title}", flush=True)
+            if case.needs and not installation.has_extension(case.needs):
+                print(f"Skipped: {case.needs} is not installed.")
+                continue
             start = time.monotonic()
             try:
                 result = results.measure(

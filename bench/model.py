@@ -33,6 +33,8 @@ METRICS = {
     "pages_before": "heap pages before",
     "pages_after": "heap pages after",
     "written": "rows written",
+    "lag": "lag, ms",
+    "catch_up": "catching up, ms",
     "locks": "row and bucket locks kept",
 }
 
@@ -126,3 +128,4 @@ class Case:
     rounds: int = 3
     seconds: int = 1  # of each timed load
     settings: Settings = field(default_factory=lambda: TUNED)
+    needs: str | None = None  # an extension, without which the case is skipped

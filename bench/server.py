@@ -131,9 +131,9 @@ class Server:
 
 @contextmanager
 def running_server(
-    installation: Installation, settings: Settings, seconds: int, scale: float
+    installation: Installation, settings: Settings, seconds: int, scale: float, *, tcp: bool = False
 ) -> Iterator[Server]:
-    with Cluster(installation, settings) as cluster:
+    with Cluster(installation, settings, tcp=tcp) as cluster:
         cluster.start()
         os.sync()
         yield Server(cluster, seconds, scale)
