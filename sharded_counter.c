@@ -23,6 +23,7 @@
 #include "table/node.h"
 #include "table/owner.h"
 #include "track/track.h"
+#include "write/changes.h"
 #include "write/pending.h"
 #include "write/spread.h"
 #include "write/write.h"
@@ -41,6 +42,7 @@ _PG_init(void)
 	table_cache_init();
 	node_init();
 	pending_init();
+	changes_init();
 	spread_init();
 	flush_init();
 	merge_plan_init();

@@ -101,13 +101,17 @@ def assert_counts(db, rounds):
 
 
 def definitions(db):
-    """Each counter's kind and state, and every relation's owner, options and grants."""
+    """Each counter's kind and state, and every relation's owner, options and grants.
+
+    MAINTAIN is left out, since PostgreSQL 16 lacks it.
+    """
     return [
         db.rows("SELECT counters::text, kind, state FROM sc_status ORDER BY 1"),
         db.rows("""
             SELECT oid::regclass::text, relowner::regrole::text, reloptions,
-                   ARRAY(SELECT unnest(coalesce(relacl, acldefault('r', relowner)))::text
-                         ORDER BY 1)
+                   ARRAY(SELECT grantee::regrole || ' ' || privilege_type
+                         FROM aclexplode(coalesce(relacl, acldefault('r', relowner)))
+                         WHERE privilege_type <> 'MAINTAIN' ORDER BY 1)
             FROM pg_class WHERE oid >= 16384 AND relkind IN ('r', 'p', 'v') ORDER BY 1
         """),
     ]

@@ -61,6 +61,23 @@ def test_parallel_dump_and_restore_by_the_owner(original, empty, tmp_path):
     assert_same(copy, original)
 
 
+@pytest.mark.parametrize("count", ["vote_count", "ever_voted"])
+def test_partition_loaded_after_its_parents_triggers(original, empty, tmp_path, count):
+    """An order that a parallel restore is free to choose."""
+    original.execute(f"CALL sc_track('ever_voted', $${estate.VOTES}$$, inserts_only => true)")
+    original.run("pg_dump", "--format=custom", "--file", tmp_path / "dump")
+    items = original.run("pg_restore", "--list", tmp_path / "dump").stdout.splitlines()
+    items.sort(key=lambda item: bool(re.search("(DATA|TRIGGER) public even_votes ", item)))
+    (tmp_path / "list").write_text("\n".join(items))
+    copy = empty()
+    restore(copy, tmp_path / "dump", "--use-list", tmp_path / "list")
+    assert copy.value(f"TABLE {count}") == 10
+    copy.execute("SET check_function_bodies = off")
+    estate.write(copy)
+    copy.execute("INSERT INTO votes SELECT FROM generate_series(1, 5)")
+    assert copy.value(f"TABLE {count}") == 20
+
+
 @pytest.mark.parametrize("options", ["-Upostgres --jobs=4", "-Ukeeper"])
 def test_clean(original, archive, options):
     before = estate.definitions(original)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from support import concurrently
+
 
 @pytest.fixture
 def closed(new_database):
@@ -46,3 +48,42 @@ def test_a_grant_on_the_view_needs_no_usage_of_the_extensions_schema(closed):
     app.execute("INSERT INTO t VALUES (1, 6)")
     assert app.value("SELECT count(latency) FROM t") == 1
     assert closed.value("SELECT ext.sc_avg(latency) FROM t") == 4
+
+
+@pytest.fixture
+def twins(db):
+    """Returns a function that swaps the schemas of two like counters."""
+    for schema, row in (("live", "('a', 5)"), ("staging", "('b', 99)")):
+        db.execute(f"""
+            CREATE SCHEMA {schema};
+            CREATE TABLE {schema}.hits (k text PRIMARY KEY, n sc_count);
+            SELECT sc_shard('{schema}.hits');
+            INSERT INTO {schema}.hits VALUES {row}
+        """)
+    return lambda: db.execute(
+        "ALTER SCHEMA live RENAME TO old; ALTER SCHEMA staging RENAME TO live"
+    )
+
+
+def test_schemas_swapped_before_a_commit(db, twins):
+    writer = db.connect()
+    writer.execute("BEGIN; INSERT INTO live.hits VALUES ('a', 1), ('c', 7)")
+    twins()
+    writer.execute("COMMIT")
+    assert db.rows("TABLE old.hits ORDER BY 1") == [("a", 6), ("c", 7)]
+    assert db.rows("TABLE live.hits") == [("b", 99)]
+
+
+def test_schemas_swapped_during_a_delete(db, twins):
+    holder, remover = db.connect(), db.connect()
+    holder.execute("BEGIN; SELECT FROM live.hits_buckets FOR UPDATE")
+
+    def swap():
+        db.wait_until_blocked(remover.info.backend_pid)
+        twins()
+        holder.execute("COMMIT")
+
+    removed, _ = concurrently(lambda: remover.rows("DELETE FROM live.hits RETURNING *"), swap)
+    assert removed == [("a", 5)]
+    assert db.rows("TABLE old.hits") == []
+    assert db.rows("TABLE live.hits") == [("b", 99)]

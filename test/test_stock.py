@@ -113,6 +113,17 @@ def test_takes_adds_deletes_and_compaction_keep_the_books(db):
     audit()
 
 
+def test_adds_find_rows_that_vanish_under_them(db):
+    """A row may be deleted between an add's survey and its claims."""
+    script = "SELECT sc_stock_add('k', 400);"
+    remover = db.connect()
+    _, removed = meanwhile(
+        lambda: pgbench(db, script, clients=8, transactions=1500),
+        lambda: sum(units for (units,) in remover.rows("DELETE FROM sc_stock RETURNING available")),
+    )
+    assert sum(removed) + left(db, "k") == 8 * 1500 * 400
+
+
 def test_baskets_in_key_order_never_deadlock(db):
     db.execute("INSERT INTO sc_stock VALUES ('a', 3000), ('b', 3000), ('c', 3000)")
     script = r"""

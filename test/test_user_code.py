@@ -78,7 +78,7 @@ def test_check_added_to_a_merged_domain(db, keeper):
     """)
     superuser, seen = watched(db)
     with raises_sqlstate("0A000", "has constraints"):
-        superuser.execute("CALL sc_compact()")
+        superuser.execute("CALL sc_compact('t')")
     assert seen == AS_OWNER
 
 
@@ -141,6 +141,47 @@ def test_owners_code_leaves_no_setting_behind(db, keeper):
     db.execute("INSERT INTO t VALUES (1, 1, 1), (1, 1, 1)")
     db.execute("CALL sc_compact()")
     assert db.value("SHOW search_path") == before
+
+
+def test_statistics_added_before_the_commit(db, keeper):
+    connection, seen = watched(db)
+    connection.execute("INSERT INTO t VALUES (1, 1)")
+    connection.execute("BEGIN; INSERT INTO t VALUES (1, 1)")
+    keeper.execute(HIDING_PLACES["statistics"])
+    connection.execute("COMMIT")
+    assert seen == AS_OWNER
+
+
+def test_a_tracked_function_that_is_replaced_and_inlined(db, keeper):
+    who = "CREATE OR REPLACE FUNCTION who(integer) RETURNS text LANGUAGE sql"
+    keeper.execute(f"CREATE TABLE log (x integer); {who} IMMUTABLE RETURN ''")
+    keeper.execute("CALL sc_track('writers', 'SELECT who(x) FROM log GROUP BY 1')")
+    keeper.execute(f"{who} STABLE RETURN current_user")
+    db.execute("INSERT INTO log VALUES (1)")
+    assert db.rows("TABLE writers") == [("keeper",)]
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        ["CREATE TABLE u (k integer)", "CALL sc_track('v', 'SELECT sum(share(k)) FROM u')"],
+        [
+            "CREATE TABLE u (k integer PRIMARY KEY CHECK (share(k) > 0), n sc_count)",
+            "SELECT sc_shard('u'); CREATE VIEW v AS SELECT sum(share(k)) FROM u",
+        ],
+    ],
+    ids=["tracked", "check"],
+)
+def test_a_function_that_failed_starts_afresh(db, setup):
+    db.execute("""CREATE FUNCTION share(x integer) RETURNS integer IMMUTABLE LANGUAGE sql
+                  AS 'SELECT 100 / v FROM (SELECT x) s (v)' """)
+    for statement in setup:
+        db.execute(statement)
+    db.execute("BEGIN; INSERT INTO u VALUES (1); SAVEPOINT s")
+    with raises_sqlstate("22012"):
+        db.execute("INSERT INTO u VALUES (0)")
+    db.execute("ROLLBACK TO s; INSERT INTO u VALUES (2); COMMIT")
+    assert db.value("TABLE v") == 150
 
 
 def test_a_strangers_aggregate_is_not_run_as_the_owner(db, keeper):

@@ -18,6 +18,11 @@ extern void create_link(Oid table, Oid view, const char *kind);
 extern void set_owner(Oid relid, Oid owner);
 extern void drop_relation(Oid relid, DropBehavior behavior);
 
+/* health.c */
+extern bool error_is_lasting(const ErrorData *error);
+extern ErrorData *attempt_on_counter(void (*action)(Oid view), Oid view);
+extern const char *counter_fault(Oid view);
+
 /* procedure.c */
 extern bool connect_procedure(FunctionCallInfo fcinfo);
 extern void finish_procedure(bool can_commit);

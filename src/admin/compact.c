@@ -23,7 +23,7 @@ static List *
 permitted_counters(void)
 {
 	static SPIPlanPtr plan;
-	int guc_level = pin_search_path();
+	int guc_level = pin_session_settings();
 	List *views;
 
 	PushActiveSnapshot(GetTransactionSnapshot());
@@ -69,7 +69,7 @@ pack(Oid view, Oid leaf)
 	table = table_get(leaf);
 	refuse_distributed(table, "packing");
 	become_owner(table->owner, true, &saved);
-	spi_run("CLUSTER %s USING %s", table->name,
+	spi_run("CLUSTER %s USING %s", qualified_name(leaf),
 			quote_identifier(get_rel_name(table->index)));
 	restore_role(&saved);
 }
@@ -94,9 +94,15 @@ compact_all(FoldMode mode, Progress *progress)
 
 	foreach(cell, permitted_counters())
 	{
-		CounterTable *root = counter_try_open(lfirst_oid(cell), AccessShareLock);
+		Oid view = lfirst_oid(cell);
+		const char *fault = counter_fault(view);
+		CounterTable *root;
 
-		if (root != NULL)
+		if (fault != NULL)
+			ereport(WARNING, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+					errmsg("skipping broken counter \"%s\": %s", get_rel_name(view),
+						   fault));
+		else if ((root = counter_try_open(view, AccessShareLock)) != NULL)
 			fold_leaves(root->view, root->relid, mode, progress);
 	}
 }

@@ -26,7 +26,7 @@ begin_ddl(const char *command)
 {
 	check_can_write(command);
 	spi_connect();
-	return pin_search_path();
+	return pin_session_settings();
 }
 
 void

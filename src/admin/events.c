@@ -214,7 +214,7 @@ sc_after_ddl(PG_FUNCTION_ARGS)
 		check_owner(
 			RangeVarGetRelid(((CreateTrigStmt *) statement)->relation, NoLock, false));
 
-	guc_level = pin_search_path();
+	guc_level = pin_session_settings();
 	spi_connect();
 	if (OidIsValid(detached))
 		release_partition(detached);
@@ -240,7 +240,7 @@ sc_after_drop(PG_FUNCTION_ARGS)
 	Node *statement = event_statement(fcinfo);
 	DropBehavior behavior =
 		IsA(statement, DropStmt) ? ((DropStmt *) statement)->behavior : DROP_CASCADE;
-	int guc_level = pin_search_path();
+	int guc_level = pin_session_settings();
 	List *orphans;
 	ListCell *cell;
 

@@ -34,15 +34,17 @@ count_rows(Oid relid)
 	return rows;
 }
 
-/* NULL if the counter has just been dropped, or its rows cannot be read from here */
+/* NULL if the counter is broken or has just been dropped, or its rows cannot be read from here */
 Datum
 sc_bucket_rows(PG_FUNCTION_ARGS)
 {
-	CounterTable *root = counter_try_open(PG_GETARG_OID(0), AccessShareLock);
+	Oid view = PG_GETARG_OID(0);
+	CounterTable *root;
 	int64 rows = 0;
 	ListCell *cell;
 
-	if (root == NULL)
+	if (counter_fault(view) != NULL ||
+		(root = counter_try_open(view, AccessShareLock)) == NULL)
 		PG_RETURN_NULL();
 	counter_check_privilege(root->view, ACL_SELECT);
 	if (root->distributed)

@@ -1,5 +1,5 @@
 CREATE FUNCTION _sc_bucket_rows(counters regclass) RETURNS bigint
-    AS 'MODULE_PATHNAME', 'sc_bucket_rows' LANGUAGE c STABLE STRICT PARALLEL RESTRICTED;
+    AS 'MODULE_PATHNAME', 'sc_bucket_rows' LANGUAGE c STABLE STRICT;
 COMMENT ON FUNCTION _sc_bucket_rows(regclass) IS 'internal: counts a counter''s stored rows';
 
 SET LOCAL search_path = pg_catalog, pg_temp;
@@ -20,7 +20,7 @@ SET LOCAL search_path = @extschema@, pg_temp;
 COMMENT ON VIEW sc_status IS 'the counters that the caller may read, with their state and size';
 COMMENT ON COLUMN sc_status.counters IS 'the counter''s view';
 COMMENT ON COLUMN sc_status.kind IS 'named, typed, tracked or stock';
-COMMENT ON COLUMN sc_status.state IS 'ready; for a tracked count also backfilling or stale';
+COMMENT ON COLUMN sc_status.state IS 'ready or broken; for a tracked count also backfilling or stale';
 COMMENT ON COLUMN sc_status.bucket_rows IS 'rows in the bucket table, counted by reading it';
 COMMENT ON COLUMN sc_status.dead_rows IS 'estimated row versions waiting for VACUUM';
 COMMENT ON COLUMN sc_status.bytes IS 'size of the bucket table with its indexes';

@@ -27,6 +27,7 @@ typedef struct Batch
 {
 	QueuedKey **keys; /* NULL until they are taken */
 	int count;
+	bool begun; /* can its keys be to blame for an error? */
 } Batch;
 
 /* Reset after each drain */
@@ -106,8 +107,13 @@ write_in_transaction(Queue *queue, Batch *batch)
 		batch->keys = queue_take(queue, &batch->count);
 		MemoryContextSwitchTo(caller);
 	}
-	if (table != NULL)
+	if (table != NULL && batch->count > 0)
+	{
+		/* The wraparound stop has a SQLSTATE that a key could cause too. */
+		(void) GetTopTransactionId();
+		batch->begun = true;
 		collect_batch(table, batch);
+	}
 	writing = batch;
 	CommitTransactionCommand();
 	if (table != NULL && batch->count > 0)
@@ -180,7 +186,7 @@ write_batch(Queue *queue, Batch *batch)
 	if (error == NULL)
 		return locked ? DRAIN_LOCKED : DRAIN_DONE;
 
-	if (batch->count == 0 || !is_fault_of_key(error))
+	if (!batch->begun || !is_fault_of_key(error))
 	{
 		ereport(WARNING, errcode(error->sqlerrcode),
 				errmsg("could not write asynchronous increments: %s", error->message),
@@ -192,8 +198,9 @@ write_batch(Queue *queue, Batch *batch)
 		drop_delta(queue, batch->keys[0], error->sqlerrcode, error->message);
 	else
 	{
-		Batch first = {batch->keys, batch->count / 2};
-		Batch second = {batch->keys + first.count, batch->count - first.count};
+		Batch first = {.keys = batch->keys, .count = batch->count / 2};
+		Batch second = {.keys = batch->keys + first.count,
+						.count = batch->count - first.count};
 
 		if ((result = write_batch(queue, &first)) == DRAIN_DONE)
 			result = write_batch(queue, &second);

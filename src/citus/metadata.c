@@ -122,7 +122,7 @@ views_on_table(Oid table, Oid owner)
 {
 	MemoryContext caller = CurrentMemoryContext;
 	List *views = NIL;
-	int guc_level = pin_search_path();
+	int guc_level = pin_session_settings();
 
 	spi_connect();
 	spi_read_latest(psprintf(

@@ -99,7 +99,7 @@ execute(const Statement *statement)
 		.params = statement->params->numParams > 0 ? statement->params : NULL,
 		.read_only = statement->read_only,
 		.dest = statement->dest};
-	int guc_level = pin_search_path();
+	int guc_level = pin_session_settings();
 	bool was_running = running;
 
 	running = true;
@@ -162,7 +162,8 @@ remote_delete(const CounterTable *table, const NullableDatum *key, const int32 *
 	Statement statement;
 
 	begin_statement(&statement, table->nkeys);
-	appendStringInfo(&statement.sql, "DELETE FROM %s", table->root->name);
+	appendStringInfo(&statement.sql, "DELETE FROM %s",
+					 qualified_name(table->root->relid));
 	append_key_condition(&statement, table, key);
 	if (bucket != NULL)
 		appendStringInfo(&statement.sql, " AND %s = %d",
@@ -212,7 +213,8 @@ remote_upsert(const CounterTable *table, NullableDatum **rows, const int32 *buck
 
 	begin_statement(&statement, count * table->ncolumns);
 	appendStringInfo(&statement.sql, "INSERT INTO %s AS stored (%s, %s) VALUES",
-					 table->root->name, quote_identifier(table->bucket.name),
+					 qualified_name(table->root->relid),
+					 quote_identifier(table->bucket.name),
 					 column_list(table, table->ncolumns));
 	for (int n = 0; n < count; n++)
 	{
@@ -238,7 +240,8 @@ remote_count(const CounterTable *table)
 	int64 rows;
 
 	begin_statement(&statement, 0);
-	appendStringInfo(&statement.sql, "SELECT count(*) FROM %s", table->name);
+	appendStringInfo(&statement.sql, "SELECT count(*) FROM %s",
+					 qualified_name(table->relid));
 	statement.read_only = true;
 	spi_connect();
 	execute(&statement);

@@ -6,9 +6,8 @@
  * statement's snapshot sees them, so that several reads in one statement agree.
  * This transaction's own count up to the moment of the call.
  *
- * Stock is the exception once the statement has written something.  A take may
- * have changed a version that the statement cannot see, or moved a row's units
- * into a pending delta, and the old snapshot would count those units twice.
+ * Once the statement has itself changed the counter's rows, it gives up its
+ * snapshot for the transaction's present one; see changes.c.
  */
 #include "postgres.h"
 
@@ -20,6 +19,7 @@
 #include "read/read.h"
 #include "table/buckets.h"
 #include "table/merge.h"
+#include "write/changes.h"
 #include "write/pending.h"
 
 /* Pending deltas are in the leader's memory only. */
@@ -46,7 +46,7 @@ with_own_changes(Snapshot snapshot)
 bool
 must_catch_up(const CounterTable *table, Snapshot snapshot)
 {
-	return snapshot->curcid != GetCurrentCommandId(false) && table_is_stock(table);
+	return changed_since(table, snapshot->curcid);
 }
 
 static void

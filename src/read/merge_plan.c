@@ -213,12 +213,13 @@ merge_path(PlannerInfo *root, const CounterTable *table, Path *input, List *unus
 {
 	CustomPath *merge = makeNode(CustomPath);
 	Path *path = &merge->path;
+	bool sorts = !is_in_key_order(table, input);
 
 	*path = *input;
 	path->type = T_CustomPath;
 	path->pathtype = T_CustomScan;
 	path->parallel_safe = false;
-	if (!is_in_key_order(table, input))
+	if (sorts)
 	{
 		Path sort = {0};
 
@@ -236,7 +237,8 @@ merge_path(PlannerInfo *root, const CounterTable *table, Path *input, List *unus
 
 	merge->flags = CUSTOMPATH_SUPPORT_PROJECTION;
 	merge->custom_paths = list_make1(input);
-	merge->custom_private = unused;
+	/* Decided once: REINDEX CONCURRENTLY may swap the index before the plan is made. */
+	merge->custom_private = list_make2(unused, makeBoolean(sorts));
 	merge->methods = &merge_path_methods;
 	return path;
 }
@@ -384,9 +386,9 @@ adapt_input(const CounterTable *table, Index rti, CustomPath *path, Plan *scan)
 			can_evaluate_twice(lfirst(cell)))
 			filter = lappend(filter, lfirst(cell));
 	scan->qual = filter;
-	scan->targetlist = input_targets(table, rti, path->custom_private);
+	scan->targetlist = input_targets(table, rti, linitial(path->custom_private));
 
-	if (is_in_key_order(table, linitial(path->custom_paths)))
+	if (!boolVal(lsecond(path->custom_private)))
 		return scan;
 	return sort_by_key_and_bucket(table, scan, &path->path);
 }
@@ -478,7 +480,7 @@ plan_merge(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tlist,
 	merge->custom_exprs =
 		find_prefix(root, table, rel->relid, merge->scan.plan.qual, &orders);
 	merge->custom_private =
-		list_make3(makeBoolean(backward), path->custom_private, orders);
+		list_make3(makeBoolean(backward), linitial(path->custom_private), orders);
 	merge->methods = &merge_scan_methods;
 	return &merge->scan.plan;
 }

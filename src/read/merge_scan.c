@@ -9,8 +9,8 @@
  * are those that were pending when the query started.  So a cursor is stable,
  * and a statement never reads what it adds itself.
  *
- * A query in a STABLE function starts later than its snapshot.  Deltas of stock
- * may have come out of rows in between, so then the rows are read afresh.
+ * A query in a STABLE function starts later than its snapshot.  If the statement
+ * has changed the counter in between, the rows are read afresh; see changes.c.
  */
 #include "postgres.h"
 
@@ -97,7 +97,7 @@ begin_merge(CustomScanState *node, EState *estate, int flags)
 	Oid relid = RelationGetRelid(node->ss.ss_currentRelation);
 	Snapshot query_snapshot = estate->es_snapshot;
 
-	if (pending_store(relid) != NULL && must_catch_up(table_get(relid), query_snapshot))
+	if (must_catch_up(table_get(relid), query_snapshot))
 		estate->es_snapshot = RegisterSnapshot(GetTransactionSnapshot());
 	state->rows_snapshot = estate->es_snapshot;
 	node->custom_ps =
@@ -116,7 +116,7 @@ begin_merge(CustomScanState *node, EState *estate, int flags)
 	fold_init(&state->fold, state->table);
 	state->stored = (Stream){.row = row_alloc(state->table), .used = true};
 	state->pending = (Stream){.row = row_alloc(state->table), .used = true};
-	state->snapshot = pending_snapshot(state->table->relid);
+	state->snapshot = pending_snapshot(relid, query_snapshot->curcid);
 	if (state->snapshot != NULL)
 		begin_pending(state, estate);
 }

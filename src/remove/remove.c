@@ -6,7 +6,7 @@
  * waiting for their writers, then delete them and release the key's lock.
  * Writers step around the rows, and what they put elsewhere survives.  They
  * never wait, so they cannot deadlock with us; the key's lock keeps two
- * removals of one key from doing so.
+ * transactions that remove once each from doing so.
  *
  * Rows are always deleted, never reduced, so that a racing removal sees them
  * vanish and cannot return the same amount again.
@@ -20,6 +20,7 @@
 #include "citus/citus.h"
 #include "read/read.h"
 #include "remove/remove.h"
+#include "write/changes.h"
 #include "write/pending.h"
 #include "write/upsert.h"
 
@@ -39,14 +40,19 @@ lock_rows_of_key(CounterTable *table, const NullableDatum *key, Snapshot snapsho
 	bucket_scan_seek(&scan, key, 0);
 	while (bucket_scan_next(&scan))
 	{
+		int32 bucket = read_stored_row(table, scan.slot, row);
 		TM_Result result;
 
-		if (!is_own_bucket(read_stored_row(table, scan.slot, row)))
+		if (!is_own_bucket(bucket))
 		{
 			rows->foreign++;
 			continue;
 		}
 		result = lock_scanned_row(&scan, hash, wait, locked);
+		/* An UPDATE run by hand may have made it another row. */
+		if (result == TM_Ok && (read_stored_row(table, locked, row) != bucket ||
+								key_compare(table, row, key) != 0))
+			result = TM_Deleted;
 		if (result == TM_Ok)
 		{
 			ItemPointer tid;
@@ -58,7 +64,7 @@ lock_rows_of_key(CounterTable *table, const NullableDatum *key, Snapshot snapsho
 			tid = palloc(sizeof(ItemPointerData));
 			*tid = locked->tts_tid;
 			rows->tids = lappend(rows->tids, tid);
-			rows->last_bucket = read_stored_row(table, locked, row);
+			rows->last_bucket = bucket;
 			fold_add(&rows->fold, row);
 		}
 		else if (result == TM_WouldBlock)
@@ -76,7 +82,7 @@ report_concurrent_change(const CounterTable *table, const NullableDatum *key)
 	ereport(ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
 			errmsg("could not serialize access due to concurrent update"),
 			errdetail("Another transaction changed counter \"%s\" where %s.",
-					  get_rel_name(table->view), key_as_condition(table, key)),
+					  get_rel_name(table->view), key_for_reader(table, key)),
 			errhint("The transaction might succeed if retried."));
 }
 
@@ -84,6 +90,7 @@ static void
 remove_locked_key(CounterTable *table, const NullableDatum *key, const LockedRows *rows,
 				  Snapshot snapshot)
 {
+	note_change(table);
 	serializable_note_read(table, key, snapshot);
 	delete_locked_rows(table, rows->tids);
 	serializable_note_write(table, key);
@@ -182,7 +189,7 @@ arrivals(const CounterTable *table, NullableDatum *current,
 				errdetail(
 					"New values arrived in counter \"%s\" where %s, and column \"%s\" "
 					"cannot separate them from those being deleted.",
-					get_rel_name(table->view), key_as_condition(table, scanned),
+					get_rel_name(table->view), key_for_reader(table, scanned),
 					inseparable->name),
 				errhint("The transaction might succeed if retried."));
 	if (table_is_stock(table) && DatumGetInt64(current[table->nkeys].value) < 0)
@@ -191,9 +198,25 @@ arrivals(const CounterTable *table, NullableDatum *current,
 			errmsg("could not serialize access due to concurrent update"),
 			errdetail(
 				"Units were taken from counter \"%s\" where %s after DELETE read it.",
-				get_rel_name(table->view), key_as_condition(table, scanned)),
+				get_rel_name(table->view), key_for_reader(table, scanned)),
 			errhint("Retry, or hold off takes with LOCK TABLE first."));
 	return current;
+}
+
+/* Did the DELETE's own statement add all of this delta, so that its scan saw none? */
+static bool
+is_unscanned(CounterTable *table, const NullableDatum *delta, CommandId command)
+{
+	DeltaAge age = pending_age(table, delta, command);
+
+	if (age == DELTA_BOTH && !rows_always_subtract(table))
+		ereport(
+			ERROR, errcode(ERRCODE_TRIGGERED_DATA_CHANGE_VIOLATION),
+			errmsg("key to be deleted from counter \"%s\" was already changed by the "
+				   "current command",
+				   get_rel_name(table->view)),
+			errhint("Delete the key in one statement, and insert it in the next."));
+	return age == DELTA_LATER;
 }
 
 /*
@@ -208,7 +231,9 @@ delete_scanned_key(CounterTable *root, const NullableDatum *scanned)
 	SnapshotData snapshot = with_own_changes(GetActiveSnapshot());
 	NullableDatum *delta;
 	NullableDatum *remainder;
+	CommandId command = GetActiveSnapshot()->curcid;
 	CommandId erased_by;
+	bool keeps_delta;
 	LockedRows rows;
 	Claim key_lock;
 
@@ -218,8 +243,9 @@ delete_scanned_key(CounterTable *root, const NullableDatum *scanned)
 
 	/* A join can name a key twice. */
 	delta = pending_find(table, scanned, &erased_by);
-	if (erased_by != InvalidCommandId && erased_by >= GetActiveSnapshot()->curcid)
+	if (erased_by != InvalidCommandId && erased_by >= command)
 		return false;
+	keeps_delta = delta != NULL && is_unscanned(table, delta, command);
 
 	lock_whole_key(table, key_hash(table, scanned), &key_lock);
 	lock_rows_of_key(table, scanned, &snapshot, true, &rows);
@@ -227,7 +253,7 @@ delete_scanned_key(CounterTable *root, const NullableDatum *scanned)
 	if (rows.foreign > 0)
 		refuse_rows_of_other_nodes(table, scanned);
 
-	if (delta != NULL)
+	if (delta != NULL && !keeps_delta)
 		fold_add(&rows.fold, delta);
 	if (rows.lost > 0 && (rows.fold.nrows > 0 || IsolationUsesXactSnapshot() ||
 						  !key_is_gone(table, scanned)))
@@ -238,6 +264,8 @@ delete_scanned_key(CounterTable *root, const NullableDatum *scanned)
 	remainder = arrivals(table, fold_result(&rows.fold), scanned);
 	if (delta != NULL || remainder != NULL)
 		pending_erase(table, scanned, GetCurrentCommandId(true));
+	if (keeps_delta)
+		pending_add(table, delta);
 	if (remainder != NULL)
 		pending_add(table, remainder);
 	remove_locked_key(table, scanned, &rows, &snapshot);

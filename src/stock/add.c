@@ -94,15 +94,6 @@ compare_shares(const void *left, const void *right)
 	return (a->bucket > b->bucket) - (a->bucket < b->bucket);
 }
 
-static void
-claim_shares(Deposit *deposit, const Share *shares, int count)
-{
-	for (int i = 0; i < count && deposit->nwrites < deposit->parts; i++)
-		if (claim_share(deposit->item, &deposit->probe, &shares[i],
-						&deposit->writes[deposit->nwrites]))
-			deposit->nwrites++;
-}
-
 /* A lock that we already hold would be granted again. */
 static bool
 is_claimed(const Deposit *deposit, int32 bucket)
@@ -111,6 +102,17 @@ is_claimed(const Deposit *deposit, int32 bucket)
 		if (deposit->writes[i].claim.bucket == bucket)
 			return true;
 	return false;
+}
+
+/* A row may have gone since the survey, and its bucket been claimed as vacant. */
+static void
+claim_shares(Deposit *deposit, const Share *shares, int count)
+{
+	for (int i = 0; i < count && deposit->nwrites < deposit->parts; i++)
+		if (!is_claimed(deposit, shares[i].bucket) &&
+			claim_share(deposit->item, &deposit->probe, &shares[i],
+						&deposit->writes[deposit->nwrites]))
+			deposit->nwrites++;
 }
 
 /* Claims up to so many of the lowest buckets that have no row. */

@@ -74,6 +74,7 @@ bucket_scan_seek(BucketScan *scan, const NullableDatum *key, int32 bucket)
 
 	ExecClearTuple(scan->slot);
 	index_rescan(scan->scan, keys, count_scan_keys(scan), NULL, 0);
+	scan->passed_dead = false;
 }
 
 /* The newest version of one bucket is usually its last index entry. */
@@ -127,6 +128,7 @@ bucket_scan_next(BucketScan *scan)
 			note_found_row(scan, root);
 			return true;
 		}
+		scan->passed_dead = true;
 	}
 }
 
@@ -140,8 +142,9 @@ slot_holds(const BucketScan *scan, const NullableDatum *key, int32 bucket)
 }
 
 /*
- * Looks for a bucket's row where it once was, without the index.  The place
- * may hold anything by now, or be gone with its table's file; then so is the buffer.
+ * Looks for a bucket's row where it once was, with a dirty snapshot and without
+ * the index.  The place may hold anything by now, or be gone with its table's
+ * file; then so is the buffer.
  */
 bool
 bucket_scan_revisit(BucketScan *scan, RowPlace place, const NullableDatum *key,
@@ -160,7 +163,8 @@ bucket_scan_revisit(BucketScan *scan, RowPlace place, const NullableDatum *key,
 	found = heap_hot_search_buffer(&tid, scan->heap, place.buffer, scan->snapshot,
 								   &slot->base.tupdata, NULL, true);
 	LockBuffer(place.buffer, BUFFER_LOCK_UNLOCK);
-	if (!found)
+	/* An inserter that is still running may abort, and take a TOASTed key with it. */
+	if (!found || TransactionIdIsValid(scan->snapshot->xmin))
 	{
 		ReleaseBuffer(place.buffer);
 		return false;

@@ -34,6 +34,7 @@ typedef struct BucketScan
 	IndexScanDesc scan;
 	TupleTableSlot *slot; /* the row found */
 	RowPlace place;
+	bool passed_dead; /* since the last seek, an index entry led to no row */
 } BucketScan;
 
 extern void bucket_scan_begin(BucketScan *scan, CounterTable *table, Snapshot snapshot,

@@ -30,6 +30,7 @@
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
+#include "utils/inval.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 #include "utils/typcache.h"
@@ -68,9 +69,11 @@ extension_schema(void)
 	return schema;
 }
 
+/* No lock keeps a schema from being renamed, so use the name at once. */
 char *
 qualified_name(Oid relid)
 {
+	AcceptInvalidationMessages();
 	return quote_qualified_identifier(get_namespace_name(get_rel_namespace(relid)),
 									  get_rel_name(relid));
 }

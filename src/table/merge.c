@@ -20,6 +20,7 @@
 #include "utils/lsyscache.h"
 #include "utils/numeric.h"
 #include "utils/regproc.h"
+#include "utils/ruleutils.h"
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
 
@@ -229,10 +230,15 @@ merge_by_aggregate(MergeRule *rule, Datum a, Datum b)
 		char *name = quote_qualified_identifier(
 			get_namespace_name(get_func_namespace(rule->aggregate)),
 			get_func_name(rule->aggregate));
+		char *collate =
+			OidIsValid(column->collation)
+				? psprintf(" COLLATE %s", generate_collation_name(column->collation))
+				: "";
 
-		keep_plan(&rule->plan,
-				  psprintf("SELECT %s(v) FROM (VALUES ($1), ($2)) pair (v)", name), 2,
-				  types);
+		keep_plan(
+			&rule->plan,
+			psprintf("SELECT %s(v%s) FROM (VALUES ($1), ($2)) pair (v)", name, collate),
+			2, types);
 	}
 	if (SPI_execute_plan(rule->plan, args, NULL, true, 0) != SPI_OK_SELECT ||
 		SPI_processed != 1 ||
@@ -279,13 +285,13 @@ merge_value(MergeRule *rule, NullableDatum *merged, NullableDatum delta)
 }
 
 static void
-report_overflow(const CounterTable *table, const NullableDatum *key, int position)
+report_overflow(const CounterTable *table, const char *condition, int position)
 {
 	ereport(ERROR, errcode(ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE),
 			errmsg("column \"%s\" of counter \"%s\" is out of range for type bigint",
 				   table->merges[position].column->name, get_rel_name(table->view)),
 			errhint("To remove the key, run: DELETE FROM %s WHERE %s;",
-					table->root->name, key_as_condition(table, key)));
+					table->root->name, condition));
 }
 
 /* Merges delta's values into those of another row, which may end up pointing at them. */
@@ -295,7 +301,7 @@ row_merge(const CounterTable *table, NullableDatum *merged, const NullableDatum 
 	for (int i = 0; i < table->nvalues; i++)
 		if (merge_value(&table->merges[i], &merged[table->nkeys + i],
 						delta[table->nkeys + i]))
-			report_overflow(table, delta, i);
+			report_overflow(table, key_as_condition(table, delta), i);
 }
 
 static bool
@@ -367,6 +373,17 @@ subtract_value(const MergeRule *rule, NullableDatum *whole, NullableDatum part)
 	return false;
 }
 
+/* Does subtracting lose nothing that was merged in later, but for an earlier time? */
+bool
+rows_always_subtract(const CounterTable *table)
+{
+	for (int i = 0; i < table->nvalues; i++)
+		if (table->merges[i].kind != MERGE_COUNT &&
+			table->merges[i].kind != MERGE_SUM && table->merges[i].kind != MERGE_LATEST)
+			return false;
+	return true;
+}
+
 /*
  * Leaves in whole what was merged into it besides part.  Returns NULL, or a
  * column for which that cannot be known.
@@ -429,6 +446,6 @@ fold_result(const Fold *fold)
 		return NULL;
 	for (int i = 0; i < fold->table->nvalues; i++)
 		if (fold->wraps[i] != 0)
-			report_overflow(fold->table, fold->row, i);
+			report_overflow(fold->table, key_for_reader(fold->table, fold->row), i);
 	return fold->row;
 }

@@ -50,6 +50,7 @@ extern void row_merge(const CounterTable *table, NullableDatum *merged,
 extern bool rows_have_same_values(const CounterTable *table, const NullableDatum *a,
 								  const NullableDatum *b);
 extern bool row_is_zero(const CounterTable *table, const NullableDatum *row);
+extern bool rows_always_subtract(const CounterTable *table);
 extern const Column *row_subtract(const CounterTable *table, NullableDatum *whole,
 								  const NullableDatum *part);
 

@@ -93,7 +93,7 @@ is_fed_by_other_nodes(Oid relid)
 void
 refuse_rows_of_other_nodes(const CounterTable *table, const NullableDatum *key)
 {
-	char *condition = key_as_condition(table, key);
+	char *condition = key_for_reader(table, key);
 
 	ereport(
 		ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),

@@ -15,6 +15,9 @@
 #include "catalog/pg_class.h"
 #include "miscadmin.h"
 #include "tcop/utility.h"
+#include "utils/builtins.h"
+#include "utils/bytea.h"
+#include "utils/float.h"
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
 #include "utils/plancache.h"
@@ -69,18 +72,48 @@ check_can_write(const char *command)
 				errmsg("cannot change a counter from a function that a counter calls"));
 }
 
-/* Returns the level to give AtEOXact_GUC. */
+/* Could a function that PostgreSQL calls immutable give an unusual result? */
+bool
+output_settings_are_unusual(void)
+{
+	return extra_float_digits <= 0 || bytea_output != BYTEA_OUTPUT_HEX ||
+		   quote_all_identifiers;
+}
+
+static void
+pin(const char *setting, const char *value)
+{
+	(void) set_config_option(setting, value, PGC_USERSET, PGC_S_SESSION,
+							 GUC_ACTION_SAVE, true, 0, false);
+}
+
+/*
+ * Makes names resolve, and values print, alike in every session.  Returns the
+ * level to give AtEOXact_GUC.
+ */
 int
-pin_search_path(void)
+pin_session_settings(void)
 {
 	int level = NewGUCNestLevel();
 
-	(void) set_config_option("search_path", PINNED_SEARCH_PATH, PGC_USERSET,
-							 PGC_S_SESSION, GUC_ACTION_SAVE, true, 0, false);
+	pin("search_path", PINNED_SEARCH_PATH);
+	if (DateStyle != USE_ISO_DATES)
+		pin("datestyle", "ISO");
+	if (IntervalStyle != INTSTYLE_POSTGRES)
+		pin("intervalstyle", "postgres");
+	if (output_settings_are_unusual())
+	{
+		pin("extra_float_digits", "1");
+		pin("bytea_output", "hex");
+		pin("quote_all_identifiers", "off");
+	}
 	return level;
 }
 
-/* pin_settings is slow, and needed unless only qualified names will resolve. */
+/*
+ * pin_settings is slow, and needed unless only qualified names will resolve.
+ * Either way, restore_role undoes any SET.
+ */
 void
 become_owner(Oid owner, bool pin_settings, SavedRole *saved)
 {
@@ -88,14 +121,13 @@ become_owner(Oid owner, bool pin_settings, SavedRole *saved)
 	SetUserIdAndSecContext(owner,
 						   saved->security_context | SECURITY_LOCAL_USERID_CHANGE |
 							   SECURITY_RESTRICTED_OPERATION | SECURITY_INSIDE_COUNTER);
-	saved->guc_level = pin_settings ? pin_search_path() : 0;
+	saved->guc_level = pin_settings ? pin_session_settings() : NewGUCNestLevel();
 }
 
 void
 restore_role(const SavedRole *saved)
 {
-	if (saved->guc_level != 0)
-		AtEOXact_GUC(false, saved->guc_level);
+	AtEOXact_GUC(false, saved->guc_level);
 	SetUserIdAndSecContext(saved->role, saved->security_context);
 }
 

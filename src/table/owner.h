@@ -11,7 +11,7 @@ typedef struct SavedRole
 {
 	Oid role;
 	int security_context;
-	int guc_level; /* 0 if settings were left alone */
+	int guc_level;
 } SavedRole;
 
 extern bool counter_has_privilege(Oid view, AclMode privilege);
@@ -21,7 +21,8 @@ extern void check_can_write(const char *command);
 
 extern void become_owner(Oid owner, bool pin_settings, SavedRole *saved);
 extern void restore_role(const SavedRole *saved);
-extern int pin_search_path(void);
+extern int pin_session_settings(void);
+extern bool output_settings_are_unusual(void);
 
 extern void spi_connect(void);
 extern void spi_finish(void);

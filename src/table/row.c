@@ -10,7 +10,7 @@
 #include "utils/datum.h"
 #include "utils/lsyscache.h"
 
-#include "table/table.h"
+#include "table/owner.h"
 
 /* The same for equal keys, in every backend. */
 uint32
@@ -59,6 +59,14 @@ key_as_condition(const CounterTable *table, const NullableDatum *key)
 				quote_literal_cstr(OidOutputFunctionCall(output, key[i].value)));
 	}
 	return condition.data;
+}
+
+/* The same for a stored key, which a message shows only to those who could read it. */
+char *
+key_for_reader(const CounterTable *table, const NullableDatum *key)
+{
+	return counter_has_privilege(table->view, ACL_SELECT) ? key_as_condition(table, key)
+														  : "...";
 }
 
 /* The copy is plain memory: it outlives the TOAST table of its source. */

@@ -25,6 +25,7 @@
 #include "optimizer/optimizer.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
+#include "utils/partcache.h"
 #include "utils/rel.h"
 #include "utils/syscache.h"
 #include "utils/typcache.h"
@@ -37,6 +38,9 @@
 /* The table's CHECK constraints, ready to run at the call */
 typedef struct KeyChecks
 {
+	MemoryContext context;
+	bool
+		running; /* stays set after an error, which may have left a function half done */
 	List *names;
 	List *states;
 	ExprContext *econtext;
@@ -281,6 +285,21 @@ refuse_checks(const Inspection *of, const Bitmapset *key_columns)
 	}
 }
 
+/* A key's rows are merged within one partition. */
+static void
+refuse_partitioning(const Inspection *of, const Bitmapset *key_columns)
+{
+	PartitionKey by = RelationGetPartitionKey(of->rel);
+
+	for (int i = 0; by != NULL && i < by->partnatts; i++)
+		if (!bms_is_member(by->partattrs[i] - FirstLowInvalidHeapAttributeNumber,
+						   key_columns))
+			ereport(
+				ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("bucket table %s must be partitioned by its key columns only",
+					   of->name));
+}
+
 static void
 inspect(const Inspection *of, Oid key_index_oid)
 {
@@ -314,6 +333,7 @@ inspect(const Inspection *of, Oid key_index_oid)
 	}
 	refuse_columns(of, key_columns);
 	refuse_checks(of, checkable);
+	refuse_partitioning(of, checkable);
 	restore_role(&saved);
 	index_close(key_index, AccessShareLock);
 }
@@ -344,6 +364,7 @@ static KeyChecks *
 prepare_checks(CounterTable *table, Relation rel)
 {
 	TupleConstr *constraints = RelationGetDescr(rel)->constr;
+	MemoryContext context;
 	MemoryContext caller;
 	KeyChecks *checks;
 	SavedRole saved;
@@ -351,9 +372,12 @@ prepare_checks(CounterTable *table, Relation rel)
 	if (constraints == NULL || constraints->num_check == 0)
 		return NULL;
 
-	caller = MemoryContextSwitchTo(table->context);
+	context = AllocSetContextCreate(CurrentMemoryContext, "sharded_counter checks",
+									ALLOCSET_SMALL_SIZES);
+	caller = MemoryContextSwitchTo(context);
 	become_owner(table->owner, true, &saved);
 	checks = palloc0(sizeof(KeyChecks));
+	checks->context = context;
 	checks->econtext = CreateStandaloneExprContext();
 	checks->econtext->ecxt_scantuple = MakeSingleTupleTableSlot(
 		CreateTupleDescCopy(RelationGetDescr(rel)), &TTSOpsVirtual);
@@ -367,7 +391,25 @@ prepare_checks(CounterTable *table, Relation rel)
 	}
 	restore_role(&saved);
 	MemoryContextSwitchTo(caller);
+	MemoryContextSetParent(context, table->context);
 	return checks;
+}
+
+/* NULL if the table has lost them meanwhile */
+static KeyChecks *
+sound_checks(CounterTable *table)
+{
+	KeyChecks *old = table->checks;
+
+	if (unlikely(old->running))
+	{
+		Relation rel = table_open(table->relid, NoLock);
+
+		table->checks = prepare_checks(table, rel);
+		table_close(rel, NoLock);
+		MemoryContextDelete(old->context);
+	}
+	return table->checks;
 }
 
 /* Refuses what the table cannot honour, once for each description of it. */
@@ -401,12 +443,15 @@ table_prepare_for_writes(CounterTable *table)
 void
 table_check_constraints(CounterTable *table, const NullableDatum *row)
 {
-	KeyChecks *checks = table->checks;
-	TupleTableSlot *slot = checks->econtext->ecxt_scantuple;
+	KeyChecks *checks = sound_checks(table);
+	TupleTableSlot *slot;
 	ListCell *name;
 	ListCell *state;
 	SavedRole saved;
 
+	if (checks == NULL)
+		return;
+	slot = checks->econtext->ecxt_scantuple;
 	ResetExprContext(checks->econtext);
 	ExecStoreAllNullTuple(slot);
 	for (int i = 0; i < table->nkeys; i++)
@@ -416,6 +461,7 @@ table_check_constraints(CounterTable *table, const NullableDatum *row)
 	}
 
 	become_owner(table->owner, true, &saved);
+	checks->running = true;
 	forboth(name, checks->names, state, checks->states)
 		if (!ExecCheck(lfirst(state), checks->econtext))
 			ereport(
@@ -423,5 +469,6 @@ table_check_constraints(CounterTable *table, const NullableDatum *row)
 				errmsg("new row for counter \"%s\" violates check constraint \"%s\"",
 					   get_rel_name(table->view), (char *) lfirst(name)),
 				errdetail("Failing key has %s.", key_as_condition(table, row)));
+	checks->running = false;
 	restore_role(&saved);
 }

@@ -71,7 +71,7 @@ typedef struct CounterTable
 	Oid view;
 	Oid index; /* unique on (key columns, bucket) */
 	Oid owner;
-	char *name; /* quoted and qualified */
+	char *name; /* for messages; a statement needs qualified_name() */
 	char *kind;
 	struct CounterTable *root; /* itself, unless this is a partition */
 	bool partitioned;
@@ -141,6 +141,7 @@ extern CounterTable *table_for_key(CounterTable *root, const NullableDatum *key,
 /* row.c */
 extern uint32 key_hash(const CounterTable *table, const NullableDatum *key);
 extern char *key_as_condition(const CounterTable *table, const NullableDatum *key);
+extern char *key_for_reader(const CounterTable *table, const NullableDatum *key);
 extern NullableDatum value_copy(const Column *column, NullableDatum value);
 extern NullableDatum *row_alloc(const CounterTable *table);
 extern void row_copy(const CounterTable *table, NullableDatum *to,

@@ -3,7 +3,8 @@
  *		Turning a row of the source into a delta for its group.
  *
  * Functions that a user could have written run as the counter's owner, in a
- * restricted operation.  A query without any is spared the switch.
+ * restricted operation and with settings that are the same for every writer.
+ * A query without any is spared the switch.
  */
 #include "postgres.h"
 
@@ -35,6 +36,9 @@ typedef struct MeasureState
 
 typedef struct Evaluator
 {
+	MemoryContext context;
+	bool
+		running; /* stays set after an error, which may have left a function half done */
 	List *columns;
 	TupleDesc tupdesc;	   /* of just those */
 	ExprContext *econtext; /* its scan tuple holds them */
@@ -98,7 +102,9 @@ compile(Evaluator *evaluator, Expr *expression)
 	planned = copyObject(expression);
 	(void) renumber_columns((Node *) planned, evaluator);
 	planned = expression_planner(planned);
-	if (contains_user_code((Node *) planned, NULL))
+	/* A function that was replaced since may have been inlined as current_user. */
+	if (contains_user_code((Node *) planned, NULL) ||
+		contain_mutable_functions((Node *) planned))
 		evaluator->runs_user_code = true;
 	return ExecInitExpr(planned, NULL);
 }
@@ -107,10 +113,14 @@ Evaluator *
 build_evaluator(Tracker *tracker)
 {
 	const TrackedQuery *query = &tracker->query;
+	MemoryContext context = AllocSetContextCreate(
+		CurrentMemoryContext, "sharded_counter evaluator", ALLOCSET_SMALL_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
 	Evaluator *evaluator = palloc0(sizeof(Evaluator));
 	SavedRole saved;
 	ListCell *cell;
 
+	evaluator->context = context;
 	evaluator->columns = query->columns;
 	evaluator->tupdesc = CreateTemplateTupleDesc(list_length(query->columns));
 	evaluator->row = row_alloc(tracker->table);
@@ -140,7 +150,22 @@ build_evaluator(Tracker *tracker)
 	evaluator->econtext->ecxt_scantuple =
 		MakeSingleTupleTableSlot(evaluator->tupdesc, &TTSOpsVirtual);
 	ExecStoreAllNullTuple(evaluator->econtext->ecxt_scantuple);
+	MemoryContextSwitchTo(caller);
 	return evaluator;
+}
+
+static Evaluator *
+sound_evaluator(Tracker *tracker)
+{
+	Evaluator *old = tracker->evaluator;
+
+	if (unlikely(old->running))
+	{
+		tracker->evaluator = build_evaluator(tracker);
+		MemoryContextSetParent(tracker->evaluator->context, old->context->parent);
+		MemoryContextDelete(old->context);
+	}
+	return tracker->evaluator;
 }
 
 Oid
@@ -252,9 +277,9 @@ negate_row(const Tracker *tracker, NullableDatum *row)
 void
 count_row(Tracker *tracker, const NullableDatum *columns, bool removed)
 {
-	Evaluator *evaluator = tracker->evaluator;
+	Evaluator *evaluator = sound_evaluator(tracker);
 	TupleTableSlot *slot = evaluator->econtext->ecxt_scantuple;
-	bool as_owner = evaluator->runs_user_code;
+	bool as_owner = evaluator->runs_user_code || output_settings_are_unusual();
 	SavedRole saved;
 	bool counts;
 
@@ -265,7 +290,9 @@ count_row(Tracker *tracker, const NullableDatum *columns, bool removed)
 	}
 	if (as_owner)
 		become_owner(tracker->table->owner, true, &saved);
+	evaluator->running = true;
 	counts = evaluate_row(tracker, evaluator);
+	evaluator->running = false;
 	if (as_owner)
 		restore_role(&saved);
 

@@ -20,7 +20,6 @@
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
-#include "utils/snapmgr.h"
 
 #include "admin/admin.h"
 #include "table/owner.h"
@@ -131,27 +130,25 @@ before_ddl(Node *statement)
 }
 
 static void
-partition_added(Oid partition)
+partition_added(Oid parent, Oid partition)
 {
 	ListCell *cell;
 
-	foreach(cell, counters_tracking(partition))
+	/* ALTER TABLE IF EXISTS may have done nothing. */
+	if (!OidIsValid(parent))
+		return;
+	foreach(cell, counters_tracking(parent))
 	{
 		Tracker *tracker = tracker_open(lfirst_oid(cell), RowExclusiveLock);
 		ListCell *table;
 
 		foreach(table, find_all_inheritors(partition, NoLock, NULL))
 			check_source_table(lfirst_oid(table));
-		if (!tracker->parts.inserts_only)
-			watch_truncation(lfirst_oid(cell), partition);
+		watch_truncation(lfirst_oid(cell), partition);
 		if (holds_no_rows(partition))
 			continue;
 		if (tracker->parts.inserts_only)
-		{
-			PushActiveSnapshot(GetLatestSnapshot());
-			count_existing_rows(tracker, partition, GetUserId());
-			PopActiveSnapshot();
-		}
+			count_latest_rows(tracker, partition, GetUserId());
 		else
 			add_state(tracker, STATE_STALE);
 	}
@@ -192,15 +189,16 @@ after_ddl(Node *statement)
 	Oid detached = detached_partition(statement, &concurrent);
 	Oid owner = InvalidOid;
 	Oid reowned = reowned_relation(statement, &owner);
-	int guc_level = pin_search_path();
+	int guc_level = pin_session_settings();
 	ListCell *cell;
 
 	spi_connect();
 	foreach(cell, spi_query_oids(&affected_sources, AFFECTED_SOURCES_SQL))
 		check_source_table(lfirst_oid(cell));
-	foreach(cell,
-			OidIsValid(attached) ? list_make1_oid(attached) : created_partitions())
-		partition_added(lfirst_oid(cell));
+	if (OidIsValid(attached))
+		partition_added(altered, attached);
+	foreach(cell, created_partitions())
+		partition_added(get_partition_parent(lfirst_oid(cell), true), lfirst_oid(cell));
 	if (OidIsValid(detached))
 		partition_detached(altered, detached, concurrent);
 	if (regenerates_column(statement))

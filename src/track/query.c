@@ -189,7 +189,8 @@ analyze_aggregate(TrackedQuery *tracked, Aggref *call, Output *output,
 	else
 		refuse_query(
 			psprintf("aggregate %s()", function),
-			"Use count, sum or avg, or with inserts_only also min, max or sc_merge.");
+			"Use PostgreSQL's own count, sum or avg, or with inserts_only also its min or "
+			"max, or sc_merge.");
 }
 
 static int
@@ -328,6 +329,39 @@ blame_mutable(Node *node, void *source)
 			? "It depends on the time zone. Name one, as in (created_at AT TIME ZONE 'UTC')::date."
 			: "A row must always fall in the same group. Store the value in a column.");
 	return true;
+}
+
+static bool
+list_operators(Node *node, void *arg)
+{
+	List **operators = arg;
+
+	if (node == NULL)
+		return false;
+	if (IsA(node, OpExpr) || IsA(node, DistinctExpr) || IsA(node, NullIfExpr))
+		*operators = lappend_oid(*operators, ((OpExpr *) node)->opno);
+	else if (IsA(node, RowCompareExpr))
+		*operators = list_concat(*operators, ((RowCompareExpr *) node)->opnos);
+	return expression_tree_walker(node, list_operators, arg);
+}
+
+/*
+ * Some syntax has no place for an operator's schema.  Storing such a query, or
+ * restoring a dump of it, would quietly pick another operator.
+ */
+void
+refuse_changed_operators(const TrackedQuery *asked, const TrackedQuery *stored)
+{
+	List *before = NIL;
+	List *after = NIL;
+
+	(void) list_operators((Node *) query_expressions(asked), &before);
+	(void) list_operators((Node *) query_expressions(stored), &after);
+	if (!equal(before, after))
+		refuse_query(
+			"an extension's operator in IS DISTINCT FROM, NULLIF, a simple CASE "
+			"or a row comparison",
+			"Write the operator out, as in CASE WHEN a = b.");
 }
 
 /* For a query fresh from the parser.  Planning exposes default arguments. */

@@ -101,7 +101,7 @@ source_scan_sql(const Tracker *tracker, Oid relid)
 }
 
 /* Counts what the active snapshot sees in the source, or a partition, reading as this role. */
-void
+static void
 count_existing_rows(Tracker *tracker, Oid relid, Oid role)
 {
 	RowCounter counter = {
@@ -199,6 +199,39 @@ push_fresh_snapshot(void)
 	PushActiveSnapshot(GetLatestSnapshot());
 }
 
+/* For rows that nobody else can be writing, and that are not yet counted */
+void
+count_latest_rows(Tracker *tracker, Oid relid, Oid role)
+{
+	push_fresh_snapshot();
+	count_existing_rows(tracker, relid, role);
+	PopActiveSnapshot();
+}
+
+/*
+ * Older transactions can still write to such a partition, and be counted.  One
+ * that begins to leave after our snapshot leaves a state that we do not delete.
+ */
+static void
+refuse_pending_detach(const Tracker *tracker)
+{
+	ListCell *cell;
+
+	foreach(cell, find_all_inheritors(tracker->parts.source, NoLock, NULL))
+	{
+		bool pending = false;
+
+		(void) find_inheritance_children_extended(lfirst_oid(cell), true, NoLock,
+												  &pending, NULL);
+		if (pending)
+			ereport(
+				ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("cannot count table \"%s\" while a partition is being detached",
+					   get_rel_name(lfirst_oid(cell))),
+				errhint("Wait, or use ALTER TABLE ... DETACH PARTITION ... FINALIZE."));
+	}
+}
+
 /* Leaves an active snapshot in which an inserts_only count has counted nothing. */
 static void
 start_afresh(Tracker *tracker)
@@ -220,7 +253,7 @@ start_afresh(Tracker *tracker)
 
 	LockRelationOid(buckets, ShareLock);
 	push_fresh_snapshot();
-	run_as_owner(tracker, psprintf("DELETE FROM %s", tracker->table->name));
+	run_as_owner(tracker, psprintf("DELETE FROM %s", qualified_name(buckets)));
 	UnlockRelationOid(buckets, ShareLock);
 }
 
@@ -245,6 +278,7 @@ repair(Oid view)
 	else
 	{
 		push_fresh_snapshot();
+		refuse_pending_detach(tracker);
 		subtract_stored_counts(tracker, row_context);
 	}
 	count_existing_rows(tracker, parts.source, tracker->table->owner);

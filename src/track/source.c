@@ -5,6 +5,9 @@
  * PostgreSQL copies row triggers to partitions, present and future.  TRUNCATE
  * triggers it does not, so each leaf gets its own.  Every trigger names the
  * counter's view in its WHEN, and so depends on it.
+ *
+ * An inserts_only count ignores TRUNCATE, but has those triggers too: they tell
+ * that a restore has finished loading a partition.
  */
 #include "postgres.h"
 
@@ -194,7 +197,7 @@ create_truncate_trigger(Oid view, Oid relid, const char *timing)
 			view, extension_prefix());
 }
 
-static Oid
+Oid
 find_truncate_trigger(Oid view, Oid relid)
 {
 	Relation rel = relation_open(relid, AccessShareLock);
@@ -277,10 +280,10 @@ create_source_triggers(const Tracker *tracker)
 		create_row_trigger(tracker, "delete", old);
 		if (tracker->query.columns != NIL)
 			create_row_trigger(tracker, "update", psprintf("%s, %s", old, new));
-		create_truncate_trigger(tracker->table->view, source, "AFTER");
-		watch_truncation(tracker->table->view, source);
 	}
 	else if (get_rel_relkind(source) == RELKIND_PARTITIONED_TABLE)
 		create_row_trigger(tracker, "delete", "OLD.tableoid, OLD.ctid");
+	create_truncate_trigger(tracker->table->view, source, "AFTER");
+	watch_truncation(tracker->table->view, source);
 	refuse_overloads();
 }

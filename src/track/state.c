@@ -24,6 +24,7 @@
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 
+#include "admin/admin.h"
 #include "table/owner.h"
 #include "track/track.h"
 
@@ -65,9 +66,12 @@ add_state(const Tracker *tracker, const char *state)
 	PopActiveSnapshot();
 }
 
+/* Our own ATTACH is newer too: others may have written the partition since the snapshot. */
 static bool
-committed_after(TransactionId xid, Snapshot snapshot)
+is_newer_than(TransactionId xid, Snapshot snapshot)
 {
+	if (TransactionIdIsCurrentTransactionId(xid))
+		return IsolationUsesXactSnapshot();
 	return TransactionIdIsNormal(xid) && XidInMVCCSnapshot(xid, snapshot) &&
 		   !TransactionIdIsInProgress(xid) && TransactionIdDidCommit(xid);
 }
@@ -87,7 +91,7 @@ heed_row(State *state, TupleTableSlot *slot, Snapshot snapshot)
 	creator = HeapTupleHeaderGetXmin(stored->base.tuple->t_data);
 	LockBuffer(stored->buffer, BUFFER_LOCK_UNLOCK);
 
-	if (!visible && (state->name != NULL || !committed_after(creator, snapshot)))
+	if (!visible && (state->name != NULL || !is_newer_than(creator, snapshot)))
 		return;
 	name = slot_getattr(slot, 1, &isnull);
 	if (!isnull && strcmp(TextDatumGetCString(name), STATE_BACKFILLING) == 0)
@@ -188,6 +192,8 @@ sc_track_state(PG_FUNCTION_ARGS)
 	const char *name = NULL;
 	TrackedParts parts;
 
+	if (counter_fault(PG_GETARG_OID(0)) != NULL)
+		PG_RETURN_TEXT_P(cstring_to_text("broken"));
 	if (counter_try_open(PG_GETARG_OID(0), AccessShareLock) == NULL)
 		PG_RETURN_NULL();
 	counter_check_privilege(PG_GETARG_OID(0), ACL_SELECT);

@@ -188,10 +188,11 @@ start_tracking(text *name, char *query_text, bool inserts_only)
 
 	check_source_privileges(&query);
 	check_source(query.source, GetUserId());
-	guc_level = pin_search_path();
+	guc_level = pin_session_settings();
 	refuse_mutable(&query);
 	tracker = tracker_open(create_parts(&view, parsed, &query, inserts_only),
 						   RowExclusiveLock);
+	refuse_changed_operators(&query, &tracker->query);
 	add_state(tracker, STATE_BACKFILLING);
 	create_source_triggers(tracker);
 	AtEOXact_GUC(false, guc_level);
@@ -202,7 +203,7 @@ static void
 untrack(Oid view)
 {
 	TrackedParts parts = lock_source_first(view, AccessExclusiveLock);
-	int guc_level = pin_search_path();
+	int guc_level = pin_session_settings();
 	List *triggers = NIL;
 	ListCell *cell;
 
@@ -225,16 +226,10 @@ untrack(Oid view)
 	AtEOXact_GUC(false, guc_level);
 }
 
-/* Would trying again later fail in the same way? */
-static bool
-is_lasting(int sqlstate)
+static void
+backfill(Oid view)
 {
-	int category = ERRCODE_TO_CATEGORY(sqlstate);
-
-	return category != ERRCODE_OPERATOR_INTERVENTION &&
-		   category != ERRCODE_TRANSACTION_ROLLBACK &&
-		   category != ERRCODE_INSUFFICIENT_RESOURCES &&
-		   sqlstate != ERRCODE_LOCK_NOT_AVAILABLE;
+	(void) repair(view);
 }
 
 /*
@@ -244,30 +239,11 @@ is_lasting(int sqlstate)
 static void
 backfill_or_remove(Oid view)
 {
-	MemoryContext context = CurrentMemoryContext;
-	ResourceOwner owner = CurrentResourceOwner;
-	ErrorData *volatile failure = NULL;
-
-	BeginInternalSubTransaction(NULL);
-	PG_TRY();
-	{
-		(void) repair(view);
-		ReleaseCurrentSubTransaction();
-	}
-	PG_CATCH();
-	{
-		MemoryContextSwitchTo(context);
-		failure = CopyErrorData();
-		FlushErrorState();
-		RollbackAndReleaseCurrentSubTransaction();
-	}
-	PG_END_TRY();
-	MemoryContextSwitchTo(context);
-	CurrentResourceOwner = owner;
+	ErrorData *failure = attempt_on_counter(backfill, view);
 
 	if (failure == NULL)
 		return;
-	if (is_lasting(failure->sqlerrcode) && get_rel_name(view) != NULL)
+	if (error_is_lasting(failure) && get_rel_name(view) != NULL)
 	{
 		PushActiveSnapshot(GetTransactionSnapshot());
 		untrack(view);
@@ -308,7 +284,7 @@ sc_track(PG_FUNCTION_ARGS)
 		backfill_or_remove(view);
 	}
 	else
-		(void) repair(view);
+		backfill(view);
 	finish_procedure(can_commit);
 	PG_RETURN_VOID();
 }

@@ -92,6 +92,8 @@ typedef struct Tracker
 
 /* query.c */
 extern TrackedQuery analyze_query(Query *query, bool inserts_only);
+extern void refuse_changed_operators(const TrackedQuery *asked,
+									 const TrackedQuery *stored);
 extern void refuse_mutable(const TrackedQuery *query);
 extern List *query_expressions(const TrackedQuery *query);
 extern void refuse_query(const char *what, const char *remedy);
@@ -126,6 +128,7 @@ extern void check_source_table(Oid relid);
 extern void check_row_security(Oid source, Oid owner);
 extern List *counters_tracking(Oid relid);
 extern void create_source_triggers(const Tracker *tracker);
+extern Oid find_truncate_trigger(Oid view, Oid relid);
 extern void watch_truncation(Oid view, Oid top);
 extern void unwatch_truncation(Oid view, Oid top);
 extern void drop_trigger(Oid trigger);
@@ -139,7 +142,7 @@ extern const char *current_state(Oid state_table);
 
 /* repair.c */
 extern int64 repair(Oid view);
-extern void count_existing_rows(Tracker *tracker, Oid relid, Oid role);
+extern void count_latest_rows(Tracker *tracker, Oid relid, Oid role);
 extern void refuse_for_inserts_only(Oid view, const char *verb);
 
 /* events.c */

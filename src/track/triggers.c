@@ -16,6 +16,7 @@
 #include "commands/trigger.h"
 #include "nodes/nodeFuncs.h"
 #include "utils/datum.h"
+#include "utils/guc.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
@@ -95,6 +96,18 @@ refuse_shared_counts(const Tracker *tracker)
 }
 
 /*
+ * A parallel restore may give a partition its parent's row triggers before it
+ * loads the rows, whose counts are in the dump.  The partition's own TRUNCATE
+ * trigger always comes after them.  Every dump turns check_function_bodies off.
+ */
+static bool
+is_being_restored(Oid view, Oid relid)
+{
+	return !check_function_bodies && get_rel_relispartition(relid) &&
+		   !OidIsValid(find_truncate_trigger(view, relid));
+}
+
+/*
  * The arguments are the view, then tableoid and the columns of OLD, NEW or
  * both.  Of OLD, an inserts_only count gets only tableoid and ctid.
  */
@@ -118,6 +131,8 @@ begin_row_call(FunctionCallInfo fcinfo)
 	 * foreign keys it comes again as an UPDATE of the parent, with no tableoid.
 	 */
 	if (!OidIsValid(relid))
+		return call;
+	if (is_being_restored(PG_GETARG_OID(0), relid))
 		return call;
 
 	check_can_write("INSERT");
@@ -190,10 +205,23 @@ sc_track_row(PG_FUNCTION_ARGS)
 	PG_RETURN_BOOL(false);
 }
 
+/* Like the source, the counts then look empty even to older snapshots. */
+static void
+truncate_counts(Tracker *tracker)
+{
+	run_as_owner(tracker,
+				 psprintf("TRUNCATE %s, %s", qualified_name(tracker->table->relid),
+						  qualified_name(tracker->parts.state)));
+
+	/* A trigger that fired before ours may have written new rows. */
+	if (!holds_no_rows(tracker->parts.source))
+		count_latest_rows(tracker, tracker->parts.source, tracker->table->owner);
+}
+
 /*
- * BEFORE a partition is truncated, the counts become stale.  AFTER the whole
- * source is, they are truncated too, state and all.  Like the source, they
- * then look empty even to older snapshots.
+ * BEFORE a partition is truncated, the counts become stale: even an empty one
+ * may yet be written by another trigger.  AFTER the whole source is, they are
+ * truncated too, state and all.
  */
 Datum
 sc_track_truncate(PG_FUNCTION_ARGS)
@@ -213,9 +241,8 @@ sc_track_truncate(PG_FUNCTION_ARGS)
 
 	refuse_shared_counts(tracker);
 	if (relid == tracker->parts.source)
-		run_as_owner(tracker, psprintf("TRUNCATE %s, %s", tracker->table->name,
-									   qualified_name(tracker->parts.state)));
-	else if (!holds_no_rows(relid))
+		truncate_counts(tracker);
+	else
 		add_state(tracker, STATE_STALE);
 	return PointerGetDatum(NULL);
 }

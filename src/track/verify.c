@@ -65,7 +65,8 @@ comparison_sql(const Tracker *tracker)
 		" GROUP BY %s) compared WHERE expected IS DISTINCT FROM actual ORDER BY key",
 		as_json(query, true), as_json(query, false), as_json(query, false),
 		qualified_name(tracker->parts.query),
-		counts_sql(query, tracker->table->name, stored_column_names(tracker->table)),
+		counts_sql(query, qualified_name(tracker->table->relid),
+				   stored_column_names(tracker->table)),
 		aliases.data, grouping);
 }
 

@@ -178,6 +178,10 @@ shard(Oid relid)
 	key = drop_primary_key(relid, key_index, false);
 	spi_run("ALTER TABLE %s ADD COLUMN %s integer NOT NULL DEFAULT %d", table_name,
 			quote_identifier(bucket), first_own_bucket());
+	/* A dump of the schema would carry this node's number to others. */
+	if (first_own_bucket() != 0)
+		spi_run("ALTER TABLE %s ALTER COLUMN %s DROP DEFAULT", table_name,
+				quote_identifier(bucket));
 	add_primary_key(relid, &key, bucket);
 	set_leaf_options(relid);
 
@@ -298,8 +302,11 @@ add_column(Oid view, const char *name, Oid type, int32 typmod)
 	/* Without its link the table may disagree with the view for a moment. */
 	drop_link(table);
 	bucket = follow_column_names(table, name);
-	spi_run("ALTER TABLE %s ADD COLUMN %s %s", table->name, quote_identifier(name),
-			format_type_with_typemod(type, typmod));
+	/* A domain's default would go into every bucket. */
+	spi_run("ALTER TABLE %s ADD COLUMN %s %s DEFAULT NULL", table->name,
+			quote_identifier(name), format_type_with_typemod(type, typmod));
+	spi_run("ALTER TABLE %s ALTER COLUMN %s DROP DEFAULT", table->name,
+			quote_identifier(name));
 	/* Replacing a view replaces its options too. */
 	spi_run("CREATE OR REPLACE VIEW %s%s AS SELECT %s, %s FROM %s WHERE %s",
 			qualified_name(view), options_clause(view), view_column_list(table),

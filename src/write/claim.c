@@ -155,6 +155,23 @@ found_row_is_free(Probe *probe, Claim *claim)
 	return is_free;
 }
 
+/*
+ * A row's holder needs no claim to update it again.  If it does so and commits
+ * after we have read the index page, all the versions that we know of are dead.
+ * It can do that only once.
+ */
+static bool
+search_index(BucketScan *scan, const NullableDatum *key, int32 bucket)
+{
+	bucket_scan_seek(scan, key, bucket);
+	if (bucket_scan_next(scan))
+		return true;
+	if (!scan->passed_dead)
+		return false;
+	bucket_scan_seek(scan, key, bucket);
+	return bucket_scan_next(scan);
+}
+
 static bool
 find_row(BucketScan *scan, const NullableDatum *key, uint32 hash, int32 bucket)
 {
@@ -164,8 +181,7 @@ find_row(BucketScan *scan, const NullableDatum *key, uint32 hash, int32 bucket)
 	if (seen->row == row && BufferIsValid(seen->place.buffer) &&
 		bucket_scan_revisit(scan, seen->place, key, bucket))
 		return true;
-	bucket_scan_seek(scan, key, bucket);
-	if (!bucket_scan_next(scan))
+	if (!search_index(scan, key, bucket))
 		return false;
 	*seen = (Sighting){row, scan->place};
 	return true;

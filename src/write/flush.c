@@ -134,6 +134,10 @@ before_utility(PlannedStmt *statement, const char *text, bool read_only_tree,
 
 	if (target != NULL && pending_tables() != NIL && !XactReadOnly)
 		flush_table(RangeVarGetRelid(target, NoLock, true));
+	/* A domain's new constraint is checked against stored keys only. */
+	if (IsA(statement->utilityStmt, AlterDomainStmt) && !XactReadOnly)
+		while (pending_tables() != NIL)
+			flush_table(linitial_oid(pending_tables()));
 	next_utility_hook(statement, text, read_only_tree, context, params, environment,
 					  dest, completion);
 }

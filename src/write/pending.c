@@ -392,7 +392,7 @@ release_snapshot(void *arg)
 
 /* Lasts as long as the current memory context.  NULL if nothing is pending. */
 PendingSnapshot *
-pending_snapshot(Oid relid)
+pending_snapshot(Oid relid, CommandId command)
 {
 	PendingStore *store = pending_store(relid);
 	PendingSnapshot *snapshot;
@@ -402,11 +402,29 @@ pending_snapshot(Oid relid)
 	snapshot = palloc(sizeof(PendingSnapshot));
 	snapshot->store = store;
 	snapshot->epoch = ++epoch;
+	snapshot->command = command;
 	snapshot->release.func = release_snapshot;
 	snapshot->release.arg = snapshot;
 	MemoryContextRegisterResetCallback(CurrentMemoryContext, &snapshot->release);
 	dlist_push_head(&snapshots, &snapshot->link);
 	return snapshot;
+}
+
+/* The one that a running query took.  NULL if all that is pending came later. */
+const PendingSnapshot *
+pending_snapshot_of(Oid relid, CommandId command)
+{
+	PendingStore *store = pending_store(relid);
+	dlist_iter iter;
+
+	dlist_foreach(iter, &snapshots)
+	{
+		PendingSnapshot *snapshot = dlist_container(PendingSnapshot, link, iter.cur);
+
+		if (snapshot->store == store && snapshot->command == command)
+			return snapshot;
+	}
+	return NULL;
 }
 
 static void

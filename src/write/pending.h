@@ -17,6 +17,7 @@ typedef struct PendingSnapshot
 {
 	PendingStore *store;
 	uint64 epoch;
+	CommandId command; /* of the query that took it */
 	dlist_node link;
 	MemoryContextCallback release;
 } PendingSnapshot;
@@ -29,6 +30,14 @@ typedef struct KeyPrefix
 	FmgrInfo *orders; /* key against value; NULL if they have the key's types */
 } KeyPrefix;
 
+/* When a key's delta was added, against the start of a query that reads the table */
+typedef enum DeltaAge
+{
+	DELTA_EARLIER,
+	DELTA_LATER,
+	DELTA_BOTH
+} DeltaAge;
+
 extern void pending_init(void);
 extern void pending_add(CounterTable *table, const NullableDatum *row);
 extern void pending_erase(CounterTable *table, const NullableDatum *key,
@@ -37,7 +46,8 @@ extern void pending_discard(Oid relid);
 extern List *pending_tables(void);
 extern void pending_close(void);
 extern PendingStore *pending_store(Oid relid);
-extern PendingSnapshot *pending_snapshot(Oid relid);
+extern PendingSnapshot *pending_snapshot(Oid relid, CommandId command);
+extern const PendingSnapshot *pending_snapshot_of(Oid relid, CommandId command);
 
 /* pending_scan.c */
 extern PendingScan *pending_scan_begin(PendingStore *store,
@@ -47,5 +57,7 @@ extern NullableDatum *pending_scan_next(PendingScan *scan);
 extern void pending_scan_end(PendingScan *scan);
 extern NullableDatum *pending_find(CounterTable *table, const NullableDatum *key,
 								   CommandId *erased_by);
+extern DeltaAge pending_age(CounterTable *table, const NullableDatum *key,
+							CommandId command);
 
 #endif /* SC_PENDING_H */

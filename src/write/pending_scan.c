@@ -18,7 +18,7 @@
 typedef struct Source
 {
 	Entry *entry; /* NULL at the end */
-	uint64 before_epoch;
+	uint64 void_from;
 	MemoryContext entry_context; /* NULL for the tree */
 	RunReader reader;
 	RBTreeIterator iterator;
@@ -28,7 +28,9 @@ struct PendingScan
 {
 	const CounterTable *table;
 	KeyPrefix prefix;
-	Source *sources; /* oldest first */
+	uint64 before_epoch;
+	bool passed_later; /* was a version left out as too new? */
+	Source *sources;   /* oldest first */
 	binaryheap *by_key;
 	MemoryContext context;
 	MemoryContext row_context;
@@ -125,6 +127,7 @@ pending_scan_begin(PendingStore *store, const PendingSnapshot *snapshot,
 	scan->table = store->table;
 	if (prefix != NULL)
 		scan->prefix = *prefix;
+	scan->before_epoch = snapshot != NULL ? snapshot->epoch : EPOCH_NEVER;
 	scan->context = context;
 	scan->row_context = AllocSetContextCreate(context, "sharded_counter pending row",
 											  ALLOCSET_SMALL_SIZES);
@@ -139,12 +142,12 @@ pending_scan_begin(PendingStore *store, const PendingSnapshot *snapshot,
 		Source *source = &scan->sources[i];
 		Entry *first;
 
-		source->before_epoch = snapshot != NULL ? snapshot->epoch : EPOCH_NEVER;
+		source->void_from = EPOCH_NEVER;
 		if (i < nruns)
 		{
 			const Run *run = list_nth(store->runs, i);
 
-			source->before_epoch = Min(source->before_epoch, run->void_from);
+			source->void_from = run->void_from;
 			source->entry_context = AllocSetContextCreate(
 				context, "sharded_counter run", ALLOCSET_SMALL_SIZES);
 			spill_begin_read(&source->reader, store, run, &scan->prefix);
@@ -165,8 +168,11 @@ fold_source(PendingScan *scan, const Source *source)
 	const CounterTable *table = scan->table;
 	const Version *version = source->entry->newest;
 
-	while (version != NULL && version->epoch >= source->before_epoch)
+	while (version != NULL && version->epoch >= source->void_from)
 		version = version->older;
+	for (; version != NULL && version->epoch >= scan->before_epoch;
+		 version = version->older)
+		scan->passed_later = true;
 	if (version == NULL)
 		return;
 	if (version->erased_by != InvalidCommandId)
@@ -258,4 +264,22 @@ pending_find(CounterTable *table, const NullableDatum *key, CommandId *erased_by
 		*erased_by = scan->erased_by;
 	pending_scan_end(scan);
 	return found;
+}
+
+/* For a key that has a delta now */
+DeltaAge
+pending_age(CounterTable *table, const NullableDatum *key, CommandId command)
+{
+	const PendingSnapshot *snapshot = pending_snapshot_of(table->relid, command);
+	KeyPrefix prefix = {.ncolumns = table->nkeys, .values = key};
+	DeltaAge age = DELTA_LATER;
+	PendingScan *scan;
+
+	if (snapshot == NULL)
+		return age;
+	scan = pending_scan_begin(snapshot->store, snapshot, &prefix);
+	if (pending_scan_next(scan) != NULL)
+		age = scan->passed_later ? DELTA_BOTH : DELTA_EARLIER;
+	pending_scan_end(scan);
+	return age;
 }

@@ -20,12 +20,16 @@
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
 #include "optimizer/cost.h"
+#include "parser/parsetree.h"
 #include "utils/array.h"
 #include "utils/builtins.h"
+#include "utils/inval.h"
+#include "utils/plancache.h"
 #include "utils/snapmgr.h"
 #include "utils/tuplestore.h"
 
 #include "table/owner.h"
+#include "write/changes.h"
 #include "write/upsert.h"
 
 /* Fewer rows than this are quicker with a statement each. */
@@ -45,6 +49,13 @@ typedef struct Inputs
 	Datum *values;
 	bool *isnull;
 } Inputs;
+
+/* What to go back to after the statements */
+typedef struct Caller
+{
+	SavedRole role;
+	bool pinned;
+} Caller;
 
 static void
 add_input(Inputs *inputs, Oid type, Datum value, bool isnull)
@@ -89,7 +100,7 @@ insert_sql(const CounterTable *table, bool batch)
 	StringInfoData sql;
 
 	initStringInfo(&sql);
-	appendStringInfo(&sql, "INSERT INTO %s (", table->name);
+	appendStringInfo(&sql, "INSERT INTO %s (", qualified_name(table->relid));
 	for (int i = 0; i < table->ncolumns; i++)
 		appendStringInfo(&sql, "%s, ", quote_identifier(table->columns[i].name));
 	appendStringInfo(&sql, "%s) SELECT ", quote_identifier(table->bucket.name));
@@ -107,7 +118,7 @@ update_sql(const CounterTable *table, bool batch)
 	StringInfoData sql;
 
 	initStringInfo(&sql);
-	appendStringInfo(&sql, "UPDATE ONLY %s t SET ", table->name);
+	appendStringInfo(&sql, "UPDATE ONLY %s t SET ", qualified_name(table->relid));
 	for (int i = 0; i < table->nvalues; i++)
 		appendStringInfo(&sql, "%s%s = %s%d", i > 0 ? ", " : "",
 						 quote_identifier(table->columns[table->nkeys + i].name), input,
@@ -122,10 +133,23 @@ statement_sql(const CounterTable *table, TableStatement statement)
 {
 	if (statement == DELETE_MANY)
 		return psprintf("DELETE FROM ONLY %s WHERE ctid " EQUALS " ANY ($1)",
-						table->name);
+						qualified_name(table->relid));
 	if (statement == INSERT_ONE || statement == INSERT_MANY)
 		return insert_sql(table, statement == INSERT_MANY);
 	return update_sql(table, statement == UPDATE_MANY);
+}
+
+/* A schema that is renamed just as the statement is parsed could lead to another table. */
+static void
+check_target(const CounterTable *table, SPIPlanPtr plan)
+{
+	CachedPlanSource *source = linitial(SPI_plan_get_plan_sources(plan));
+	Query *query = linitial_node(Query, source->query_list);
+
+	if (rt_fetch(query->resultRelation, query->rtable)->relid != table->relid)
+		ereport(ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+				errmsg("the schema of %s was renamed concurrently", table->name),
+				errhint("The transaction might succeed if retried."));
 }
 
 /* Returns the number of rows changed.  The caller is connected, and is the owner. */
@@ -140,8 +164,11 @@ execute(CounterTable *table, TableStatement statement, const Inputs *parameters)
 	for (int i = 0; i < parameters->count; i++)
 		nulls[i] = parameters->isnull[i] ? 'n' : ' ';
 	if (!kept_plan_is_usable(table->plans[statement]))
+	{
 		keep_plan(&table->plans[statement], statement_sql(table, statement),
 				  parameters->count, parameters->types);
+		check_target(table, table->plans[statement]);
+	}
 
 	/* Any execution may plan again, and the settings machinery is too slow for each. */
 	PG_TRY();
@@ -165,6 +192,7 @@ execute(CounterTable *table, TableStatement statement, const Inputs *parameters)
 		enable_nestloop = nestloop;
 	}
 	PG_END_TRY();
+	check_target(table, table->plans[statement]);
 	return SPI_processed;
 }
 
@@ -267,23 +295,31 @@ write_rows(CounterTable *table, List *writes, bool updating)
 	mark_missed(table, writes);
 }
 
-static void
-begin_statements(CounterTable *table, SavedRole *saved)
+static Caller
+begin_statements(CounterTable *table)
 {
+	Caller caller;
+
 	table_prepare_for_writes(table);
-	become_owner(table->owner, table->pin_settings, saved);
-	if (!table->pin_settings)
+	note_change(table);
+
+	/* Our lock does not hold off new statistics or indexes, with their expressions. */
+	AcceptInvalidationMessages();
+	caller.pinned = table->pin_settings || !table_is_current(table);
+	become_owner(table->owner, caller.pinned, &caller.role);
+	if (!caller.pinned)
 		begin_fixed_search_path();
 	spi_connect();
+	return caller;
 }
 
 static void
-end_statements(const CounterTable *table, const SavedRole *saved)
+end_statements(const Caller *caller)
 {
 	spi_finish();
-	if (!table->pin_settings)
+	if (!caller->pinned)
 		end_fixed_search_path();
-	restore_role(saved);
+	restore_role(&caller->role);
 }
 
 /* Stores each row in its claimed bucket, and releases the claims. */
@@ -292,9 +328,8 @@ upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
 {
 	List *inserts = NIL;
 	List *updates = NIL;
-	SavedRole saved;
+	Caller caller = begin_statements(table);
 
-	begin_statements(table, &saved);
 	for (int i = 0; i < count; i++)
 	{
 		writes[i].missed = false;
@@ -305,7 +340,7 @@ upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
 	}
 	write_rows(table, updates, true);
 	write_rows(table, inserts, false);
-	end_statements(table, &saved);
+	end_statements(&caller);
 
 	for (int i = 0; i < count; i++)
 	{
@@ -321,12 +356,12 @@ delete_locked_rows(CounterTable *table, List *tids)
 {
 	int count = list_length(tids);
 	Inputs inputs;
-	SavedRole saved;
+	Caller caller;
 	Datum *elements;
 
 	if (count == 0)
 		return;
-	begin_statements(table, &saved);
+	caller = begin_statements(table);
 	elements = palloc(count * sizeof(Datum));
 	for (int i = 0; i < count; i++)
 		elements[i] = PointerGetDatum(list_nth(tids, i));
@@ -338,5 +373,5 @@ delete_locked_rows(CounterTable *table, List *tids)
 			  false);
 	if (execute(table, DELETE_MANY, &inputs) != (uint64) count)
 		elog(ERROR, "locked rows of %s were not deleted", table->name);
-	end_statements(table, &saved);
+	end_statements(&caller);
 }
