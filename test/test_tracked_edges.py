@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import raises_sqlstate
+from support import concurrently, raises_sqlstate
 
 
 @pytest.fixture
@@ -107,3 +107,18 @@ def test_a_row_leaves_the_group_that_it_joined(db, setting):
     db.execute("INSERT INTO t VALUES ('a', 0.1::float8 + 0.2::float8, 'a')")
     db.execute(f"SET {setting}; DELETE FROM t")
     assert db.rows("TABLE v") == []
+
+
+def test_an_inserts_only_backfill_keeps_a_commit_that_is_under_way(db):
+    db.execute("CREATE TABLE t (); INSERT INTO t DEFAULT VALUES")
+    db.execute("CALL sc_track('v', 'SELECT count(*) FROM t', inserts_only => true)")
+    db.execute("INSERT INTO v_state VALUES ('backfilling')")  # as if it had been cancelled
+    db.execute("BEGIN; INSERT INTO t DEFAULT VALUES; PREPARE TRANSACTION 'writer'")
+    filler = db.connect()
+
+    def commit():
+        db.wait_until_blocked(filler.info.backend_pid)
+        db.execute("COMMIT PREPARED 'writer'")
+
+    concurrently(lambda: filler.execute("SELECT sc_repair('v')"), commit)
+    assert db.value("TABLE v") == 2
