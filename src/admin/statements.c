@@ -9,16 +9,21 @@
 
 #include "catalog/namespace.h"
 #include "commands/event_trigger.h"
+#include "tcop/pquery.h"
 
 #include "admin/admin.h"
 #include "table/owner.h"
 
+/* Every event trigger starts here. */
 Node *
 event_statement(FunctionCallInfo fcinfo)
 {
 	if (!CALLED_AS_EVENT_TRIGGER(fcinfo))
 		ereport(ERROR, errcode(ERRCODE_E_R_I_E_EVENT_TRIGGER_PROTOCOL_VIOLATED),
 				errmsg("function must be fired by an event trigger"));
+
+	/* CONCURRENTLY ends in a new transaction, and changing a catalog takes a snapshot. */
+	EnsurePortalSnapshotExists();
 	return ((EventTriggerData *) fcinfo->context)->parsetree;
 }
 
