@@ -226,7 +226,7 @@ def _copy_installation(pg_config: Path, prefix: Path, environment: dict[str, str
 
     # These two may be shared with the rest of the system, as /usr/bin is.
     for option, patterns in (
-        ("bindir", ("postgres", "initdb", "psql", "pgbench", "pg_*")),
+        ("bindir", ("postgres", "initdb", "psql", "pgbench", "vacuumdb", "pg_*")),
         ("libdir", ("libpq.so.*",)),
     ):
         directory = moved(option)
