@@ -149,10 +149,12 @@ static void
 refuse_triggers(const Inspection *of)
 {
 	Relation rel = of->rel;
+	/* Any catalog lookup may rebuild the relcache entry, and free its triggers. */
+	TriggerDesc *triggers = CopyTriggerDesc(rel->trigdesc);
 
-	for (int i = 0; rel->trigdesc != NULL && i < rel->trigdesc->numtriggers; i++)
+	for (int i = 0; triggers != NULL && i < triggers->numtriggers; i++)
 	{
-		Trigger *trigger = &rel->trigdesc->triggers[i];
+		Trigger *trigger = &triggers->triggers[i];
 
 		if (RI_FKey_trigger_type(trigger->tgfoid) != RI_TRIGGER_NONE)
 			refuse_constraint(of, "is a foreign key",
@@ -165,6 +167,7 @@ refuse_triggers(const Inspection *of)
 				   psprintf("DROP TRIGGER %s ON %s", quote_identifier(trigger->tgname),
 							of->name));
 	}
+	FreeTriggerDesc(triggers);
 }
 
 static Bitmapset *
