@@ -41,6 +41,21 @@ def test_first_temporary_table_of_a_session(closed):
         app = closed.connect(user="app")
 
 
+def test_table_analyzed_between_preparing_and_running_a_statement(closed):
+    """A session's first write as the owner reads pg_namespace there, and so takes in news."""
+    closed.execute("SELECT ext.sc_increment('a')")
+    writer = closed.connect()
+    writer.execute("BEGIN; SELECT ext.sc_increment('a'), pg_catalog.now()")
+    closed.execute("BEGIN; LOCK pg_namespace; ANALYZE ext.sc_buckets")
+
+    def finish_analyzing():
+        closed.wait_until_blocked(writer.info.backend_pid)
+        closed.execute("COMMIT")
+
+    concurrently(lambda: writer.execute("COMMIT"), finish_analyzing)
+    assert closed.value("SELECT ext.sc_total('a')") == 2
+
+
 def test_a_grant_on_the_view_needs_no_usage_of_the_extensions_schema(closed):
     closed.execute("CREATE ROLE keeper; ALTER VIEW t OWNER TO keeper")
     app = closed.connect(user="app")

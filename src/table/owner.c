@@ -5,6 +5,13 @@
  * Callers are checked against the counter's view.  The bucket table is then
  * written as its owner, in a security-restricted operation, so that whatever
  * code the owner attached to it never runs as the caller.
+ *
+ * The owner may lack USAGE on the schemas that a kept statement names:
+ * pg_database_owner usually does.  So keep_plan resolves names as the
+ * superuser.  That runs no user's code; planning and execution, which do,
+ * happen as the owner.  PostgreSQL must never parse the statement again by
+ * itself, so nothing may take in invalidations between kept_plan_is_usable or
+ * keep_plan and the execution: no catalog read, and no lock not yet held.
  */
 #include "postgres.h"
 
@@ -201,29 +208,28 @@ spi_oid(uint64 row, int column)
 	return isnull ? InvalidOid : DatumGetObjectId(value);
 }
 
-/*
- * False if PostgreSQL would parse the statement again, which is for keep_plan
- * to do.  Even a pinned search_path changes, with the first temporary table.
- */
-bool
-kept_plan_is_usable(SPIPlanPtr plan)
+static bool
+search_path_still_fits(SPIPlanPtr plan)
 {
-	CachedPlanSource *source;
+	CachedPlanSource *source = linitial(SPI_plan_get_plan_sources(plan));
 
-	if (plan == NULL || !SPI_plan_is_valid(plan))
-		return false;
-	source = linitial(SPI_plan_get_plan_sources(plan));
 	return strcmp(namespace_search_path, PINNED_SEARCH_PATH) != 0 ||
 		   search_path_is_current(source->search_path);
 }
 
 /*
- * Prepares a statement in place of *plan, and keeps it.
- *
- * The owner may lack USAGE on the schemas it names: pg_database_owner usually
- * does.  So names are resolved as the superuser.  That runs no user's code;
- * planning and execution, which do, happen later and as the owner.
+ * False if PostgreSQL would parse the statement again, which is for keep_plan
+ * to do.  Even a pinned search_path changes, with the first temporary table,
+ * and working it out can take in an invalidation.
  */
+bool
+kept_plan_is_usable(SPIPlanPtr plan)
+{
+	return plan != NULL && SPI_plan_is_valid(plan) && search_path_still_fits(plan) &&
+		   SPI_plan_is_valid(plan);
+}
+
+/* Prepares a statement in place of *plan, and keeps it. */
 void
 keep_plan(SPIPlanPtr *plan, const char *sql, int nargs, Oid *types)
 {
@@ -236,6 +242,9 @@ keep_plan(SPIPlanPtr *plan, const char *sql, int nargs, Oid *types)
 	if (prepared == NULL)
 		elog(ERROR, "SPI_prepare returned %s for %s",
 			 SPI_result_code_string(SPI_result), sql);
+
+	/* Work out the owner's search_path while invalidations still pass the plan by. */
+	(void) search_path_still_fits(prepared);
 	SPI_keepplan(prepared);
 	if (*plan != NULL)
 		SPI_freeplan(*plan);

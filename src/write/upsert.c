@@ -21,6 +21,7 @@
 #include "miscadmin.h"
 #include "optimizer/cost.h"
 #include "parser/parsetree.h"
+#include "storage/lmgr.h"
 #include "utils/array.h"
 #include "utils/builtins.h"
 #include "utils/inval.h"
@@ -302,6 +303,9 @@ begin_statements(CounterTable *table)
 
 	table_prepare_for_writes(table);
 	note_change(table);
+
+	/* A caller may hold only a stronger lock, and a kept plan must need no new one. */
+	LockRelationOid(table->relid, RowExclusiveLock);
 
 	/* Our lock does not hold off new statistics or indexes, with their expressions. */
 	AcceptInvalidationMessages();
