@@ -12,7 +12,7 @@ EVERY_KIND = list(KINDS.values())
 
 def test_torture(installation):
     record = torture(installation, EVERY_KIND, seed=1, clients=12, crashes=3, commits=150)
-    assert not record.faults
+    assert not record.faults, "\n".join(record.faults)
     assert record.tally["crashes"] == 3
 
 
