@@ -1,4 +1,5 @@
 \set SHOW_CONTEXT never
+SET client_min_messages = warning; -- a slow compaction reports its progress
 
 -- Each key becomes one row, with the same total and the latest time.
 INSERT INTO sc_buckets (key, bucket, total, last_seen) VALUES
@@ -21,9 +22,7 @@ TRUNCATE sc_buckets;
 -- Many keys take several transactions, so that no row is held for long.
 INSERT INTO sc_buckets SELECT k, b, k + b, now()
 FROM generate_series(1, 12000) AS k, generate_series(0, 1) AS b;
-SET client_min_messages = warning;
 CALL sc_compact();
-RESET client_min_messages;
 SELECT count(*), count(*) FILTER (WHERE total = 2 * key::int + 1) AS exact,
        count(DISTINCT xmin::text) > 1 AS in_batches
 FROM sc_buckets;

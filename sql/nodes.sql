@@ -1,4 +1,5 @@
 -- One server stands in for several nodes, by changing its id.
+SET client_min_messages = warning; -- a slow compaction reports its progress
 LOAD 'sharded_counter';
 SET sharded_counter.node_id = 32768;
 SET sharded_counter.buckets = 1;

@@ -1,6 +1,7 @@
 -- Overflow never wraps: it is an error where it is first seen.
 \set SHOW_CONTEXT never
 \set max 9223372036854775807
+SET client_min_messages = warning; -- a slow compaction reports its progress
 SET sharded_counter.buckets = 1;
 
 -- Both ends of bigint can be reached.

@@ -1,6 +1,7 @@
 -- Every function and view, against a role for each privilege on every counter's view.
 -- Each row names the roles that are allowed.
 \set SHOW_CONTEXT never
+SET client_min_messages = warning; -- a slow compaction reports its progress
 CREATE ROLE regress_none;
 CREATE ROLE regress_select;
 CREATE ROLE regress_insert;
@@ -118,7 +119,6 @@ INSERT INTO forged VALUES ('k', 100);
 RESET ROLE;
 SELECT sc_total('k'), sc_stock_left('k');
 
-SET client_min_messages = warning;
 DROP SCHEMA matrix CASCADE;
 REVOKE ALL ON sc_counters, sc_stock
     FROM regress_select, regress_insert, regress_update, regress_delete, regress_others;

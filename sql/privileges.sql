@@ -1,5 +1,6 @@
 -- When privileges are checked.  privilege_matrix.sql has who may do what.
 \set SHOW_CONTEXT never
+SET client_min_messages = warning; -- a slow compaction reports its progress
 CREATE ROLE regress_nobody;
 CREATE ROLE regress_reader;
 CREATE ROLE regress_adder;

@@ -1,3 +1,4 @@
+SET client_min_messages = warning; -- a slow compaction reports its progress
 ALTER TABLE sc_buckets SET (autovacuum_enabled = off);
 INSERT INTO sc_buckets SELECT k, b, 1, now()
 FROM generate_series(1, 100) AS k, generate_series(0, 2) AS b;

@@ -1,5 +1,6 @@
 \pset tuples_only on
 \pset format unaligned
+SET client_min_messages = warning; -- a slow compaction reports its progress
 
 -- An unknown key has nothing, and a take from it leaves nothing.
 SELECT sc_stock_left('cup'), sc_stock_take('cup');

@@ -93,7 +93,9 @@ SELECT count(*) FROM counts_buckets WHERE ctid NOT IN (TABLE before);
 
 -- Compaction removes emptied groups.
 SELECT count(DISTINCT post) FROM counts_buckets;
+SET client_min_messages = warning;
 CALL sc_compact('counts');
+RESET client_min_messages;
 SELECT post, sc_rows FROM counts_buckets ORDER BY 1;
 
 -- TRUNCATE: rolled back, direct and by CASCADE.  Other counters are untouched.
@@ -146,10 +148,10 @@ INSERT INTO readings VALUES (1, 11);
 UPDATE readings SET value = 100;
 DELETE FROM readings;
 TRUNCATE readings;
+SET client_min_messages = warning;
 CALL sc_compact('seen');
 SELECT sensor, count, min, max, sc_avg(stats) = 6 FROM seen;
 SELECT * FROM sc_verify('seen');
 SELECT sc_repair('seen');
 
-SET client_min_messages = warning;
 DROP TABLE posts, comments, before, odd, readings CASCADE;

@@ -1,5 +1,6 @@
 -- Partitioned tables: routing, locks, changing the partitions, and packing.
 \set SHOW_CONTEXT never
+SET client_min_messages = warning; -- a slow compaction reports its progress
 CREATE TABLE usage (tenant text, day int, n sc_count, peak sc_max, PRIMARY KEY (tenant, day))
     PARTITION BY RANGE (day);
 CREATE TABLE usage_0 PARTITION OF usage FOR VALUES FROM (MINVALUE) TO (10);
@@ -34,6 +35,7 @@ CREATE VIEW locked AS
 SELECT DISTINCT relname, mode FROM pg_locks JOIN pg_class c ON c.oid = relation
 WHERE pid = pg_backend_pid() AND relname LIKE 'usage%' AND relkind IN ('r', 'p') ORDER BY 1, 2;
 \c
+SET client_min_messages = warning;
 BEGIN;
 INSERT INTO usage VALUES ('a', 15, 1);
 SELECT relname, max(mode) FROM locked GROUP BY 1 ORDER BY 1;

@@ -32,7 +32,9 @@ SELECT sc_avg(stats), sc_stddev(stats), (sc_summary(stats)).* FROM measures WHER
 SELECT avg(x), stddev(x), count(x), sum(x), min(x), max(x) FROM events;
 
 -- Compaction leaves one row a key, and the same values.
+SET client_min_messages = warning; -- a slow compaction reports its progress
 CALL sc_compact('measures');
+RESET client_min_messages;
 SELECT counters, kind, state, bucket_rows FROM sc_status WHERE kind = 'typed';
 SELECT * FROM measures WHERE k = 3;
 

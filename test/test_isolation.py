@@ -37,7 +37,8 @@ def test_isolation(name, level, cluster, output_directory, pytestconfig):
         cluster,
         "isolation/pg_isolation_regress",
         DIRECTORY / "specs" / f"{name}.spec",
-        {"default_transaction_isolation": level},
+        # A slow compaction would report its progress.
+        {"default_transaction_isolation": level, "client_min_messages": "warning"},
     )
     assert "setup failed" not in actual, actual
     if pytestconfig.getoption("accept"):
