@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from harness import ROOT, Cluster, HarnessError, Installation, temporary_installation
+from harness import Cluster, HarnessError, Installation, temporary_installation
 from harness.cluster import TROUBLE
 from stress.actors import Checker, Client, Janitor, Record, Saboteur, differences, finish_prepared
 from stress.kinds import ASYNC, ASYNC_TOTALS, KINDS, LIFE, Kind
@@ -124,7 +124,7 @@ def torture(
 
         log = cluster.log()
         record.faults += [f"server log: {match[0]}" for match in TROUBLE.finditer(log)]
-        (ROOT / "build" / f"pg{installation.version}" / "torture.log").write_text(log)
+        (installation.output / "torture.log").write_text(log)
     return record
 
 
