@@ -11,9 +11,11 @@ from harness.cluster import TROUBLE
 from support import LEVELS, Database
 
 # A killed server loses nothing that it has handed to the kernel, so even the crash
-# tests can do without fsync.
+# tests can do without fsync.  Autovacuum's locks and snapshots would come at random, and
+# trip the tests that allow no wait; the torture run has it on.
 SETTINGS = {
     "fsync": False,
+    "autovacuum": False,
     "max_connections": 150,
     "max_prepared_transactions": 150,
     "log_lock_waits": True,

@@ -50,7 +50,7 @@ def test_audit_sees_what_was_lost_or_came_back(untouched):
 
 def test_memory_stays_level(new_server):
     """Alone on its server, a backend uses the same memory on every run."""
-    cluster = new_server({"autovacuum": False}).cluster
+    cluster = new_server().cluster
     cluster.psql(soak.SETUP)
     for growth in (
         soak.in_a_session(cluster, 3000),
