@@ -65,7 +65,7 @@ FROM unnest(ARRAY[
     $$SELECT min(key), max(key) FROM @$$,
     $$SELECT total FROM @ ORDER BY total DESC LIMIT 5$$,
     $$SELECT key FROM @ WHERE key > '100' ORDER BY key LIMIT 5 OFFSET 2$$,
-    $$SELECT to_jsonb(c) - 'last_seen' FROM @ c ORDER BY key$$,
+    $$SELECT to_json(c)::jsonb - 'last_seen' FROM @ c ORDER BY key$$,
     $$SELECT name, total FROM wanted JOIN @ ON key = name ORDER BY 1$$,
     $$SELECT name, total FROM wanted LEFT JOIN @ ON key = name ORDER BY 1$$,
     $$SELECT name, total FROM wanted FULL JOIN @ ON key = name ORDER BY 1, 2$$,
