@@ -20,7 +20,9 @@ SQL_PARTS = \
 	src/admin/status.sql \
 	src/admin/events.sql \
 	src/track/events.sql
-DATA_built = sharded_counter--1.0.sql
+EXTVERSION := $(shell sed -n "s/^default_version = '\(.*\)'$$/\1/p" $(EXTENSION).control)
+DATA_built = $(EXTENSION)--$(EXTVERSION).sql
+DATA = $(wildcard src/$(EXTENSION)--*--*.sql)
 
 REGRESS = $(basename $(notdir $(sort $(wildcard sql/*.sql))))
 REGRESS_OPTS = --load-extension=sharded_counter --encoding=UTF8 --no-locale

@@ -48,7 +48,8 @@ def plant_operators(owner):
 
 
 def test_planted_objects_are_not_used(new_database, installation, db):
-    script = (installation.sharedir / "extension" / "sharded_counter--1.0.sql").read_text()
+    version = db.value("SELECT extversion FROM pg_extension WHERE extname = 'sharded_counter'")
+    script = (installation.sharedir / "extension" / f"sharded_counter--{version}.sql").read_text()
     db.execute("CREATE ROLE keeper LOGIN")
     target = new_database(extension=False, owner="keeper")
     owner = target.connect(user="keeper")
