@@ -1,5 +1,7 @@
 """The throw-away servers do what the other tests rely on."""
 
+import os
+
 from harness import Cluster
 
 
@@ -30,3 +32,11 @@ def test_settings_apply_and_nothing_is_left(installation):
         query = "SELECT current_setting('work_mem'), current_setting('max_connections')"
         assert server.run("psql", "-XAt", "-h127.0.0.1", "-c", query).stdout == "5MB|17\n"
     assert not server.directory.exists()
+
+
+def test_memory_is_at_its_minimum_only_on_request(db):
+    wanted = bool(os.environ.get("SC_SMALL_MEMORY"))
+    for name in ("work_mem", "maintenance_work_mem"):
+        assert (
+            db.value("SELECT setting = min_val FROM pg_settings WHERE name = %s", [name]) == wanted
+        )

@@ -19,6 +19,7 @@ jobs:
         command: [pytest]
         include:
           - { pg: 18, command: --sanitize }
+          - { pg: 18, command: --small-memory }
           - { pg: 18, command: packages }
           - { pg: 18, command: upgrade }
           - { pg: 18, command: fuzz }

@@ -78,6 +78,7 @@ class Cluster:
                 "listen_addresses": "127.0.0.1" if tcp else "",
                 "port": self.port,
                 "unix_socket_directories": str(self.directory),
+                **({} if standby_of else installation.settings),
                 **(settings or {}),
             }
         )

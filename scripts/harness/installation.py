@@ -10,6 +10,7 @@ PG_CONFIG         an installation to copy; by default the pg_config on PATH
 SC_IN_PLACE       if set, install into that installation itself instead of a copy
 SC_CONDA_VERSION  if set, this major version from conda-forge
 SC_INSTRUMENT     sanitize, valgrind or coverage; see instruments.py
+SC_SMALL_MEMORY   if set, servers start with the least work_mem and maintenance_work_mem
 """
 
 import fcntl
@@ -87,6 +88,7 @@ class Installation:
     make_options: tuple[str, ...]  # make's arguments for building against and installing here
     output: Path  # for logs and results, under build/
     objects: Path  # where the checkout is compiled
+    settings: Mapping[str, str]  # for every cluster that does not ask for other values
 
     def install_extension(self) -> None:
         """Build the checkout as it stands, and install it here."""
@@ -173,7 +175,13 @@ def _install(scratch: Path) -> Installation:
         make_options.append(f"DESTDIR={prefix}")
     environment["PATH"] = f"{bindir}{os.pathsep}{environment['PATH']}"
 
-    output = ROOT / "build" / "-".join(filter(None, (f"pg{version}", instruments.chosen())))
+    settings = {}
+    variant = [f"pg{version}", instruments.chosen()]
+    if os.environ.get("SC_SMALL_MEMORY"):
+        settings = {"work_mem": "64kB", "maintenance_work_mem": "64kB" if version >= 17 else "1MB"}
+        variant.append("small-memory")
+
+    output = ROOT / "build" / "-".join(filter(None, variant))
     output.mkdir(parents=True, exist_ok=True)
     environment["COPT"] = f"{environment.get('COPT', '')} {instruments.compiler_flags()}"
     flags = [environment.get(name) for name in ("COPT", "PG_CFLAGS", "PG_LDFLAGS")]
@@ -195,6 +203,7 @@ def _install(scratch: Path) -> Installation:
         make_options=(f"PG_CONFIG={pg_config}", *make_options),
         output=output,
         objects=output / f"objects-{digest}",
+        settings=settings,
     )
 
 

@@ -133,6 +133,7 @@ parse_common_options() {
 			shift
 			;;
 		--in-place) export SC_IN_PLACE=1 ;;
+		--small-memory) export SC_SMALL_MEMORY=1 ;;
 		--sanitize | --valgrind | --coverage) export SC_INSTRUMENT=${1#--} ;;
 		-h | --help)
 			sed -n '2,/^[^#]/s/^# \{0,1\}//p' "$0"
