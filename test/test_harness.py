@@ -2,7 +2,29 @@
 
 import os
 
-from harness import Cluster
+import psycopg
+import pytest
+
+from harness import Cluster, instruments
+from harness.installation import run
+
+PROBE = """
+#include "postgres.h"
+#include "fmgr.h"
+#include "utils/memutils.h"
+
+PG_MODULE_MAGIC;
+PG_FUNCTION_INFO_V1(probe);
+
+Datum
+probe(PG_FUNCTION_ARGS)
+{
+    MemoryContext context = AllocSetContextCreate(TopMemoryContext, "probe", ALLOCSET_SMALL_SIZES);
+    Datum *chunk = MemoryContextAllocZero(context, 200);
+
+    MISTAKE;
+}
+"""
 
 
 def test_crash_is_followed_by_recovery(new_server):
@@ -40,3 +62,30 @@ def test_memory_is_at_its_minimum_only_on_request(db):
         assert (
             db.value("SELECT setting = min_val FROM pg_settings WHERE name = %s", [name]) == wanted
         )
+
+
+@pytest.mark.skipif(instruments.chosen() != "sanitize", reason="needs --sanitize")
+@pytest.mark.parametrize(
+    ("mistake", "report"),
+    [
+        ("pfree(chunk); return chunk[20]", "heap-use-after-free"),
+        ("MemoryContextReset(context); return chunk[20]", "heap-use-after-free"),
+        ("MemoryContextDelete(context); return chunk[20]", "heap-use-after-free"),
+        ("return chunk[25]", "heap-buffer-overflow"),
+    ],
+    ids=["freed", "reset", "deleted", "overrun"],
+)
+def test_sanitizer_sees_into_contexts(installation, new_server, mistake, report):
+    library = installation.private_directory("probe.") / "probe.so"
+    run(
+        *("gcc", "-shared", "-fPIC", f"-I{installation.headers}", f"-DMISTAKE={mistake}"),
+        *(*instruments.compiler_flags().split(), "-o", library, "-xc", "-"),
+        input=PROBE,
+    )
+    db = new_server(extension=False)
+    if report == "heap-buffer-overflow" and db.value("SHOW debug_assertions") == "on":
+        pytest.skip("this server pads a chunk, and checks the padding itself")
+    db.execute(f"CREATE FUNCTION probe() RETURNS bigint AS '{library}' LANGUAGE c")
+    with pytest.raises(psycopg.OperationalError):
+        db.execute("SELECT probe()")
+    assert report in instruments.new_reports(installation)

@@ -17,7 +17,7 @@ KEPT = ROOT / "build" / "fuzz"
 
 def build(installation: Installation) -> Path:
     library = installation.scratch / "fuzz_stats.so"
-    headers = run(installation.pg_config, "--includedir-server").stdout.strip()
+    headers = installation.headers
     runtimes = Path(run("clang", "--print-runtime-dir").stdout.strip())
     engine = next(runtimes.glob("libclang_rt.fuzzer_no_main*.a"))
     run(

@@ -90,6 +90,10 @@ class Installation:
     objects: Path  # where the checkout is compiled
     settings: Mapping[str, str]  # for every cluster that does not ask for other values
 
+    @property
+    def headers(self) -> Path:
+        return Path(_ask(self.pg_config, "includedir-server"))
+
     def install_extension(self) -> None:
         """Build the checkout as it stands, and install it here."""
         print(f"Building sharded_counter for PostgreSQL {self.version}", file=sys.stderr)

@@ -21,8 +21,11 @@ if TYPE_CHECKING:
 _HERE = Path(__file__).parent
 
 _COMPILER_FLAGS = {
-    # PostgreSQL's own -fwrapv would hide signed overflow.
-    "sanitize": "-g -O1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv",
+    "sanitize": (
+        "-g -O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+        " -fno-wrapv"  # PostgreSQL's own -fwrapv would hide signed overflow
+        " -DAllocSetContextCreateInternal=create_watched_context"  # in start_asan.c
+    ),
     "valgrind": "-g -O1",
     "coverage": "-O0 --coverage",
 }
@@ -77,11 +80,13 @@ def _sanitize(installation: Installation, reports: Path) -> list[str]:
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     starter = installation.scratch / "start_asan.so"
     link = ["gcc", "-shared", "-fPIC", "-Wl,-z,initfirst", "-o", str(starter)]
-    subprocess.run([*link, _HERE / "start_asan.c", runtime], check=True)
+    source = [f"-I{installation.headers}", str(_HERE / "start_asan.c")]
+    subprocess.run([*link, *source, runtime], check=True)
     common = f"log_path={reports}/error:abort_on_error=1"
     address = (
         "detect_leaks=0",  # a server frees little before it exits
         "quarantine_size_mb=4",  # more would look like a leak to the tests
+        "max_free_fill_size=8192",  # so that the server's own code trips on freed memory
         "detect_stack_use_after_return=0",  # it defeats check_stack_depth()
     )
     return [
