@@ -47,25 +47,33 @@ def plant_operators(owner):
             )
 
 
+def plant_objects(owner, installation):
+    """In the schema "shared", whatever the install and upgrade scripts could be led to call."""
+    paths = (installation.sharedir / "extension").glob("sharded_counter--*.sql")
+    names = {name for path in paths for name in re.findall(r"(\w+)\(", path.read_text())}
+    assert "unnest" in names
+    plant_functions(owner, sorted(names))
+    plant_operators(owner)
+
+
+def assert_planted_objects_unused(db):
+    assert not db.rows(
+        """
+        WITH planted AS (SELECT oid FROM pg_proc WHERE proowner = 'keeper'::regrole
+                         UNION ALL SELECT oid FROM pg_operator WHERE oprowner = 'keeper'::regrole)
+        SELECT pg_describe_object(classid, objid, 0), pg_describe_object(refclassid, refobjid, 0)
+        FROM pg_depend WHERE refobjid IN (TABLE planted) AND objid NOT IN (TABLE planted)
+        """
+    )
+    db.execute("SELECT shared.sc_increment('a')")
+    assert db.value("SELECT sum(bucket_rows) FROM shared.sc_status") == 1
+
+
 def test_planted_objects_are_not_used(new_database, installation, db):
-    version = db.value("SELECT extversion FROM pg_extension WHERE extname = 'sharded_counter'")
-    script = (installation.sharedir / "extension" / f"sharded_counter--{version}.sql").read_text()
     db.execute("CREATE ROLE keeper LOGIN")
     target = new_database(extension=False, owner="keeper")
     owner = target.connect(user="keeper")
     owner.execute("CREATE SCHEMA shared")
-    plant_functions(owner, sorted(set(re.findall(r"(\w+)\(", script))))
-    plant_operators(owner)
-
+    plant_objects(owner, installation)
     owner.execute("CREATE EXTENSION sharded_counter SCHEMA shared")
-
-    assert not target.rows(
-        """
-        SELECT pg_describe_object(classid, objid, 0), pg_describe_object(refclassid, refobjid, 0)
-        FROM pg_depend WHERE classid <> 'pg_operator'::regclass AND refobjid IN (
-            SELECT oid FROM pg_proc WHERE proowner = 'keeper'::regrole
-            UNION ALL SELECT oid FROM pg_operator WHERE oprowner = 'keeper'::regrole)
-        """
-    )
-    target.execute("SELECT shared.sc_increment('a')")
-    assert target.value("SELECT sum(bucket_rows) FROM shared.sc_status") == 1
+    assert_planted_objects_unused(target)

@@ -25,6 +25,8 @@ jobs:
           - { pg: 18, command: fuzz }
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # the upgrade test builds a released commit
       - name: Add the PostgreSQL project's apt repository
         run: sudo /usr/share/postgresql-common/pgdg/apt.postgresql.org.sh -y
       - run: scripts/test --pg ${{ matrix.pg }} ${{ matrix.command }}

@@ -1,111 +1,277 @@
-"""A database that an earlier commit wrote, once upgraded, equals one made afresh.
+"""What 1.0 stored, and all that it offered, works with the working tree.
 
-SC_UPGRADE_FROM names that commit; the upgrade is to the working tree.
+There are three ways there: the new library under 1.0's catalog, as after a package upgrade;
+ALTER EXTENSION UPDATE; and restoring a dump.
 """
 
 import os
 import re
+from datetime import date
+from pathlib import Path
 
+import pytest
+
+import estate
+from async_support import PRELOADED, flushed, start_worker
+from doc_examples import Page
 from harness import ROOT, Cluster
+from harness.cluster import TROUBLE
 from harness.installation import run
+from support import Database
+from test_install_script import assert_planted_objects_unused, plant_objects
 
-CREATE = """
-    CREATE SCHEMA counters;
-    CREATE EXTENSION sharded_counter SCHEMA counters;
-    ALTER DATABASE postgres SET search_path = public, counters;
-    SET search_path = public, counters;
-    GRANT SELECT, INSERT ON sc_counters TO pg_monitor;
+RELEASE = "3333a04486bb0a986c138e853bd1901e3365763e"  # 1.0
 
-    CREATE AGGREGATE sc_merge(boolean) (sfunc = boolor_statefunc, stype = boolean);
-    CREATE TABLE typed (
-        key text PRIMARY KEY, n sc_count, total sc_sum, low sc_min, high sc_max,
-        first sc_earliest, last sc_latest, stats sc_stats, flag boolean);
-    SELECT sc_shard('typed');
-    GRANT SELECT ON typed TO pg_monitor;
+CALLS = Path(__file__).with_name("calls.md").read_text()
+UPDATE = "ALTER EXTENSION sharded_counter UPDATE"
+SETTINGS = {
+    **PRELOADED,
+    "sharded_counter.async_memory": "2MB",
+    "track_functions": "all",
+    "autovacuum": False,
+    "fsync": False,
+}
 
-    CREATE TABLE events (id serial PRIMARY KEY, kind integer, amount numeric);
-    CALL sc_track('tracked', 'SELECT kind, count(*) AS n, sum(amount) AS amount
-                              FROM events WHERE amount > 0 GROUP BY kind');
+# The statements that keeper fills each database with.  "shop" has the estate too.
+DATABASES = {
+    "shop": [
+        """
+        CREATE AGGREGATE sc_merge(boolean) (sfunc = boolor_statefunc, stype = boolean);
+        CREATE TABLE typed (
+            key text PRIMARY KEY, n sc_count, total sc_sum, low sc_min, high sc_max,
+            first sc_earliest, last sc_latest, stats sc_stats, flag boolean);
+        SELECT sc_shard('typed');
+        INSERT INTO typed VALUES ('k', 1, 1.5, 1, 1, '2030-01-01', '2030-01-01', 1, true),
+                                 ('k', 1, 2, 5, 5, '2030-01-03', '2030-01-03', 3, false);
+
+        CREATE TABLE daily (day integer PRIMARY KEY, calls sc_count) PARTITION BY LIST (day);
+        CREATE TABLE daily_1 PARTITION OF daily FOR VALUES IN (1);
+        SELECT sc_shard('daily');
+        INSERT INTO daily VALUES (1, 10);
+
+        CREATE TABLE orders (shop integer, amount integer) PARTITION BY LIST (shop);
+        CREATE TABLE orders_1 PARTITION OF orders FOR VALUES IN (1);
+        CREATE TABLE orders_2 PARTITION OF orders FOR VALUES IN (2);
+        INSERT INTO orders VALUES (1, 10), (2, 20)
+        """,
+        "CALL sc_track('order_totals', 'SELECT shop, sum(amount) FROM orders GROUP BY shop')",
+        "CALL sc_track('ever_ordered', 'SELECT count(*) FROM orders', inserts_only => true)",
+        # The estate's total is right only if the worker's share is kept.
+        "SELECT sc_increment('hot', -7), sc_increment_async('hot', 7)",
+    ],
+    "elsewhere": ["CREATE SCHEMA shared; CREATE EXTENSION sharded_counter SCHEMA shared"],
+    "tokyo": [
+        """
+        ALTER DATABASE tokyo SET TimeZone = 'Asia/Tokyo';
+        SET TimeZone = 'Asia/Tokyo';
+        CREATE EXTENSION sharded_counter;
+        CREATE FUNCTION day_of(ts timestamptz) RETURNS date IMMUTABLE LANGUAGE plpgsql
+            AS 'BEGIN RETURN ts::date; END';
+        CREATE TABLE events (id integer, ts timestamptz);
+        INSERT INTO events SELECT i, '2030-01-01 20:00+00' FROM generate_series(1, 3) i
+        """,
+        """CALL sc_track('by_abbreviation', $$SELECT (ts AT TIME ZONE 'CST')::date AS day, count(*)
+                                              FROM events GROUP BY 1$$)""",
+        "CALL sc_track('by_function', 'SELECT day_of(ts) AS day, count(*) FROM events GROUP BY 1')",
+    ],
+}
+
+MEMBERS = """
+    SELECT objid FROM pg_depend, pg_extension e
+    WHERE refobjid = e.oid AND extname = 'sharded_counter' AND deptype = 'e'
 """
 
-# Commits in quick succession, so that keys spread over several buckets.
-WRITE = """
-    DO $$
-    BEGIN
-        FOR i IN 1..100 LOOP
-            PERFORM sc_increment('named', i);
-            PERFORM sc_increment_async('async', 2);
-            INSERT INTO typed VALUES ('k', 1, i / 4.0, i, i, to_timestamp(i), to_timestamp(i),
-                                      i, i = 50);
-            INSERT INTO events (kind, amount) VALUES (nullif(i % 2, 0), i);
-            PERFORM sc_stock_add('item', 5);
-            PERFORM sc_stock_take('item', 2);
-            COMMIT;
-        END LOOP;
-    END $$;
-"""
-
-READ = """
-    SELECT key, total FROM sc_counters ORDER BY key;
-    SELECT key, n, total::float8, low, high, date_part('epoch', first), date_part('epoch', last),
-           sc_summary(stats), flag FROM typed;
-    SELECT kind, n, amount FROM tracked ORDER BY kind;
-    SELECT key, available FROM sc_stock;
-"""
+# PostgreSQL counts no calls of these.  The first never fires, the planner replaces the second
+# by way of the third, and the rest are a type's binary form, which has a test of its own.
+UNCOUNTED = {"_sc_link", "_sc_per_key", "_sc_per_key_support", "_sc_stats_recv", "_sc_stats_send"}
 
 
-def counts_after(writes):
-    return [
-        f"async|{200 * writes}",
-        f"named|{5050 * writes}",
-        f"k|{100 * writes}|{1262.5 * writes:g}|1|100|1|100|"
-        f"({100 * writes},{5050 * writes},1,100)|t",
-        f"1|{50 * writes}|{2500 * writes}",
-        f"|{50 * writes}|{2550 * writes}",
-        f"item|{300 * writes}",
-    ]
+def fill(server):
+    server.psql(estate.ROLES)
+    for name, statements in DATABASES.items():
+        server.psql(f"CREATE DATABASE {name} OWNER keeper")
+        with Database(server, name) as db:
+            if name == "shop":
+                estate.create(db)
+                start_worker(db)
+            keeper = db.connect(user="keeper")
+            for statement in statements:
+                keeper.execute(statement)
+            if name == "shop":
+                flushed(db)
 
 
-def catalog(server):
+def interface(server):
+    """What callers rely on, by kind and name."""
+    queries = {
+        "routines": f"""
+            SELECT oid::regprocedure::text, prokind, pg_get_function_arguments(oid),
+                   pg_get_function_result(oid)
+            FROM pg_proc WHERE oid IN ({MEMBERS})""",
+        "relations": f"""
+            SELECT attrelid::regclass::text,
+                   array_agg(attname || ' ' || format_type(atttypid, atttypmod) ORDER BY attnum)
+            FROM pg_attribute WHERE attrelid IN ({MEMBERS}) AND attnum > 0 GROUP BY 1""",
+        "settings": """
+            SELECT name, vartype, unit, context, min_val, max_val
+            FROM pg_settings WHERE starts_with(name, 'sharded_counter.')""",
+    }
+    with Database(server, "shop") as db:
+        return {kind: {row[0]: row[1:] for row in db.rows(q)} for kind, q in queries.items()}
+
+
+def catalog(db):
     """The schema as pg_upgrade sees it, which spells out an extension's own objects."""
-    dump = server.run("pg_dump", "--schema-only", "--binary-upgrade").stdout
-    # Leave out object and transaction ids, and the dump's random key.
-    varying = r"binary_upgrade_(set_next|create_empty_extension)|relfrozenxid =|^\\(un)?restrict"
+    dump = db.run("pg_dump", "--schema-only", "--binary-upgrade").stdout
+    # Only a count made since 1.0 records its creator's settings.
+    dump = re.sub(r"(?m)^(CREATE TRIGGER sc_counter .*\._sc_link)\(.*\);$", r"\1();", dump)
+    varying = (
+        r"binary_upgrade_(set_next|create_empty_extension)|relfrozenxid =|^WHERE oid = '\d"  # ids
+        r"|set.missing.value"  # a restore writes these into the rows
+        r"|^\\(un)?restrict"  # the dump's random key
+    )
     extension = """
-        SELECT extversion, extnamespace::regnamespace, extconfig::regclass[], extcondition
+        SELECT extversion, extnamespace::regnamespace::text, extconfig::regclass[]::text,
+               extcondition
         FROM pg_extension WHERE extname = 'sharded_counter'
     """
     lines = [line for line in dump.splitlines() if line and not re.search(varying, line)]
-    return [*lines, server.psql(extension)]
+    return [*lines, *db.rows(extension)]
 
 
-def install_commit(commit, postgres, directory):
-    run("git", "archive", f"--output={directory}/source.tar", commit, cwd=ROOT)
-    run("tar", "-xf", "source.tar", cwd=directory)
-    make = ("make", f"-j{os.cpu_count() or 1}", "install", *postgres.make_options)
-    run(*make, cwd=directory, env=postgres.environment)
-
-
-def test_upgrade(bare_postgres, new_server, tmp_path):
-    fresh = new_server(extension=False).cluster
-    fresh.psql(CREATE + WRITE)
-
-    install_commit(os.environ.get("SC_UPGRADE_FROM", "HEAD"), bare_postgres, tmp_path)
-    with Cluster(bare_postgres, {"fsync": False}) as server:
+@pytest.fixture(scope="module")
+def old_server(module_postgres, tmp_path_factory):
+    """A running server with 1.0, which the tests copy and leave as it is."""
+    source = tmp_path_factory.mktemp("release")
+    archive = run("git", "archive", f"--output={source}/tar", RELEASE, cwd=ROOT, check=False)
+    if archive.returncode != 0:
+        pytest.fail(
+            f"this test builds 1.0 from commit {RELEASE}, which this checkout lacks; use a clone"
+            f" with its history, as after git fetch --unshallow\n{archive.stderr}",
+            pytrace=False,
+        )
+    run("tar", "-xf", "tar", cwd=source)
+    make = ("make", f"-j{os.cpu_count() or 1}", "install", *module_postgres.make_options)
+    run(*make, cwd=source, env=module_postgres.environment)
+    with Cluster(module_postgres, SETTINGS) as server:
         server.start()
-        server.psql(CREATE + WRITE)
-        assert server.psql(READ).splitlines() == counts_after(1)
-        server.stop()
+        fill(server)
+        yield server
 
-        bare_postgres.install_extension()
+
+@pytest.fixture(scope="module")
+def fresh_server(installation):
+    with Cluster(installation, SETTINGS) as server:
         server.start()
-        # A package upgrade replaces the library before anyone can update the SQL.
-        assert server.psql(READ).splitlines() == counts_after(1)
-        server.psql("ALTER EXTENSION sharded_counter UPDATE")
-        assert server.psql(READ).splitlines() == counts_after(1)
-        assert server.psql(READ) == fresh.psql(READ)
-        assert catalog(server) == catalog(fresh)
+        fill(server)
+        yield server
 
-        server.psql(WRITE + "CALL sc_compact()")
-        assert server.psql(READ).splitlines() == counts_after(2)
-        assert server.psql("SELECT * FROM sc_verify('tracked')") == ""
+
+@pytest.fixture
+def server(request, old_server, new_server):
+    """The old server's databases under the working tree's files, by the path named."""
+    if request.param == "dump":
+        server = new_server(SETTINGS, extension=False).cluster
+        server.psql(estate.ROLES)
+        for name in DATABASES:
+            server.psql(old_server.run("pg_dump", "--create", dbname=name).stdout)
+    else:
+        server = new_server(standby_of=old_server).cluster
+        server.promote()
+    if request.param.startswith("update_by_"):
+        for name in DATABASES:
+            with Database(server, name) as db:
+                db.connect(user=request.param.removeprefix("update_by_")).execute(UPDATE)
+
+    version = server.psql("SELECT extversion FROM pg_extension WHERE oid >= 16384", "shop")
+    assert (version == "1.0") == (request.param == "library")
+    yield server
+    assert not TROUBLE.search(server.log())
+
+
+def by(*paths):
+    return pytest.mark.parametrize("server", paths, indirect=True)
+
+
+UPDATED = ("update_by_postgres", "update_by_keeper", "dump")
+by_every_path = by("library", *UPDATED)
+
+
+def assert_everything_works(server, offered):
+    with Database(server, "shop") as db:
+        estate.assert_carries_on(db, 2)
+        db.execute("SELECT pg_stat_reset()")
+        problems = Page(CALLS).check(db)
+        assert not problems, "\n".join(problems)
+        counted = db.rows("SELECT funcid::regprocedure::text FROM pg_stat_user_functions")
+
+    statements = "".join(re.findall(r"(?s)```sql(.*?)```", CALLS))
+    used = {
+        *(signature for (signature,) in counted),
+        *(f"sc_merge({type_})" for type_ in re.findall(r"sc_merge\(x::(\w+)\)", statements)),
+        *re.findall(r"(?:FROM|SET|SHOW) ([\w.]+)", statements),
+    }
+    unused = {name for names in offered.values() for name in names} - used
+    assert {name.partition("(")[0] for name in unused} <= UNCOUNTED
+
+
+def test_calls_are_those_of_the_release(old_server):
+    with Cluster(old_server.installation, standby_of=old_server) as copy:
+        copy.start()
+        copy.promote()
+        assert_everything_works(copy, interface(old_server))
+
+
+@by_every_path
+def test_counters_and_calls(server, old_server):
+    offered, now = interface(old_server), interface(server)
+    for kind, definitions in offered.items():
+        assert definitions
+        assert {name: now[kind].get(name) for name in definitions} == definitions
+    with Database(server, "shop") as db, Database(old_server, "shop") as old:
+        assert estate.definitions(db) == estate.definitions(old)
+    assert_everything_works(server, offered)
+
+
+@by("library")
+def test_binary_copy_of_stats(server, old_server):
+    with Database(old_server, "shop") as old, Database(server, "shop") as db:
+        copy_out = "COPY (SELECT stats FROM typed) TO STDOUT (FORMAT binary)"
+        with old.connect().cursor().copy(copy_out) as copy:
+            stored = b"".join(copy)
+        with db.connect().cursor().copy(copy_out) as copy:
+            assert b"".join(copy) == stored
+        db.execute("CREATE TABLE copied (stats sc_stats)")
+        with db.connect().cursor().copy("COPY copied FROM STDIN (FORMAT binary)") as copy:
+            copy.write(stored)
+        assert db.value("TABLE copied") == "(2,4,10,1,3)"
+
+
+@by(*UPDATED)
+def test_catalog_equals_a_fresh_one(server, fresh_server):
+    for name in DATABASES:
+        with Database(server, name) as db, Database(fresh_server, name) as fresh:
+            assert catalog(db) == catalog(fresh), name
+
+
+@by("library")
+def test_planted_objects_are_not_used(server, installation):
+    with Database(server, "elsewhere") as db:
+        owner = db.connect(user="keeper")
+        plant_objects(owner, installation)
+        owner.execute(UPDATE)
+        assert_planted_objects_unused(db)
+
+
+@by_every_path
+@pytest.mark.parametrize(
+    ("count", "day"), [("by_abbreviation", date(2030, 1, 1)), ("by_function", date(2030, 1, 2))]
+)
+def test_old_counts_group_by_the_databases_settings(server, count, day):
+    """Under the writer's own settings, each row would fall on the other day."""
+    with Database(server, "tokyo") as db:
+        settings = {"TimeZone": "America/Los_Angeles", "timezone_abbreviations": "Australia"}
+        writer = db.connect(user="keeper", settings=settings)
+        writer.execute("DELETE FROM events WHERE id = 1")
+        assert db.rows(f"TABLE {count}") == [(day, 2)]
+        assert writer.rows("SELECT * FROM sc_verify(%s)", [count]) == []
