@@ -6,24 +6,28 @@ snapshot plus those changes.  Entries are keyed by (kind, key).
 
 One thread drives every connection, so a statement that waited would never be released;
 lock_timeout turns the wait into an error, which only statements that may wait survive.
+While a transaction holds the locks of DDL, it gets every statement.
 
 Transactions here knows no kind of counter.  A subclass for each kind adds its rules and
 its totals(), and a machine may inherit from several of them.
 """
 
 import itertools
+import time
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
-from psycopg import errors
+from psycopg import OperationalError, errors
 
+from spills import LEAST_MEMORY, SPILL_AND_UNDO
 from support import LEVELS
 
 SESSIONS = 3
-sessions = st.integers(0, SESSIONS - 1)
+choices = st.integers(0, SESSIONS - 1)
+sessions = st.builds(lambda machine, choice: machine.session_for(choice), st.runner(), choices)
 
 
 @dataclass
@@ -32,6 +36,16 @@ class Work:
 
     changes: Counter = field(default_factory=Counter)
     locked: set = field(default_factory=set)  # entries whose rows it may hold
+    has_ddl: bool = False
+    has_reshaped: bool = False  # by DDL that makes, drops or rewrites relations
+    cursors: list = field(default_factory=list)
+
+    def absorb(self, released):
+        self.changes.update(released.changes)
+        self.locked |= released.locked
+        self.has_ddl |= released.has_ddl
+        self.has_reshaped |= released.has_reshaped
+        self.cursors += released.cursors
 
 
 @dataclass
@@ -41,6 +55,9 @@ class Transaction:
     started: int  # the model's clock then
     stack: list = field(default_factory=lambda: [Work()])
     has_read: bool = False
+    has_moved_rows: bool = False  # by removal or DDL, even if since rolled back
+    has_had_cursor: bool = False
+    committed: bool = False
 
     @property
     def changes(self):
@@ -59,6 +76,24 @@ def added(*ledgers):
     return total
 
 
+def reconnect(db):
+    """Waits out a crash, so that Hypothesis can go on to shrink the steps that caused it."""
+    db.disconnect()
+    deadline = time.monotonic() + 60
+    while True:
+        try:
+            prepared = db.rows(
+                "SELECT gid FROM pg_prepared_xacts WHERE database = current_database()"
+            )
+            break
+        except OperationalError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.05)
+    for (name,) in prepared:
+        db.execute(f"ROLLBACK PREPARED '{name}'")
+
+
 def nonzero(ledger):
     return {entry: amount for entry, amount in ledger.items() if amount}
 
@@ -67,7 +102,7 @@ class Transactions(RuleBasedStateMachine):
     def __init__(self, db):
         super().__init__()
         self.db = db
-        settings = {"lock_timeout": "30ms", "maintenance_work_mem": "1MB"}
+        settings = {"lock_timeout": "30ms", **LEAST_MEMORY}
         self.connections = [db.connect(settings=settings) for _ in range(SESSIONS + 1)]
         self.outsider = self.connections.pop()  # never in a transaction
         self.open = {}  # by session
@@ -77,15 +112,25 @@ class Transactions(RuleBasedStateMachine):
         self.rewritten = {}  # when each entry's rows last changed
 
     def teardown(self):
-        self.db.disconnect()
-        for name in self.prepared:
-            self.db.execute(f"ROLLBACK PREPARED '{name}'")
+        reconnect(self.db)
 
     def totals(self, connection):
         """Every entry as the connection reads it; each kind adds its own."""
         return {}
 
     # For the rules of each kind of counter.
+
+    def session_for(self, choice):
+        return next(iter(self.open)) if self.locked_by_ddl() else choice
+
+    def locked_by_ddl(self):
+        return any(work.has_ddl for each in self.open.values() for work in each.stack)
+
+    def after_ddl(self, session, reshaped):
+        """For rules whose expectations DDL changes."""
+
+    def assert_reads_right(self, session):
+        assert nonzero(self.totals(self.connections[session])) == nonzero(self.visible(session))
 
     def visible(self, session):
         transaction = self.open[session]
@@ -97,6 +142,7 @@ class Transactions(RuleBasedStateMachine):
         work.changes[entry] += amount
         if locks:
             work.locked.add(entry)
+            self.open[session].has_moved_rows = True
 
     @contextmanager
     def statement(self, session, *, reads=False, contends_for=()):
@@ -137,11 +183,46 @@ class Transactions(RuleBasedStateMachine):
             connection.execute("COMMIT")
             self._apply(self.open.pop(session))
 
+    def _prepare(self, session):
+        name = f"model {next(self.clock)}"
+        blocks_everyone = self.locked_by_ddl()
+        with self.statement(session) as connection:
+            connection.execute(f"PREPARE TRANSACTION '{name}'")
+            transaction = self.prepared[name] = self.open.pop(session)
+            transaction.stack[0].locked |= set(transaction.changes)
+            if blocks_everyone:
+                self._finish_prepared(name, commit=True)
+
+    def _finish_prepared(self, name, *, commit):
+        self.outsider.execute(f"{'COMMIT' if commit else 'ROLLBACK'} PREPARED '{name}'")
+        transaction = self.prepared.pop(name)
+        if commit:
+            self._apply(transaction)
+
+    def _savepoint(self, session):
+        """Returns the depth to leave it by."""
+        stack = self.open[session].stack
+        self.connections[session].execute(f"SAVEPOINT s{len(stack)}")
+        stack.append(Work())
+        return len(stack) - 1
+
+    def _release(self, session, depth):
+        stack = self.open[session].stack
+        self.connections[session].execute(f"RELEASE s{depth}")
+        for work in stack[depth:]:
+            stack[depth - 1].absorb(work)
+        del stack[depth:]
+
+    def _rollback_to(self, session, depth):
+        self.connections[session].execute(f"ROLLBACK TO s{depth}")
+        self.open[session].stack[depth:] = [Work()]
+
     def _rollback(self, session):
         self.connections[session].rollback()
         del self.open[session]
 
     def _apply(self, transaction):
+        transaction.committed = True
         self.committed.update(transaction.changes)
         self.rewritten.update(dict.fromkeys(transaction.changes, next(self.clock)))
 
@@ -157,7 +238,7 @@ class Transactions(RuleBasedStateMachine):
         for session, level in enumerate(levels):
             self._begin(session, level)
 
-    @precondition(lambda self: len(self.open) < SESSIONS)
+    @precondition(lambda self: len(self.open) < SESSIONS and not self.locked_by_ddl())
     @rule(level=st.sampled_from(LEVELS), buckets=st.sampled_from([1, 2, 64]))
     def begin(self, level, buckets):
         session = min(set(range(SESSIONS)) - set(self.open))
@@ -165,7 +246,7 @@ class Transactions(RuleBasedStateMachine):
         self._begin(session, level)
 
     @precondition(lambda self: self.open)
-    @rule(choice=sessions, how=st.sampled_from(["commit", "prepare", "rollback"]))
+    @rule(choice=choices, how=st.sampled_from(["commit", "prepare", "rollback"]))
     def end(self, choice, how):
         session = self._pick(choice)
         if how == "commit":
@@ -173,42 +254,31 @@ class Transactions(RuleBasedStateMachine):
         elif how == "rollback":
             self._rollback(session)
         else:
-            name = f"model {next(self.clock)}"
-            with self.statement(session) as connection:
-                connection.execute(f"PREPARE TRANSACTION '{name}'")
-                transaction = self.prepared[name] = self.open.pop(session)
-                transaction.stack[0].locked |= set(transaction.changes)
+            self._prepare(session)
 
     @precondition(lambda self: self.prepared)
-    @rule(choice=sessions, commit=st.booleans())
+    @rule(choice=choices, commit=st.booleans())
     def finish_prepared(self, choice, commit):
-        name = list(self.prepared)[choice % len(self.prepared)]
-        self.outsider.execute(f"{'COMMIT' if commit else 'ROLLBACK'} PREPARED '{name}'")
-        transaction = self.prepared.pop(name)
-        if commit:
-            self._apply(transaction)
+        self._finish_prepared(list(self.prepared)[choice % len(self.prepared)], commit=commit)
 
     @precondition(lambda self: self.open)
-    @rule(choice=sessions)
+    @rule(choice=choices)
     def savepoint(self, choice):
-        session = self._pick(choice)
-        stack = self.open[session].stack
-        self.connections[session].execute(f"SAVEPOINT s{len(stack)}")
-        stack.append(Work())
+        self._savepoint(self._pick(choice))
 
     @precondition(_has_savepoint)
-    @rule(choice=sessions, back=st.integers(0, 2), keep=st.booleans())
+    @rule(choice=choices, back=st.integers(0, 2), keep=st.booleans())
     def leave_savepoint(self, choice, back, keep):
         session = self._pick(choice, with_savepoint=True)
-        stack = self.open[session].stack
-        depth = max(1, len(stack) - 1 - back)
-        self.connections[session].execute(f"{'RELEASE' if keep else 'ROLLBACK TO'} s{depth}")
-        if keep:
-            for work in stack[depth:]:
-                stack[depth - 1].changes.update(work.changes)
-                stack[depth - 1].locked |= work.locked
-        stack[depth:] = [] if keep else [Work()]
+        depth = max(1, len(self.open[session].stack) - 1 - back)
+        (self._release if keep else self._rollback_to)(session, depth)
 
+    @precondition(lambda self: self.open)
+    @rule(choice=choices)
+    def spill(self, choice):
+        self.connections[self._pick(choice)].execute(SPILL_AND_UNDO)
+
+    @precondition(lambda self: not self.locked_by_ddl())
     @rule()
     def compact(self):
         self.outsider.execute("CALL sc_compact()")
@@ -216,15 +286,14 @@ class Transactions(RuleBasedStateMachine):
 
     @rule(session=sessions)
     def read_everything(self, session):
-        with self.statement(session, reads=True) as connection:
-            assert nonzero(self.totals(connection)) == nonzero(self.visible(session))
+        with self.statement(session, reads=True):
+            self.assert_reads_right(session)
 
     @invariant()
     def every_reader_agrees(self):
-        assert nonzero(self.totals(self.outsider)) == nonzero(self.committed)
+        if not self.locked_by_ddl():
+            assert nonzero(self.totals(self.outsider)) == nonzero(self.committed)
         # A SERIALIZABLE transaction that read would be allowed to fail from then on.
         for session, transaction in self.open.items():
             if transaction.level != "serializable":
-                assert nonzero(self.totals(self.connections[session])) == nonzero(
-                    self.visible(session)
-                )
+                self.assert_reads_right(session)

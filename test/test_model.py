@@ -1,79 +1,15 @@
-"""Random interleavings of increments, takes, savepoints, resets and compaction match a ledger."""
+"""Random interleavings of writes, savepoints, spills, cursors and DDL match a ledger."""
 
+import pytest
+from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import rule, run_state_machine_as_test
 
-from model import Transactions, nonzero, sessions
-
-KEYS = ["a", "b", ""]
-keys = st.sampled_from(KEYS)
-deltas = st.integers(-5, 100)
-
-
-def named(key):
-    return ("named", key)
-
-
-class NamedCounters(Transactions):
-    def __init__(self, db):
-        super().__init__(db)
-        db.execute("TRUNCATE sc_buckets")
-
-    def totals(self, connection):
-        rows = connection.rows("SELECT key, total FROM sc_counters")
-        assert len(rows) == len(dict(rows))
-        return super().totals(connection) | {named(key): total for key, total in rows}
-
-    @rule(session=sessions, key=keys, delta=deltas)
-    def increment(self, session, key, delta):
-        with self.statement(session) as connection:
-            connection.execute("SELECT sc_increment(%s, %s)", [key, delta])
-            self.record(session, named(key), delta)
-
-    @rule(session=sessions, rows=st.lists(st.tuples(keys, deltas), min_size=1, max_size=4))
-    def insert(self, session, rows):
-        with self.statement(session) as connection:
-            connection.execute(
-                "INSERT INTO sc_counters (key, total) SELECT * FROM unnest(%s::text[], %s::int[])",
-                [list(column) for column in zip(*rows, strict=True)],
-            )
-            for key, delta in rows:
-                self.record(session, named(key), delta)
-
-    @rule(session=sessions, key=keys)
-    def total(self, session, key):
-        with self.statement(session, reads=True) as connection:
-            total = connection.value("SELECT sc_total(%s)", [key])
-            assert total == self.visible(session)[named(key)]
-
-    @rule(session=sessions, key=keys)
-    def reset(self, session, key):
-        with self.statement(session, reads=True, contends_for=[named(key)]) as connection:
-            removed = connection.value("SELECT sc_reset(%s)", [key])
-            assert removed == self.visible(session)[named(key)]
-            self.record(session, named(key), -removed, locks=True)
-
-    @rule(session=sessions, chosen=st.lists(keys, min_size=1, unique=True))
-    def delete(self, session, chosen):
-        with self.statement(session, reads=True, contends_for=map(named, chosen)) as connection:
-            removed = connection.rows(
-                "DELETE FROM sc_counters WHERE key = ANY (%s) RETURNING key, total", [chosen]
-            )
-            visible = self.visible(session)
-            assert nonzero(dict(removed)) == nonzero({key: visible[named(key)] for key in chosen})
-            for key, total in removed:
-                self.record(session, named(key), -total, locks=True)
-
-    @rule(session=sessions)
-    def spill(self, session):
-        """Push what is pending out to disk, with long keys that are then rolled back."""
-        with self.statement(session) as connection:
-            connection.execute("""
-                SAVEPOINT filler;
-                SELECT count(sc_increment(lpad(i::text, 1000))) FROM generate_series(1, 1500) i;
-                ROLLBACK TO filler;
-                RELEASE filler
-            """)
+from model import Transactions, sessions
+from model_counters import KEYS, NamedCounters, PartitionedCounters, TypedCounters
+from model_cursors import Cursors
+from model_ddl import PartitionDDL, ShardedTableDDL
+from spills import LEAST_MEMORY, SPILL_AND_UNDO
 
 
 def item(key):
@@ -117,9 +53,37 @@ class Stock(Transactions):
             self.record(session, item(key), -removed, locks=True)
 
 
+class NamedWithCursors(Cursors, NamedCounters):
+    pass
+
+
+class TypedWithCursors(Cursors, ShardedTableDDL, TypedCounters):
+    pass
+
+
+class PartitionedWithCursors(Cursors, PartitionDDL, PartitionedCounters):
+    pass
+
+
+def run(machine, db, *, share):
+    fewer = settings(max_examples=int(settings().max_examples * share))
+    run_state_machine_as_test(lambda: machine(db), settings=fewer)
+
+
 def test_named_counters(db):
-    run_state_machine_as_test(lambda: NamedCounters(db))
+    run(NamedCounters, db, share=0.5)
 
 
 def test_stock(db):
-    run_state_machine_as_test(lambda: Stock(db))
+    run(Stock, db, share=1)
+
+
+@pytest.mark.parametrize("machine", [NamedWithCursors, TypedWithCursors, PartitionedWithCursors])
+def test_cursors_and_ddl(db, machine):
+    run(machine, db, share=0.3)
+
+
+def test_the_models_spill_reaches_a_file(db):
+    connection = db.connect(settings=LEAST_MEMORY)
+    connection.execute(f"BEGIN; SELECT sc_increment('a'); {SPILL_AND_UNDO}")
+    assert connection.value("SELECT count(*) FROM pg_ls_tmpdir()") > 0

@@ -1,11 +1,14 @@
 """After every step of random DML, each connection finds each view equal to its query."""
 
+from collections import Counter
+
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import precondition, rule, run_state_machine_as_test
 
-from model import Transactions, sessions
+from model import Transactions, choices, sessions
+from spills import SPILL_AND_UNDO
 
 QUERIES = [
     "SELECT count(*) AS n, sum(x) AS total, avg(x) AS mean FROM t",
@@ -85,6 +88,22 @@ class TrackedCounts(Transactions):
         with self.statement(session, reads=True, contends_for=[ROWS]) as connection:
             connection.execute(change.format(**values))
             self.record(session, ROWS, 0, locks=True)
+
+    @precondition(lambda self: self.open)
+    @rule(choice=choices, view=st.integers(0, len(QUERIES) - 1), row=fields, undo=st.booleans())
+    def read_through_cursor(self, choice, view, row, undo):
+        """A cursor keeps the groups that it was declared on, through a write and a spill."""
+        session = self._pick(choice)
+        with self.statement(session, reads=True) as connection:
+            expected = connection.rows(QUERIES[view])
+            connection.execute(f"DECLARE c CURSOR FOR TABLE v{view}")
+            depth = self._savepoint(session)
+            connection.execute(f"{INSERT.format(**row)}; {SPILL_AND_UNDO}")
+            self.record(session, ROWS, 0)
+            rows = connection.rows("FETCH c")
+            (self._rollback_to if undo else self._release)(session, depth)
+            assert Counter(rows + connection.rows("FETCH ALL c")) == Counter(expected)
+            connection.execute("CLOSE c")
 
     @precondition(lambda self: not self.open and not self.prepared)
     @rule(row=fields, undo=st.booleans(), ending=st.sampled_from(["COMMIT", "ROLLBACK"]))
