@@ -40,6 +40,7 @@ FUNCTIONS = {
 }
 CALLS = 4
 
+queries = st.sampled_from(QUERIES)
 functions = st.sampled_from(list(FUNCTIONS))
 options = st.sampled_from(["NO SCROLL CURSOR", "CURSOR", "SCROLL CURSOR"])
 cursor_choices = st.integers(0, 3)
@@ -47,6 +48,7 @@ counts = st.sampled_from([1, 2, 3, 1, 20])
 steps = st.one_of(writes, spills, st.tuples(st.just("alter"), st.just("release"), alterations))
 some_steps = st.lists(steps, min_size=1, max_size=3)
 few_steps = st.just([]) | some_steps
+ADD_TO_EVERY_KEY = ("insert", [(key, 1000) for key in KEYS])
 
 
 @dataclass(eq=False)
@@ -211,8 +213,8 @@ class Cursors(BucketTableDDL):
                 self._close(cursor)
         super()._prepare(session)
 
-    @rule(session=sessions, query=st.sampled_from(QUERIES), option=options, hold=st.booleans())
-    def declare_on_view(self, session, query, option, hold):
+    @rule(session=sessions, query=queries, option=options, hold=st.booleans(), then=few_steps)
+    def declare_on_view(self, session, query, option, hold, then):
         self.in_transaction(session)
         query = query.format(view=self.view)
         with self.statement(session, reads=True) as connection:
@@ -222,6 +224,9 @@ class Cursors(BucketTableDDL):
             name = f"c{next(self.clock)}"
             cursor = ViewCursor(name, session, hold, rows, scroll=option.startswith("SCROLL"))
             self._declare(cursor, option, query)
+        # A scan reads its deltas at the first FETCH, by when they may have changed.
+        if then and session in self.open and self.run_steps(session, then):
+            self._fetch(cursor, 2)
 
     @rule(session=sessions, function=functions, hold=st.booleans(), count=st.integers(1, 3))
     def declare_on_function(self, session, function, hold, count):
@@ -270,10 +275,16 @@ class Cursors(BucketTableDDL):
     def fetch_across_rollback(self, choice, inside, count, after):
         self._fetch_across_rollback(self._choose(choice), inside, count, after)
 
-    @rule(function=functions, before=few_steps, inside=some_steps, after=few_steps)
+    @rule(
+        function=functions,
+        before=st.just([ADD_TO_EVERY_KEY]) | few_steps,
+        inside=some_steps,
+        after=few_steps,
+    )
     def suspend_function_across_rollback(self, function, before, inside, after):
         """A scan starts in a savepoint and goes on after it: too long a story for chance."""
         session = self.session_for(0)
+        self.insert(session, [(key, 200) for key in KEYS])
         if session in self.open:
             self._commit(session)
         self.in_transaction(session)

@@ -274,7 +274,7 @@ def test_random_queries(db, name):
     db.execute(setup)
 
     # A smaller seed is no simpler.
-    @settings(max_examples=max(1, settings().max_examples // 8), phases=[Phase.generate])
+    @settings(max_examples=max(1, settings().max_examples // 6), phases=[Phase.generate])
     @given(seed=st.integers(0, 2**32))
     def run_session(seed):
         session = Session(db, subject, collations, f"{name} {seed}")
