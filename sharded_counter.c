@@ -45,13 +45,14 @@ _PG_init(void)
 	changes_init();
 	spread_init();
 	flush_init();
+	commit_init();
 	merge_plan_init();
 	remote_write_init();
 	remote_read_init();
 	view_writes_init();
 	builtin_init();
 	async_init();
-	track_events_init();
+	staleness_init();
 	stock_init();
 	MarkGUCPrefixReserved("sharded_counter");
 }

@@ -5,11 +5,14 @@
 #ifndef SC_COMPAT_H
 #define SC_COMPAT_H
 
+#include "utils/guc.h"
+
 #if PG_VERSION_NUM < 150000
 #error "sharded_counter needs PostgreSQL 15 or later"
 #endif
 
 #if PG_VERSION_NUM >= 160000
+#include "nodes/miscnodes.h"
 #include "varatt.h"
 
 #define owns_relation(relid, role) object_ownercheck(RelationRelationId, relid, role)
@@ -28,8 +31,10 @@
 
 #if PG_VERSION_NUM >= 170000
 #define search_path_is_current(path) SearchPathMatchesCurrentEnvironment(path)
+#define holds_lock(tag, lockmode) LockHeldByMe(tag, lockmode, false)
 #else
 #define search_path_is_current(path) OverrideSearchPathMatchesCurrent(path)
+#define holds_lock(tag, lockmode) LockHeldByMe(tag, lockmode)
 #endif
 
 /*
@@ -46,7 +51,37 @@
 #define end_fixed_search_path() PopOverrideSearchPath()
 #endif
 
+/* Before 16, an input function has no way to report an error but to raise it. */
+#if PG_VERSION_NUM < 160000
+#define errsave(context, ...) ereport(ERROR, __VA_ARGS__)
+#define SOFT_ERROR_OCCURRED(context) false
+#define pg_strtoint64_safe(text, context) pg_strtoint64(text)
+#define DirectInputFunctionCallSafe(function, text, ioparam, typmod, context, result) \
+	(*(result) = \
+		 DirectFunctionCall3(function, CStringGetDatum(text), \
+							 ObjectIdGetDatum(ioparam), Int32GetDatum(typmod)), \
+	 true)
+#endif
+
+/*
+ * For every setting of ours.  Defining one assigns its value, which PostgreSQL
+ * otherwise refuses if the library is first loaded in a parallel query.  Minor
+ * releases before November 2024 lack the flag.
+ */
+#ifdef GUC_ALLOW_IN_PARALLEL
+#define SETTING_FLAGS GUC_ALLOW_IN_PARALLEL
+#else
+#define SETTING_FLAGS 0
+#endif
+
 #define HAS_TRANSACTION_TIMEOUT (PG_VERSION_NUM >= 170000)
+
+/* JSON_VALUE or JSON_QUERY */
+#if PG_VERSION_NUM >= 170000
+#define is_json_expression(node) IsA(node, JsonExpr)
+#else
+#define is_json_expression(node) false
+#endif
 
 /* Does a btree scan stay in order with "= ANY" on any of its columns? */
 #define BTREE_ORDERS_ALL_ARRAYS (PG_VERSION_NUM >= 170000)
@@ -66,6 +101,7 @@
 	cost_sort(result, root, NIL, (input)->disabled_nodes, (input)->total_cost, \
 			  (input)->rows, (input)->pathtarget->width, 0.0, work_mem, -1.0)
 #define copy_disabled_nodes(to, from) ((to)->disabled_nodes = (from)->disabled_nodes)
+#define check_is_enforced(check) ((check)->ccenforced)
 #else
 #define targets_over_input(query) ((query)->targetList)
 #define begin_index_scan(heap, index, snapshot, nkeys) \
@@ -74,6 +110,7 @@
 	cost_sort(result, root, NIL, (input)->total_cost, (input)->rows, \
 			  (input)->pathtarget->width, 0.0, work_mem, -1.0)
 #define copy_disabled_nodes(to, from) ((void) 0)
+#define check_is_enforced(check) true
 #endif
 
 #endif /* SC_COMPAT_H */

@@ -22,6 +22,8 @@ SETTINGS = {
     "log_line_prefix": "%m [%p] %q%d ",
 }
 
+pytest.register_assert_rewrite("model", "model_counters", "model_cursors", "model_ddl")
+
 INSTALLATION = pytest.StashKey()
 EXIT_STATUS = pytest.StashKey()
 database_numbers = itertools.count(1)

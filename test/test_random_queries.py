@@ -11,7 +11,6 @@ from random import Random
 import pytest
 from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
-from psycopg import errors
 
 from model import reconnect
 from random_sql import NUMBERS, SHOWN, WORDS, Constants, Parameters, Queries
@@ -193,13 +192,8 @@ class Session:
             top = view
         self.compare(f"SELECT {SHOWN} FROM {top} t WHERE {self.queries.condition()}")
         where = self.random.choice(["", f"WHERE {self.queries.condition()}"])
-        try:
-            self.compare(f"DELETE FROM {top} t {where} RETURNING {SHOWN}")
-        except errors.FeatureNotSupported:
-            # PostgreSQL drops a barrier's condition above a counter, so a refusal is right too.
-            assert any(barriers)
-        else:
-            self.compare_everything()
+        self.compare(f"DELETE FROM {top} t {where} RETURNING {SHOWN}")
+        self.compare_everything()
         self.end_savepoint(len(self.cursors) - 1, keep=False)
 
     def savepoint(self):

@@ -7,6 +7,16 @@
 
 #include "table/table.h"
 
+/* What a command and its subcommands have done, as lists of OIDs */
+typedef struct CommandEffects
+{
+	List *tables; /* created or altered, and the parents of those */
+	List *
+		touched_tables; /* those, and any that gained an index, trigger, rule or referrer */
+	List *new_partitions;
+	List *linked_tables; /* those that were given a link trigger */
+} CommandEffects;
+
 /* define.c */
 extern int begin_ddl(const char *command);
 extern void end_ddl(int guc_level);
@@ -27,6 +37,9 @@ extern const char *counter_fault(Oid view);
 extern bool connect_procedure(FunctionCallInfo fcinfo);
 extern void finish_procedure(bool can_commit);
 
+/* status.c */
+extern bool check_may_read_status(Oid view);
+
 /* statements.c */
 extern Node *event_statement(FunctionCallInfo fcinfo);
 extern Oid altered_relation(Node *statement);
@@ -34,7 +47,7 @@ extern Oid attached_partition(Node *statement);
 extern Oid detached_partition(Node *statement, bool *concurrent);
 extern bool regenerates_column(Node *statement);
 extern Oid reowned_relation(Node *statement, Oid *owner);
-extern List *created_partitions(void);
+extern CommandEffects command_effects(void);
 
 /* view_writes.c */
 extern void view_writes_init(void);

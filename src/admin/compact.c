@@ -27,25 +27,27 @@ permitted_counters(void)
 	List *views;
 
 	PushActiveSnapshot(GetTransactionSnapshot());
-	views = spi_query_oids(
-		&plan, "SELECT DISTINCT tgconstrrelid FROM pg_trigger"
-			   " WHERE tgname = '" LINK_TRIGGER "' AND tgparentid = 0"
-			   " AND has_table_privilege(tgconstrrelid, 'DELETE') ORDER BY 1");
+	spi_read_kept(&plan,
+				  "SELECT DISTINCT tgconstrrelid FROM pg_trigger"
+				  " WHERE tgname = '" LINK_TRIGGER "' AND tgparentid = 0"
+				  " AND has_table_privilege(tgconstrrelid, 'DELETE') ORDER BY 1");
+	views = spi_oids();
 	PopActiveSnapshot();
 	AtEOXact_GUC(false, guc_level);
 	return views;
 }
 
-/* The counter that a view, a bucket table or a partition of one stands for */
+/* Locks the counter that a view, a bucket table or a partition of one stands for. */
 static Oid
-counter_of(Oid relid)
+permitted_counter(Oid relid)
 {
-	Relation rel = try_relation_open(relid, AccessShareLock);
-	Oid view = rel != NULL ? linked_view(rel, NULL) : InvalidOid;
+	Oid view = linked_view(relid, NULL);
 
-	if (rel != NULL)
-		relation_close(rel, AccessShareLock);
-	return counter_open(OidIsValid(view) ? view : relid, AccessShareLock)->view;
+	if (!OidIsValid(view))
+		view = relid;
+	if (get_rel_relkind(view) == RELKIND_VIEW)
+		counter_check_privilege(view, ACL_DELETE);
+	return counter_open(view, AccessShareLock)->view;
 }
 
 static void
@@ -68,7 +70,9 @@ pack(Oid view, Oid leaf)
 	LockRelationOid(leaf, AccessExclusiveLock);
 	table = table_get(leaf);
 	refuse_distributed(table, "packing");
-	become_owner(table->owner, true, &saved);
+	if (table->view != view)
+		report_redefined(table);
+	become_owner_for_ddl(table->owner, &saved);
 	spi_run("CLUSTER %s USING %s", qualified_name(leaf),
 			quote_identifier(get_rel_name(table->index)));
 	restore_role(&saved);
@@ -77,11 +81,10 @@ pack(Oid view, Oid leaf)
 static void
 compact_one(Oid relid, FoldMode mode, Progress *progress)
 {
-	Oid view = counter_of(relid);
+	Oid view = permitted_counter(relid);
 	bool is_partition = get_rel_relispartition(relid);
 	bool is_leaf = get_rel_relkind(relid) == RELKIND_RELATION;
 
-	counter_check_privilege(view, ACL_DELETE);
 	fold_leaves(view, is_partition ? relid : bucket_table_of(view), mode, progress);
 	if (is_partition && is_leaf)
 		pack(view, relid);

@@ -40,7 +40,12 @@ end_ddl(int guc_level)
 const char *
 extension_prefix(void)
 {
-	return quote_identifier(get_namespace_name(extension_schema()));
+	Oid schema = extension_schema();
+
+	if (!OidIsValid(schema))
+		ereport(ERROR, errcode(ERRCODE_UNDEFINED_OBJECT),
+				errmsg("extension \"%s\" does not exist", "sharded_counter"));
+	return quote_identifier(get_namespace_name(schema));
 }
 
 /* The table itself, or the partitions under it that hold rows */

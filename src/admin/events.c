@@ -28,33 +28,20 @@ PG_FUNCTION_INFO_V1(sc_before_ddl);
 PG_FUNCTION_INFO_V1(sc_after_ddl);
 PG_FUNCTION_INFO_V1(sc_after_drop);
 
-/* The bucket tables that a command changed, or made another table refer to */
-#define AFFECTED_TABLES_SQL \
-	"SELECT DISTINCT tgrelid FROM pg_event_trigger_ddl_commands() c, LATERAL (" \
-	" SELECT objid WHERE classid = 'pg_class'::regclass" \
-	" UNION ALL SELECT indrelid FROM pg_index WHERE indexrelid = objid" \
-	" UNION ALL SELECT tgrelid FROM pg_trigger WHERE oid = objid" \
-	" UNION ALL SELECT ev_class FROM pg_rewrite WHERE oid = objid" \
-	" UNION ALL SELECT confrelid FROM pg_constraint WHERE conrelid = objid" \
-	" UNION ALL SELECT d.objid FROM pg_depend d WHERE c.classid = 'pg_type'::regclass" \
-	"  AND d.refclassid = c.classid AND d.refobjid = c.objid" \
-	" UNION ALL SELECT inhparent FROM pg_inherits WHERE inhrelid = objid) affected (relid)," \
-	" LATERAL (SELECT tgrelid FROM pg_trigger" \
-	"  WHERE tgrelid = relid AND tgname = '" LINK_TRIGGER "' OFFSET 0) link"
+/* The tables whose link went along with something else, by schema and name */
+#define UNLINKED_TABLES_SQL \
+	"SELECT address_names[1], address_names[2] FROM pg_event_trigger_dropped_objects()" \
+	" WHERE object_type = 'trigger' AND address_names[3] = '" LINK_TRIGGER "'" \
+	" AND NOT original"
 
-/* The tables whose link went because their view did */
-#define ORPHANED_TABLES_SQL \
-	"SELECT c.oid FROM pg_event_trigger_dropped_objects() d, pg_namespace n, pg_class c" \
-	" WHERE d.object_type = 'trigger' AND d.address_names[3] = '" LINK_TRIGGER "'" \
-	" AND NOT d.original AND n.nspname = d.address_names[1]::name AND c.relnamespace = n.oid" \
-	" AND c.relname = d.address_names[2]::name AND NOT c.relispartition" \
-	" AND EXISTS (SELECT FROM pg_event_trigger_dropped_objects() WHERE object_type = 'view')"
+#define DROPPED_VIEWS_SQL \
+	"SELECT objid FROM pg_event_trigger_dropped_objects() WHERE object_type = 'view'"
 
-/* Was a merge aggregate dropped, or a column of one of those tables? */
-#define DROPPED_PART_SQL \
-	"SELECT objid FROM pg_event_trigger_dropped_objects()" \
-	" WHERE object_type = 'aggregate' AND address_names[2] = 'sc_merge'" \
-	" OR object_type = 'table column' AND objid IN (" ORPHANED_TABLES_SQL ")"
+/* The tables that lost a column, and InvalidOid for a merge aggregate */
+#define DROPPED_PARTS_SQL \
+	"SELECT CASE WHEN object_type = 'table column' THEN objid END" \
+	" FROM pg_event_trigger_dropped_objects() WHERE object_type = 'table column'" \
+	" OR object_type = 'aggregate' AND address_names[2] = 'sc_merge'"
 
 /* The link trigger only marks a table. */
 Datum
@@ -67,20 +54,17 @@ sc_link(PG_FUNCTION_ARGS)
 static void
 before_index(const IndexStmt *statement)
 {
-	Relation rel;
 	Oid relid;
 
 	if (!statement->unique || !statement->concurrent)
 		return;
 	relid = RangeVarGetRelidExtended(statement->relation, ShareUpdateExclusiveLock, 0,
 									 RangeVarCallbackOwnsRelation, NULL);
-	rel = relation_open(relid, NoLock);
-	if (OidIsValid(linked_view(rel, NULL)) && table_lookup(relid) != NULL)
+	if (OidIsValid(linked_view(relid, NULL)) && table_lookup(relid) != NULL)
 		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				errmsg("bucket table \"%s\" cannot have a second unique key",
-					   RelationGetRelationName(rel)),
+					   get_rel_name(relid)),
 				errhint("To rebuild its key, use REINDEX CONCURRENTLY."));
-	relation_close(rel, NoLock);
 }
 
 Datum
@@ -172,71 +156,103 @@ static void
 follow_owner(Oid relid, Oid owner)
 {
 	Oid table = get_rel_relkind(relid) == RELKIND_VIEW ? bucket_table_of(relid) : relid;
-	Relation rel = OidIsValid(table) ? try_relation_open(table, AccessShareLock) : NULL;
-	Oid view;
-	Oid other;
-	bool differs;
+	Oid view = linked_view(table, NULL);
+	Oid other = relid == view ? table : view;
 
-	if (rel == NULL)
-		return;
-	view = linked_view(rel, NULL);
-	relation_close(rel, NoLock);
 	if (!OidIsValid(view) || bucket_table_of(view) != table ||
-		(relid != view && relid != table))
+		(relid != view && relid != table) || owner_of(other) == owner)
 		return;
-
-	other = relid == view ? table : view;
-	rel = relation_open(other, NoLock);
-	differs = rel->rd_rel->relowner != owner;
-	relation_close(rel, NoLock);
-	if (differs)
-		set_owner(other, owner);
-	if (differs && other == view)
+	set_owner(other, owner);
+	if (other == view)
 		set_owner(table, owner); /* its partitions */
 }
 
 Datum
 sc_after_ddl(PG_FUNCTION_ARGS)
 {
-	static SPIPlanPtr affected_tables;
 	Node *statement = event_statement(fcinfo);
 	Oid attached = attached_partition(statement);
 	bool concurrent;
 	Oid detached = detached_partition(statement, &concurrent);
 	Oid owner = InvalidOid;
 	Oid reowned = reowned_relation(statement, &owner);
-	int guc_level;
+	int guc_level = pin_session_settings();
+	CommandEffects effects;
 	ListCell *cell;
 
-	/* Otherwise the TRIGGER privilege would be enough to have a table dropped. */
-	if (IsA(statement, CreateTrigStmt) &&
-		strcmp(((CreateTrigStmt *) statement)->trigname, LINK_TRIGGER) == 0)
-		check_owner(
-			RangeVarGetRelid(((CreateTrigStmt *) statement)->relation, NoLock, false));
-
-	guc_level = pin_session_settings();
 	spi_connect();
+	effects = command_effects();
+	/* Otherwise the TRIGGER privilege would be enough to have a table dropped. */
+	foreach(cell, effects.linked_tables)
+		check_owner(lfirst_oid(cell));
 	if (OidIsValid(detached))
 		release_partition(detached);
 	if (OidIsValid(reowned))
 		follow_owner(reowned, owner);
-	foreach(cell, spi_query_oids(&affected_tables, AFFECTED_TABLES_SQL))
-		check_bucket_table(lfirst_oid(cell), IsA(statement, IndexStmt) &&
-												 ((IndexStmt *) statement)->concurrent);
+	foreach(cell, effects.touched_tables)
+		if (OidIsValid(linked_view(lfirst_oid(cell), NULL)))
+			check_bucket_table(lfirst_oid(cell),
+							   IsA(statement, IndexStmt) &&
+								   ((IndexStmt *) statement)->concurrent);
 	foreach(cell,
-			OidIsValid(attached) ? list_make1_oid(attached) : created_partitions())
+			OidIsValid(attached) ? list_make1_oid(attached) : effects.new_partitions)
 		adopt_partition(lfirst_oid(cell), OidIsValid(attached));
 	spi_finish();
 	AtEOXact_GUC(false, guc_level);
 	PG_RETURN_VOID();
 }
 
+static List *
+dropped_oids(SPIPlanPtr *plan, const char *sql)
+{
+	spi_read_kept(plan, sql);
+	return spi_oids();
+}
+
+/* The tables whose link went because their view did */
+static List *
+orphaned_tables(void)
+{
+	static SPIPlanPtr unlinked_tables;
+	static SPIPlanPtr dropped_views;
+	List *orphans = NIL;
+
+	spi_read_kept(&unlinked_tables, UNLINKED_TABLES_SQL);
+	for (uint64 i = 0; i < SPI_processed; i++)
+	{
+		Oid relid =
+			get_relname_relid(spi_text(i, 2), get_namespace_oid(spi_text(i, 1), true));
+
+		if (OidIsValid(relid) && !get_rel_relispartition(relid))
+			orphans = lappend_oid(orphans, relid);
+	}
+	if (orphans == NIL || dropped_oids(&dropped_views, DROPPED_VIEWS_SQL) == NIL)
+		return NIL;
+	return orphans;
+}
+
+/* Whoever drops one column with CASCADE does not mean to lose all the others. */
+static void
+refuse_dropping_a_part(List *orphans)
+{
+	static SPIPlanPtr dropped_parts;
+	ListCell *cell;
+
+	foreach(cell, dropped_oids(&dropped_parts, DROPPED_PARTS_SQL))
+		if (!OidIsValid(lfirst_oid(cell)) || list_member_oid(orphans, lfirst_oid(cell)))
+			ereport(
+				ERROR, errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
+				errmsg("cannot drop a column or merge aggregate of bucket table \"%s\"",
+					   get_rel_name(linitial_oid(orphans))),
+				errdetail("The whole counter would go with it."),
+				errhint("First drop the counter, or make it a plain table with "
+						"sc_unshard()."));
+}
+
 /* A bucket table cannot depend on the view that depends on it, so it is dropped here. */
 Datum
 sc_after_drop(PG_FUNCTION_ARGS)
 {
-	static SPIPlanPtr orphaned_tables;
-	static SPIPlanPtr dropped_parts;
 	Node *statement = event_statement(fcinfo);
 	DropBehavior behavior =
 		IsA(statement, DropStmt) ? ((DropStmt *) statement)->behavior : DROP_CASCADE;
@@ -245,16 +261,8 @@ sc_after_drop(PG_FUNCTION_ARGS)
 	ListCell *cell;
 
 	spi_connect();
-	orphans = spi_query_oids(&orphaned_tables, ORPHANED_TABLES_SQL);
-
-	/* Whoever drops one column with CASCADE does not mean to lose all the others. */
-	if (orphans != NIL && spi_query_oids(&dropped_parts, DROPPED_PART_SQL) != NIL)
-		ereport(ERROR, errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
-				errmsg("cannot drop a column or merge aggregate of bucket table \"%s\"",
-					   get_rel_name(linitial_oid(orphans))),
-				errdetail("The whole counter would go with it."),
-				errhint("First drop the counter, or make it a plain table with "
-						"sc_unshard()."));
+	if ((orphans = orphaned_tables()) != NIL)
+		refuse_dropping_a_part(orphans);
 	foreach(cell, orphans)
 		drop_relation(lfirst_oid(cell), behavior);
 	spi_finish();

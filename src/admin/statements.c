@@ -7,9 +7,17 @@
  */
 #include "postgres.h"
 
+#include "catalog/index.h"
 #include "catalog/namespace.h"
+#include "catalog/pg_constraint.h"
+#include "catalog/pg_inherits.h"
+#include "catalog/pg_rewrite.h"
+#include "catalog/pg_trigger.h"
+#include "catalog/pg_type.h"
 #include "commands/event_trigger.h"
+#include "commands/trigger.h"
 #include "tcop/pquery.h"
+#include "utils/lsyscache.h"
 
 #include "admin/admin.h"
 #include "table/owner.h"
@@ -100,15 +108,88 @@ reowned_relation(Node *statement, Oid *owner)
 	return altered_relation(statement);
 }
 
-/* The partitions made by the statement, which may be a CREATE SCHEMA.  Uses SPI. */
-List *
-created_partitions(void)
+static List *
+one_hop(Oid catalog, Oid index, AttrNumber from, Oid object, AttrNumber to)
+{
+	return catalog_oids(catalog, index, from, object, to, NULL);
+}
+
+static void
+add_relation(CommandEffects *effects, Oid relid, bool created)
+{
+	effects->tables = list_concat(lappend_oid(effects->tables, relid),
+								  one_hop(InheritsRelationId, InheritsRelidSeqnoIndexId,
+										  Anum_pg_inherits_inhrelid, relid,
+										  Anum_pg_inherits_inhparent));
+	effects->touched_tables = list_concat(
+		lappend_oid(effects->touched_tables, IndexGetRelation(relid, true)),
+		one_hop(ConstraintRelationId, ConstraintRelidTypidNameIndexId,
+				Anum_pg_constraint_conrelid, relid, Anum_pg_constraint_confrelid));
+	if (created && get_rel_relispartition(relid))
+		effects->new_partitions =
+			list_append_unique_oid(effects->new_partitions, relid);
+}
+
+static void
+add_trigger(CommandEffects *effects, Oid trigger)
+{
+	ListCell *cell;
+
+	foreach(cell, one_hop(TriggerRelationId, TriggerOidIndexId, Anum_pg_trigger_oid,
+						  trigger, Anum_pg_trigger_tgrelid))
+	{
+		effects->touched_tables =
+			lappend_oid(effects->touched_tables, lfirst_oid(cell));
+		if (get_trigger_oid(lfirst_oid(cell), LINK_TRIGGER, true) == trigger)
+			effects->linked_tables =
+				lappend_oid(effects->linked_tables, lfirst_oid(cell));
+	}
+}
+
+static List *
+distinct_oids(List *oids)
+{
+	list_sort(oids, list_oid_cmp);
+	list_deduplicate_oid(oids);
+	return list_delete_oid(oids, InvalidOid);
+}
+
+/*
+ * For ddl_command_end, and a caller that is connected to SPI.  This runs after
+ * everybody's DDL, so it probes the catalogs' indexes itself: a join would be
+ * at the mercy of the session's planner settings.
+ */
+CommandEffects
+command_effects(void)
 {
 	static SPIPlanPtr plan;
+	CommandEffects effects = {0};
 
-	return spi_query_oids(
+	spi_read_kept(
 		&plan,
-		"SELECT DISTINCT objid FROM pg_event_trigger_ddl_commands() JOIN pg_class"
-		" ON oid = objid AND classid = 'pg_class'::regclass WHERE relispartition"
-		" AND command_tag IN ('CREATE TABLE', 'CREATE FOREIGN TABLE')");
+		"SELECT classid, objid, command_tag FROM pg_event_trigger_ddl_commands()");
+	for (uint64 i = 0; i < SPI_processed; i++)
+	{
+		Oid class = spi_oid(i, 1);
+		Oid object = spi_oid(i, 2);
+		CommandTag tag = GetCommandTagEnum(spi_text(i, 3));
+		List *touched = NIL;
+
+		if (class == RelationRelationId)
+			add_relation(&effects, object,
+						 tag == CMDTAG_CREATE_TABLE ||
+							 tag == CMDTAG_CREATE_FOREIGN_TABLE);
+		else if (class == TriggerRelationId)
+			add_trigger(&effects, object);
+		else if (class == RewriteRelationId)
+			touched = one_hop(RewriteRelationId, RewriteOidIndexId, Anum_pg_rewrite_oid,
+							  object, Anum_pg_rewrite_ev_class);
+		else if (class == TypeRelationId)
+			touched = dependents_of(TypeRelationId, object, RelationRelationId, NULL);
+		effects.touched_tables = list_concat(effects.touched_tables, touched);
+	}
+	effects.tables = distinct_oids(effects.tables);
+	effects.touched_tables =
+		distinct_oids(list_concat(effects.touched_tables, effects.tables));
+	return effects;
 }

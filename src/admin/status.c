@@ -34,6 +34,18 @@ count_rows(Oid relid)
 	return rows;
 }
 
+/* Comes before any lock.  False if the counter has just been dropped. */
+bool
+check_may_read_status(Oid view)
+{
+	bool dropped = false;
+
+	if (pg_class_aclcheck_ext(view, GetUserId(), ACL_SELECT, &dropped) != ACLCHECK_OK &&
+		!dropped)
+		counter_check_privilege(view, ACL_SELECT);
+	return !dropped;
+}
+
 /* NULL if the counter is broken or has just been dropped, or its rows cannot be read from here */
 Datum
 sc_bucket_rows(PG_FUNCTION_ARGS)
@@ -43,10 +55,9 @@ sc_bucket_rows(PG_FUNCTION_ARGS)
 	int64 rows = 0;
 	ListCell *cell;
 
-	if (counter_fault(view) != NULL ||
+	if (!check_may_read_status(view) || counter_fault(view) != NULL ||
 		(root = counter_try_open(view, AccessShareLock)) == NULL)
 		PG_RETURN_NULL();
-	counter_check_privilege(root->view, ACL_SELECT);
 	if (root->distributed)
 	{
 		if (pg_class_aclcheck(root->relid, GetUserId(), ACL_SELECT) != ACLCHECK_OK)

@@ -81,7 +81,7 @@ sc_view_write(PG_FUNCTION_ARGS)
 	row = row_of_view(table, trigger->tg_trigslot);
 	if (TRIGGER_FIRED_BY_INSERT(trigger->tg_event))
 		collect(table, row);
-	else if (!delete_scanned_key(table, row))
+	else if (!delete_scanned_key(table, row, trigger->tg_trigslot->tts_mcxt))
 		return PointerGetDatum(NULL);
 	return PointerGetDatum(trigger->tg_trigtuple);
 }

@@ -19,7 +19,6 @@
 #include "common/int.h"
 #include "miscadmin.h"
 #include "storage/latch.h"
-#include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 #include "utils/wait_event.h"
 
@@ -191,40 +190,39 @@ collect_unreserved(void)
 
 		named_row(row, PointerGetDatum(increments[i].key), increments[i].amount,
 				  GetCurrentTransactionStartTimestamp());
-		PushActiveSnapshot(GetTransactionSnapshot()); /* for CHECK constraints */
 		collect(table, row);
-		PopActiveSnapshot();
 		fallbacks += origins[i].calls;
 	}
 }
 
 static void
-at_xact_event(XactEvent event, void *arg)
+before_commit(bool preparing)
 {
-	if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE)
-	{
-		committing = true;
-		if (count > 0 && event == XACT_EVENT_PRE_COMMIT)
-			reserve();
-		collect_unreserved();
-		if (fallbacks > 0)
-			queue_note_fallbacks(batch_view, fallbacks);
-	}
-	else if (event == XACT_EVENT_COMMIT || event == XACT_EVENT_ABORT ||
-			 event == XACT_EVENT_PREPARE)
-	{
-		if (count > 0)
-			queue_resolve(increments, count, event == XACT_EVENT_COMMIT);
-		pop(InvalidSubTransactionId);
-		fallbacks = 0;
-		committing = false;
-	}
+	committing = true;
+	if (count > 0 && !preparing)
+		reserve();
+	collect_unreserved();
+	if (fallbacks > 0)
+		queue_note_fallbacks(batch_view, fallbacks);
 }
 
-/* Callbacks run newest first: call this after flush_init, which writes what we collect. */
+static void
+at_xact_end(XactEvent event, void *arg)
+{
+	if (event != XACT_EVENT_COMMIT && event != XACT_EVENT_ABORT &&
+		event != XACT_EVENT_PREPARE)
+		return;
+	if (count > 0)
+		queue_resolve(increments, count, event == XACT_EVENT_COMMIT);
+	pop(InvalidSubTransactionId);
+	fallbacks = 0;
+	committing = false;
+}
+
 void
 batch_init(void)
 {
-	RegisterXactCallback(at_xact_event, NULL);
+	commit_collect_late(before_commit);
+	RegisterXactCallback(at_xact_end, NULL);
 	RegisterSubXactCallback(at_subxact_end, NULL);
 }

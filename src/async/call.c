@@ -43,7 +43,6 @@ relation_changed(Datum arg, Oid relid)
 		sound_view = InvalidOid;
 }
 
-/* Call this after flush_init. */
 void
 async_init(void)
 {

@@ -80,7 +80,7 @@ worker_init(void)
 	DefineCustomIntVariable("sharded_counter.flush_interval",
 							"Sets the time between writes of asynchronous increments.",
 							NULL, &flush_interval, 200, 1, 3600 * 1000, PGC_SIGHUP,
-							GUC_UNIT_MS, NULL, NULL, NULL);
+							GUC_UNIT_MS | SETTING_FLAGS, NULL, NULL, NULL);
 }
 
 /* False if max_worker_processes leaves no room. */

@@ -31,15 +31,14 @@ extern void remote_delete(const CounterTable *table, const NullableDatum *key,
 						  const int32 *bucket, Fold *fold);
 extern void remote_upsert(const CounterTable *table, NullableDatum **rows,
 						  const int32 *buckets, int count);
-extern bool remote_can_merge(const CounterTable *table);
 extern int64 remote_count(const CounterTable *table);
 extern int64 remote_list_wide_keys(const CounterTable *table, Tuplestorestate *keys);
 
 /* write.c */
 extern void remote_write_init(void);
-extern void remote_admit_writer(CounterTable *table);
-extern void remote_write(CounterTable *table, NullableDatum **deltas, int count,
-						 Spreading spreading);
+extern void remote_admit_writer(const CounterTable *table);
+extern void remote_write(CounterTable *table, Oid role, NullableDatum **deltas,
+						 int count, Spreading spreading);
 
 /* read.c */
 extern void remote_read_init(void);

@@ -121,7 +121,7 @@ List *
 views_on_table(Oid table, Oid owner)
 {
 	MemoryContext caller = CurrentMemoryContext;
-	List *views = NIL;
+	List *views;
 	int guc_level = pin_session_settings();
 
 	spi_connect();
@@ -132,8 +132,7 @@ views_on_table(Oid table, Oid owner)
 		" ORDER BY 1",
 		table, owner));
 	MemoryContextSwitchTo(caller);
-	for (uint64 i = 0; i < SPI_processed; i++)
-		views = lappend_oid(views, spi_oid(i, 1));
+	views = spi_oids();
 	spi_finish();
 	AtEOXact_GUC(false, guc_level);
 	return views;

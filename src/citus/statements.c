@@ -173,16 +173,6 @@ remote_delete(const CounterTable *table, const NullableDatum *key, const int32 *
 	execute_into_fold(&statement, fold);
 }
 
-/* An aggregate would take a subquery, which Citus refuses in ON CONFLICT. */
-bool
-remote_can_merge(const CounterTable *table)
-{
-	for (int i = 0; i < table->nvalues; i++)
-		if (table->merges[i].kind == MERGE_AGGREGATE)
-			return false;
-	return true;
-}
-
 static void
 append_merges(StringInfo sql, const CounterTable *table)
 {
@@ -192,19 +182,20 @@ append_merges(StringInfo sql, const CounterTable *table)
 	for (int i = 0; i < table->nvalues; i++)
 	{
 		const char *column = quote_identifier(table->columns[table->nkeys + i].name);
-		Oid merge = table->merges[i].function.fn_oid;
 
 		/* The function is strict, and NULL changes nothing. */
 		appendStringInfo(
 			sql, "%s %s = coalesce(%s(stored.%s, excluded.%s), stored.%s, excluded.%s)",
 			i > 0 ? "," : "", column,
-			quote_qualified_identifier(get_namespace_name(get_func_namespace(merge)),
-									   get_func_name(merge)),
-			column, column, column, column);
+			qualified_function_name(table->merges[i].function.fn_oid), column, column,
+			column, column);
 	}
 }
 
-/* Merges each row into its bucket, which must be empty unless remote_can_merge. */
+/*
+ * Merges each row into its bucket.  That must be empty if a user's aggregate
+ * merges: it would take a subquery, which Citus refuses in ON CONFLICT.
+ */
 void
 remote_upsert(const CounterTable *table, NullableDatum **rows, const int32 *buckets,
 			  int count)
@@ -226,7 +217,7 @@ remote_upsert(const CounterTable *table, NullableDatum **rows, const int32 *buck
 		}
 		appendStringInfoChar(&statement.sql, ')');
 	}
-	if (remote_can_merge(table))
+	if (merges_without_user_code(table))
 		append_merges(&statement.sql, table);
 	spi_connect();
 	execute(&statement);

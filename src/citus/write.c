@@ -51,10 +51,10 @@ remote_write_init(void)
 
 /* Checks at the call that the current role will be able to write at commit. */
 void
-remote_admit_writer(CounterTable *table)
+remote_admit_writer(const CounterTable *table)
 {
-	AclMode needed =
-		ACL_SELECT | ACL_INSERT | (remote_can_merge(table) ? ACL_UPDATE : ACL_DELETE);
+	AclMode needed = ACL_SELECT | ACL_INSERT |
+					 (merges_without_user_code(table) ? ACL_UPDATE : ACL_DELETE);
 
 	if (strcmp(table->kind, KIND_NAMED) != 0 && strcmp(table->kind, KIND_TYPED) != 0)
 		refuse_distributed(table, psprintf("%s counting", table->kind));
@@ -67,7 +67,6 @@ remote_admit_writer(CounterTable *table)
 			errhint("Run: GRANT SELECT, INSERT, %s ON %s TO %s;",
 					needed & ACL_UPDATE ? "UPDATE" : "DELETE", table->root->name,
 					quote_identifier(GetUserNameFromId(GetUserId(), false))));
-	table->remote_writer = GetUserId();
 }
 
 static int32
@@ -113,21 +112,21 @@ merge_here(const CounterTable *table, const NullableDatum *delta, int32 bucket)
 	return fold_result(&fold);
 }
 
-/* Adds a batch of deltas, as the role that last added to the table. */
+/* Adds a batch of deltas, as a role that remote_admit_writer has admitted. */
 void
-remote_write(CounterTable *table, NullableDatum **deltas, int count,
+remote_write(CounterTable *table, Oid role, NullableDatum **deltas, int count,
 			 Spreading spreading)
 {
 	int32 *buckets = palloc(count * sizeof(int32));
 	SavedRole saved;
 
-	become_owner(OidIsValid(table->remote_writer) ? table->remote_writer : GetUserId(),
-				 false, &saved);
+	Assert(OidIsValid(role));
+	become_owner(role, false, &saved);
 	PushActiveSnapshot(GetTransactionSnapshot());
 	for (int i = 0; i < count; i++)
 	{
 		buckets[i] = claim_for_key(table, key_hash(table, deltas[i]), spreading);
-		if (!remote_can_merge(table))
+		if (!merges_without_user_code(table))
 			deltas[i] = merge_here(table, deltas[i], buckets[i]);
 	}
 	remote_upsert(table, deltas, buckets, count);

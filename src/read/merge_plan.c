@@ -18,16 +18,15 @@
  */
 #include "postgres.h"
 
-#include "access/nbtree.h"
 #include "access/sysattr.h"
 #include "catalog/pg_operator.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
-#include "nodes/supportnodes.h"
 #include "optimizer/clauses.h"
 #include "optimizer/cost.h"
 #include "optimizer/optimizer.h"
+#include "optimizer/paramassign.h"
 #include "optimizer/pathnode.h"
 #include "optimizer/paths.h"
 #include "optimizer/prep.h"
@@ -37,9 +36,6 @@
 
 #include "read/read.h"
 
-PG_FUNCTION_INFO_V1(sc_per_key);
-PG_FUNCTION_INFO_V1(sc_per_key_support);
-
 static set_rel_pathlist_hook_type next_pathlist_hook;
 
 static Plan *plan_merge(PlannerInfo *root, RelOptInfo *rel, CustomPath *path,
@@ -48,44 +44,10 @@ static Plan *plan_merge(PlannerInfo *root, RelOptInfo *rel, CustomPath *path,
 static const CustomPathMethods merge_path_methods = {.CustomName = "MergeBuckets",
 													 .PlanCustomPath = plan_merge};
 
-Datum
-sc_per_key(PG_FUNCTION_ARGS)
+static bool
+is_per_key_call(const void *condition)
 {
-	ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-			errmsg("buckets can only be merged by reading a counter's view"));
-}
-
-/* Calling this also loads the library, in time for the planner to call our hook. */
-Datum
-sc_per_key_support(PG_FUNCTION_ARGS)
-{
-	Node *request = (Node *) PG_GETARG_POINTER(0);
-
-	if (IsA(request, SupportRequestSelectivity))
-	{
-		/* Most keys are one row. */
-		((SupportRequestSelectivity *) request)->selectivity = 1.0;
-		PG_RETURN_POINTER(request);
-	}
-	if (IsA(request, SupportRequestSimplify))
-	{
-		PlannerInfo *root = ((SupportRequestSimplify *) request)->root;
-		Var *bucket = linitial(((SupportRequestSimplify *) request)->fcall->args);
-		PlanRowMark *mark = root != NULL && IsA(bucket, Var) && bucket->varlevelsup == 0
-								? get_plan_rowmark(root->rowMarks, bucket->varno)
-								: NULL;
-
-		/*
-		 * An UPDATE that joins the view and meets a concurrent change looks at
-		 * our row again.  It must keep a copy: a TID would fetch one bucket.
-		 */
-		if (mark != NULL && mark->markType == ROW_MARK_REFERENCE)
-		{
-			mark->markType = ROW_MARK_COPY;
-			mark->allMarkTypes = 1 << ROW_MARK_COPY;
-		}
-	}
-	PG_RETURN_POINTER(NULL);
+	return is_call_of(condition, "_sc_per_key");
 }
 
 static bool
@@ -126,10 +88,19 @@ reads_only_key(const CounterTable *table, Index rti, Node *expression)
 	return true;
 }
 
+/*
+ * May the scan below test a condition too?  There it sees the keys of emptied
+ * groups, and those that a barrier hides on merged columns, which the query must
+ * not learn of by an error or a side effect.
+ */
 static bool
-can_evaluate_twice(Node *expression)
+can_test_before_merging(const PlannerInfo *root, const CounterTable *table, Index rti,
+						Node *condition)
 {
-	return !contain_volatile_functions(expression) && !contain_subplans(expression);
+	return keys_are_uniform(table) && reads_only_key(table, rti, condition) &&
+		   can_evaluate_twice(condition) &&
+		   !((table_is_tracked(table) || root->qual_security_level > 0) &&
+			 contain_leaked_vars(condition));
 }
 
 static bool
@@ -208,6 +179,31 @@ unused_positions(const CounterTable *table, RelOptInfo *rel, List *conditions)
 	return unused;
 }
 
+/* The planner's estimate is of the rows that pass every condition, on merged columns too. */
+static double
+rows_before_merging(PlannerInfo *root, const CounterTable *table, Path *input)
+{
+	RelOptInfo *rel = input->parent;
+	Selectivity indexed = 1.0;
+	Selectivity filtered;
+	List *filter = NIL;
+	ListCell *cell;
+	Cost cost;
+
+	foreach(cell, list_concat_copy(
+					  rel->baserestrictinfo,
+					  input->param_info != NULL ? input->param_info->ppi_clauses : NIL))
+		if (can_test_before_merging(root, table, rel->relid,
+									(Node *) lfirst_node(RestrictInfo, cell)->clause))
+			filter = lappend(filter, lfirst(cell));
+	filtered = clauselist_selectivity(root, filter, (int) rel->relid, JOIN_INNER, NULL);
+	if (IsA(input, IndexPath))
+		indexed = ((IndexPath *) input)->indexselectivity;
+	else if (IsA(input, BitmapHeapPath))
+		cost_bitmap_tree_node(((BitmapHeapPath *) input)->bitmapqual, &cost, &indexed);
+	return Max(clamp_row_est(rel->tuples * Min(filtered, indexed)), input->rows);
+}
+
 static Path *
 merge_path(PlannerInfo *root, const CounterTable *table, Path *input, List *unused)
 {
@@ -219,6 +215,7 @@ merge_path(PlannerInfo *root, const CounterTable *table, Path *input, List *unus
 	path->type = T_CustomPath;
 	path->pathtype = T_CustomScan;
 	path->parallel_safe = false;
+	input->rows = rows_before_merging(root, table, input);
 	if (sorts)
 	{
 		Path sort = {0};
@@ -229,7 +226,7 @@ merge_path(PlannerInfo *root, const CounterTable *table, Path *input, List *unus
 		path->pathkeys = NIL;
 		copy_disabled_nodes(path, &sort);
 	}
-	path->total_cost += cpu_tuple_cost * path->rows;
+	path->total_cost += cpu_tuple_cost * input->rows;
 
 	/* The planner chose this without knowing all the columns that we will ask for. */
 	if (input->pathtype == T_IndexOnlyScan)
@@ -372,18 +369,14 @@ sort_by_key_and_bucket(const CounterTable *table, Plan *input, const Path *costs
 
 /* Makes the planner's scan return bucket rows, in the form that the merge node wants. */
 static Plan *
-adapt_input(const CounterTable *table, Index rti, CustomPath *path, Plan *scan)
+adapt_input(const PlannerInfo *root, const CounterTable *table, Index rti,
+			CustomPath *path, Plan *scan)
 {
 	List *filter = NIL;
 	ListCell *cell;
 
-	/* A one-time filter is planned above the merge node too. */
-	while (IsA(scan, Result))
-		scan = scan->lefttree;
-
 	foreach(cell, scan->qual)
-		if (keys_are_uniform(table) && reads_only_key(table, rti, lfirst(cell)) &&
-			can_evaluate_twice(lfirst(cell)))
+		if (can_test_before_merging(root, table, rti, lfirst(cell)))
 			filter = lappend(filter, lfirst(cell));
 	scan->qual = filter;
 	scan->targetlist = input_targets(table, rti, linitial(path->custom_private));
@@ -393,72 +386,15 @@ adapt_input(const CounterTable *table, Index rti, CustomPath *path, Plan *scan)
 	return sort_by_key_and_bucket(table, scan, &path->path);
 }
 
-static bool
-is_column(Node *expression, Index rti, AttrNumber attnum)
-{
-	while (IsA(expression, RelabelType))
-		expression = (Node *) ((RelabelType *) expression)->arg;
-	return IsA(expression, Var) && (Index) ((Var *) expression)->varno == rti &&
-		   ((Var *) expression)->varattno == attnum;
-}
-
-/* If the condition equates a key column to something known before the scan, returns that. */
-static Node *
-equated_value(PlannerInfo *root, const CounterTable *table, Index rti, int position,
-			  OpExpr *condition, Oid *order)
-{
-	const KeyOps *ops = &table->keys[position];
-	Oid types[2];
-
-	if (!is_opclause(condition) || list_length(condition->args) != 2 ||
-		condition->inputcollid != ops->collation ||
-		get_op_opfamily_strategy(condition->opno, ops->opfamily) !=
-			BTEqualStrategyNumber)
-		return NULL;
-	op_input_types(condition->opno, &types[0], &types[1]);
-	for (int side = 0; side < 2; side++)
-	{
-		Node *value = list_nth(condition->args, 1 - side);
-
-		if (!is_column(list_nth(condition->args, side), rti,
-					   table->columns[position].attnum) ||
-			bms_is_member((int) rti, pull_varnos(root, value)) ||
-			!can_evaluate_twice(value))
-			continue;
-		*order = get_opfamily_proc(ops->opfamily, types[side], types[1 - side],
-								   BTORDER_PROC);
-		return OidIsValid(*order) ? value : NULL;
-	}
-	return NULL;
-}
-
-/* Finds the values of leading key columns, which narrow the search of pending deltas. */
+/* They include what the planner has derived, such as a range from a LIKE. */
 static List *
-find_prefix(PlannerInfo *root, const CounterTable *table, Index rti, List *conditions,
-			List **orders)
+index_conditions(const Plan *scan)
 {
-	List *values = NIL;
-
-	for (int position = 0; position < table->nkeys && position == list_length(values);
-		 position++)
-	{
-		ListCell *cell;
-
-		foreach(cell, conditions)
-		{
-			Oid order;
-			Node *value =
-				equated_value(root, table, rti, position, lfirst(cell), &order);
-
-			if (value != NULL)
-			{
-				values = lappend(values, copyObject(value));
-				*orders = lappend_oid(*orders, order);
-				break;
-			}
-		}
-	}
-	return values;
+	if (IsA(scan, IndexScan))
+		return ((const IndexScan *) scan)->indexqualorig;
+	if (IsA(scan, BitmapHeapScan) && IsA(scan->lefttree, BitmapIndexScan))
+		return ((const BitmapIndexScan *) scan->lefttree)->indexqualorig;
+	return NIL;
 }
 
 static Plan *
@@ -467,20 +403,30 @@ plan_merge(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tlist,
 {
 	CounterTable *table = table_get(planner_rt_fetch(rel->relid, root)->relid);
 	CustomScan *merge = makeNode(CustomScan);
-	Plan *input = adapt_input(table, rel->relid, path, linitial(custom_plans));
-	bool backward = IsA(input, IndexScan) &&
-					ScanDirectionIsBackward(((IndexScan *) input)->indexorderdir);
-	List *orders = NIL;
+	Plan *scan = linitial(custom_plans);
+	Plan *input;
+	List *searches;
+	bool backward;
+
+	/* A one-time filter is planned above the merge node too. */
+	while (IsA(scan, Result))
+		scan = scan->lefttree;
+	input = adapt_input(root, table, rel->relid, path, scan);
+	backward = IsA(input, IndexScan) &&
+			   ScanDirectionIsBackward(((IndexScan *) input)->indexorderdir);
 
 	merge->scan.scanrelid = rel->relid;
 	merge->scan.plan.targetlist = tlist;
 	merge->scan.plan.qual = real_conditions(clauses);
 	merge->flags = path->flags;
 	merge->custom_plans = list_make1(input);
-	merge->custom_exprs =
-		find_prefix(root, table, rel->relid, merge->scan.plan.qual, &orders);
+	searches = plan_delta_searches(
+		root, table, rel->relid,
+		list_concat_copy(merge->scan.plan.qual, index_conditions(scan)),
+		path->path.pathkeys != NIL && root->tuple_fraction > 0, &merge->custom_exprs);
 	merge->custom_private =
-		list_make3(makeBoolean(backward), linitial(path->custom_private), orders);
+		list_make4(makeBoolean(backward), linitial(path->custom_private),
+				   makeInteger(assign_special_exec_param(root)), searches);
 	merge->methods = &merge_scan_methods;
 	return &merge->scan.plan;
 }

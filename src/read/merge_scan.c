@@ -11,22 +11,30 @@
  *
  * A query in a STABLE function starts later than its snapshot.  If the statement
  * has changed the counter in between, the rows are read afresh; see changes.c.
+ * An EvalPlanQual recheck starts later too, but is part of its query, and takes
+ * over both snapshots of the scan that it repeats.
+ *
+ * A function's query can also outlive the subtransaction that it started in.
+ * Rolling that back may move amounts between rows and deltas that the scan has
+ * read ahead, so it reads both again, from the key that it had reached.
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "executor/executor.h"
 #include "miscadmin.h"
+#include "nodes/nodeFuncs.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
-#include "utils/tuplestore.h"
 #include "utils/typcache.h"
 
 #include "citus/citus.h"
 #include "read/read.h"
 #include "table/buckets.h"
 #include "table/merge.h"
+#include "write/changes.h"
 #include "write/pending.h"
 
 /* Rows in key order, read one ahead */
@@ -42,30 +50,21 @@ typedef struct MergeScanState
 	CustomScanState base;
 	CounterTable *table;
 	bool backward;
-	List *unused;
+	bool hides_emptied_groups;
 	Fold fold;
 	MemoryContext row_context;
 	Stream stored;
 	Stream pending;
 	Snapshot rows_snapshot; /* what the plan below runs under */
+	const PendingSnapshot *deltas_snapshot;
+	DeltaStream *deltas; /* NULL if nothing was pending */
 
-	/* Set only if there are pending deltas */
-	PendingSnapshot *snapshot;
-	List *prefix; /* ExprStates */
-	FmgrInfo *prefix_orders;
-	Tuplestorestate *deltas;
-	TupleTableSlot *delta_slot;
-	bool deltas_loaded;
-	bool deltas_rewound;
+	/* The innermost subtransaction whose rollback could undo a change that we see */
+	SubTransactionId sees_changes_of;
+	NullableDatum *resume_after; /* a key, while the scan is being read again */
 
 	TupleTableSlot *recheck_slot;
 } MergeScanState;
-
-static void *
-plan_item(const CustomScanState *node, MergePlanItem item)
-{
-	return list_nth(((CustomScan *) node->ss.ps.plan)->custom_private, item);
-}
 
 static PlanState *
 input_of(const MergeScanState *state)
@@ -73,20 +72,59 @@ input_of(const MergeScanState *state)
 	return linitial(state->base.custom_ps);
 }
 
+/* A kept plan may be older than the description, if only the counter's view has changed. */
 static void
-begin_pending(MergeScanState *state, EState *estate)
+check_input_columns(const CounterTable *table, const Plan *input)
 {
-	CustomScan *plan = (CustomScan *) state->base.ss.ps.plan;
-	List *orders = plan_item(&state->base, MERGE_PLAN_PREFIX_ORDERS);
-	ListCell *cell;
+	if (IsA(input, Sort))
+		input = input->lefttree;
+	if (list_length(input->targetlist) != table->ncolumns + 1)
+		report_redefined(table);
+	for (int i = 0; i < table->ncolumns; i++)
+	{
+		Node *value = (Node *) list_nth_node(TargetEntry, input->targetlist, i)->expr;
 
-	state->prefix = ExecInitExprList(plan->custom_exprs, &state->base.ss.ps);
-	state->prefix_orders = palloc(list_length(orders) * sizeof(FmgrInfo));
-	foreach(cell, orders)
-		fmgr_info(lfirst_oid(cell), &state->prefix_orders[foreach_current_index(cell)]);
-	state->deltas = tuplestore_begin_heap(true, false, work_mem);
-	state->delta_slot = ExecInitExtraTupleSlot(
-		estate, ExecGetResultType(input_of(state)), &TTSOpsMinimalTuple);
+		if (exprType(value) != table->columns[i].type ||
+			(IsA(value, Var) && ((Var *) value)->varattno != table->columns[i].attnum))
+			report_redefined(table);
+	}
+}
+
+static void
+take_snapshots(MergeScanState *state, EState *estate)
+{
+	/* A recheck starts with copies of its query's parameters. */
+	ParamExecData *first = &estate->es_param_exec_vals[intVal(
+		merge_plan_item(&state->base, MERGE_PLAN_PARAM))];
+	Snapshot rows = estate->es_snapshot;
+	bool catching_up =
+		estate->es_epq_active == NULL && must_catch_up(state->table, rows);
+
+	/* The transaction's own snapshot would go on to see its later commands. */
+	if (catching_up)
+	{
+		PushCopiedSnapshot(GetTransactionSnapshot());
+		rows = GetActiveSnapshot();
+	}
+	if (estate->es_epq_active == NULL)
+	{
+		state->deltas_snapshot = pending_snapshot(state->table->relid);
+		first->value = PointerGetDatum(state);
+	}
+	else if (DatumGetPointer(first->value) != NULL)
+	{
+		const MergeScanState *repeated =
+			(MergeScanState *) DatumGetPointer(first->value);
+
+		rows = repeated->rows_snapshot;
+		state->deltas_snapshot = repeated->deltas_snapshot;
+	}
+	state->rows_snapshot = rows != estate->es_snapshot ? RegisterSnapshot(rows) : rows;
+	if (catching_up)
+		PopActiveSnapshot();
+	state->sees_changes_of = changed_since(state->table, FirstCommandId)
+								 ? GetCurrentSubTransactionId()
+								 : TopSubTransactionId;
 }
 
 static void
@@ -94,12 +132,12 @@ begin_merge(CustomScanState *node, EState *estate, int flags)
 {
 	MergeScanState *state = (MergeScanState *) node;
 	Plan *input = linitial(((CustomScan *) node->ss.ps.plan)->custom_plans);
-	Oid relid = RelationGetRelid(node->ss.ss_currentRelation);
 	Snapshot query_snapshot = estate->es_snapshot;
 
-	if (must_catch_up(table_get(relid), query_snapshot))
-		estate->es_snapshot = RegisterSnapshot(GetTransactionSnapshot());
-	state->rows_snapshot = estate->es_snapshot;
+	state->table = table_get(RelationGetRelid(node->ss.ss_currentRelation));
+	check_input_columns(state->table, input);
+	take_snapshots(state, estate);
+	estate->es_snapshot = state->rows_snapshot;
 	node->custom_ps =
 		list_make1(ExecInitNode(input, estate, flags & ~EXEC_FLAG_REWIND));
 	estate->es_snapshot = query_snapshot;
@@ -107,89 +145,17 @@ begin_merge(CustomScanState *node, EState *estate, int flags)
 		return;
 
 	check_can_read();
-	state->table = table_get(relid);
 	refuse_distributed(state->table, "a local scan");
-	state->backward = boolVal(plan_item(node, MERGE_PLAN_BACKWARD));
-	state->unused = plan_item(node, MERGE_PLAN_UNUSED);
+	state->backward = boolVal(merge_plan_item(node, MERGE_PLAN_BACKWARD));
+	state->hides_emptied_groups = table_is_tracked(state->table);
 	state->row_context = AllocSetContextCreate(
 		CurrentMemoryContext, "sharded_counter merge", ALLOCSET_SMALL_SIZES);
 	fold_init(&state->fold, state->table);
 	state->stored = (Stream){.row = row_alloc(state->table), .used = true};
-	state->pending = (Stream){.row = row_alloc(state->table), .used = true};
-	state->snapshot = pending_snapshot(relid, query_snapshot->curcid);
-	if (state->snapshot != NULL)
-		begin_pending(state, estate);
-}
-
-/* Copies the deltas out, since the rest of the query may change the store. */
-static void
-load_deltas(MergeScanState *state)
-{
-	NullableDatum values[INDEX_MAX_KEYS];
-	KeyPrefix prefix = {list_length(state->prefix), values, state->prefix_orders};
-	TupleDesc tupdesc = state->delta_slot->tts_tupleDescriptor;
-	Datum *datums = palloc0(tupdesc->natts * sizeof(Datum));
-	bool *isnull = palloc0(tupdesc->natts * sizeof(bool));
-	NullableDatum *delta;
-	PendingScan *scan;
-	ListCell *cell;
-
-	for (int i = 0; i < prefix.ncolumns; i++)
-		values[i].value = ExecEvalExprSwitchContext(list_nth(state->prefix, i),
-													state->base.ss.ps.ps_ExprContext,
-													&values[i].isnull);
-
-	tuplestore_clear(state->deltas);
-	scan = pending_scan_begin(state->snapshot->store, state->snapshot, &prefix);
-	while ((delta = pending_scan_next(scan)) != NULL)
-	{
-		for (int i = 0; i < state->table->ncolumns; i++)
-		{
-			datums[i] = delta[i].value;
-			isnull[i] = delta[i].isnull;
-		}
-		foreach(cell, state->unused)
-			isnull[lfirst_int(cell)] = true;
-		tuplestore_putvalues(state->deltas, tupdesc, datums, isnull);
-	}
-	pending_scan_end(scan);
-	pfree(datums);
-	pfree(isnull);
-	state->deltas_loaded = true;
-}
-
-static TupleTableSlot *
-next_delta(MergeScanState *state)
-{
-	if (state->snapshot == NULL)
-		return NULL;
-	if (!state->deltas_loaded)
-		load_deltas(state);
-	if (!state->deltas_rewound)
-	{
-		tuplestore_rescan(state->deltas);
-		while (state->backward && tuplestore_advance(state->deltas, true))
-			;
-		state->deltas_rewound = true;
-	}
-	(void) tuplestore_gettupleslot(state->deltas, !state->backward, false,
-								   state->delta_slot);
-	return state->delta_slot;
-}
-
-static void
-set_row(const CounterTable *table, Stream *stream, TupleTableSlot *slot)
-{
-	stream->used = false;
-	stream->has_row = !TupIsNull(slot);
-	if (!stream->has_row)
-		return;
-	slot_getsomeattrs(slot, table->ncolumns);
-	for (int i = 0; i < table->ncolumns; i++)
-	{
-		stream->row[i].value = slot->tts_values[i];
-		stream->row[i].isnull = slot->tts_isnull[i];
-	}
+	state->pending = (Stream){.used = true};
+	if (state->deltas_snapshot != NULL)
+		state->deltas = delta_stream_begin(node, state->table, state->deltas_snapshot,
+										   ExecGetResultType(input_of(state)));
 }
 
 /* A scan picks up the query's snapshot when it is first run. */
@@ -212,10 +178,28 @@ read_ahead(MergeScanState *state)
 	MemoryContext caller = MemoryContextSwitchTo(state->base.ss.ps.state->es_query_cxt);
 
 	if (state->stored.used)
-		set_row(state->table, &state->stored, next_stored_row(state));
-	if (state->pending.used)
-		set_row(state->table, &state->pending, next_delta(state));
+	{
+		TupleTableSlot *slot = next_stored_row(state);
+
+		state->stored.has_row = !TupIsNull(slot);
+		if (state->stored.has_row)
+			row_from_slot(slot, state->stored.row, state->table->ncolumns);
+	}
+	if (state->pending.used && state->deltas != NULL)
+	{
+		state->pending.row = delta_stream_next(state->deltas);
+		state->pending.has_row = state->pending.row != NULL;
+	}
+	state->stored.used = state->pending.used = false;
 	MemoryContextSwitchTo(caller);
+}
+
+static int
+compare_in_scan_order(const MergeScanState *state, const NullableDatum *a,
+					  const NullableDatum *b)
+{
+	return state->backward ? key_compare(state->table, b, a)
+						   : key_compare(state->table, a, b);
 }
 
 /* Negative if the stored row's key comes first, positive if the delta's does */
@@ -226,9 +210,7 @@ order_of_streams(const MergeScanState *state)
 		return -1;
 	if (!state->stored.has_row)
 		return 1;
-	return state->backward
-			   ? key_compare(state->table, state->pending.row, state->stored.row)
-			   : key_compare(state->table, state->stored.row, state->pending.row);
+	return compare_in_scan_order(state, state->stored.row, state->pending.row);
 }
 
 static void
@@ -271,21 +253,71 @@ store_row(MergeScanState *state, const NullableDatum *row)
 	return slot;
 }
 
+static void
+rewind_streams(MergeScanState *state)
+{
+	if (input_of(state)->chgParam == NULL)
+		ExecReScan(input_of(state));
+	if (state->deltas != NULL)
+		delta_stream_rewind(state->deltas);
+	state->stored.used = state->pending.used = true;
+}
+
+static void
+read_again(MergeScanState *state)
+{
+	MemoryContext caller = MemoryContextSwitchTo(state->base.ss.ps.state->es_query_cxt);
+
+	/* Subtransactions are numbered as they start, so this finds the innermost survivor. */
+	while (!SubTransactionIsActive(state->sees_changes_of))
+		state->sees_changes_of--;
+	/* Otherwise the scan has yet to begin, or has ended, and has read nothing ahead. */
+	if (state->fold.nrows > 0)
+	{
+		state->resume_after = row_alloc(state->table);
+		row_copy(state->table, state->resume_after, state->fold.row,
+				 state->table->nkeys);
+		rewind_streams(state);
+	}
+	MemoryContextSwitchTo(caller);
+}
+
+/* An emptied group must reach none of the query's conditions, which could fail on its key. */
+static bool
+is_passed_over(MergeScanState *state, const NullableDatum *row)
+{
+	if (state->resume_after != NULL)
+	{
+		if (compare_in_scan_order(state, row, state->resume_after) <= 0)
+			return true;
+		state->resume_after = NULL;
+	}
+	return state->hides_emptied_groups && group_has_no_rows(state->table, row);
+}
+
 static TupleTableSlot *
 next_merged_row(ScanState *node)
 {
 	MergeScanState *state = (MergeScanState *) node;
-	MemoryContext caller;
 
-	MemoryContextReset(state->row_context);
-	read_ahead(state);
-	if (!state->stored.has_row && !state->pending.has_row)
-		return ExecClearTuple(node->ss_ScanTupleSlot);
+	if (unlikely(state->sees_changes_of != TopSubTransactionId) &&
+		!SubTransactionIsActive(state->sees_changes_of))
+		read_again(state);
+	do
+	{
+		MemoryContext caller;
 
-	caller = MemoryContextSwitchTo(state->row_context);
-	fold_reset(&state->fold);
-	fold_next_key(state);
-	MemoryContextSwitchTo(caller);
+		CHECK_FOR_INTERRUPTS();
+		fold_reset(&state->fold);
+		MemoryContextReset(state->row_context);
+		read_ahead(state);
+		if (!state->stored.has_row && !state->pending.has_row)
+			return ExecClearTuple(node->ss_ScanTupleSlot);
+
+		caller = MemoryContextSwitchTo(state->row_context);
+		fold_next_key(state);
+		MemoryContextSwitchTo(caller);
+	} while (is_passed_over(state, state->fold.row));
 	return store_row(state, fold_result(&state->fold));
 }
 
@@ -341,18 +373,13 @@ static void
 rescan_merge(CustomScanState *node)
 {
 	MergeScanState *state = (MergeScanState *) node;
-	PlanState *input = input_of(state);
 
 	if (node->ss.ps.chgParam != NULL)
-		UpdateChangedParamSet(input, node->ss.ps.chgParam);
-	if (input->chgParam == NULL)
-		ExecReScan(input);
+		UpdateChangedParamSet(input_of(state), node->ss.ps.chgParam);
 	ExecScanReScan(&node->ss);
-
-	state->stored.used = state->pending.used = true;
-	state->deltas_rewound = false;
-	if (state->prefix != NIL)
-		state->deltas_loaded = false;
+	rewind_streams(state);
+	fold_reset(&state->fold);
+	state->resume_after = NULL;
 }
 
 static void
@@ -364,7 +391,7 @@ end_merge(CustomScanState *node)
 	if (state->rows_snapshot != node->ss.ps.state->es_snapshot)
 		UnregisterSnapshot(state->rows_snapshot);
 	if (state->deltas != NULL)
-		tuplestore_end(state->deltas);
+		delta_stream_rewind(state->deltas);
 }
 
 static const CustomExecMethods merge_exec_methods = {.CustomName = "MergeBuckets",

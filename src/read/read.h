@@ -6,16 +6,45 @@
 #define SC_READ_H
 
 #include "nodes/extensible.h"
+#include "utils/snapshot.h"
 
 #include "table/table.h"
+#include "write/pending.h"
 
 /* The items of the plan node's custom_private */
 typedef enum MergePlanItem
 {
-	MERGE_PLAN_BACKWARD,	 /* Boolean: does the input come in descending order? */
-	MERGE_PLAN_UNUSED,		 /* integer list: positions in a row that nothing reads */
-	MERGE_PLAN_PREFIX_ORDERS /* OID list: compares each key column with its custom_exprs */
+	MERGE_PLAN_BACKWARD, /* Boolean: does the input come in descending order? */
+	MERGE_PLAN_UNUSED,	 /* integer list: positions in a row that nothing reads */
+	MERGE_PLAN_PARAM, /* Integer: the parameter that leads a recheck to the first scan */
+	MERGE_PLAN_SEARCHES /* of the deltas: one in key order, and perhaps one by key index */
 } MergePlanItem;
+
+/* A search is a list of these two. */
+typedef enum SearchItem
+{
+	SEARCH_ORDER, /* integer list: the key columns' positions, in the order searched */
+	SEARCH_STEPS  /* each bounds the next column; the equalities come first */
+} SearchItem;
+
+/* A step is an integer list of these. */
+typedef enum StepItem
+{
+	STEP_KIND,
+	STEP_EXCLUSIVE,
+	STEP_ORDER_PROC, /* compares the column with the value; invalid for the same type */
+	STEP_VALUE		 /* its position in custom_exprs */
+} StepItem;
+
+typedef enum StepKind
+{
+	STEP_EQUAL,
+	STEP_EQUAL_ANY, /* the value is an array; a search has at most one */
+	STEP_LOWER,
+	STEP_UPPER
+} StepKind;
+
+typedef struct DeltaStream DeltaStream;
 
 /* lookup.c */
 extern void check_can_read(void);
@@ -26,7 +55,26 @@ extern NullableDatum *read_key(CounterTable *root, const NullableDatum *key);
 /* merge_plan.c */
 extern void merge_plan_init(void);
 
+/* delta_search.c */
+extern bool can_evaluate_twice(Node *expression);
+extern List *plan_delta_searches(PlannerInfo *root, const CounterTable *table,
+								 Index rti, List *conditions, bool stops_early,
+								 List **values);
+
 /* merge_scan.c */
 extern const CustomScanMethods merge_scan_methods;
+
+/* delta_stream.c */
+extern DeltaStream *delta_stream_begin(CustomScanState *node, CounterTable *table,
+									   const PendingSnapshot *snapshot,
+									   TupleDesc row_descriptor);
+extern NullableDatum *delta_stream_next(DeltaStream *stream);
+extern void delta_stream_rewind(DeltaStream *stream);
+
+static inline void *
+merge_plan_item(const CustomScanState *node, MergePlanItem item)
+{
+	return list_nth(((CustomScan *) node->ss.ps.plan)->custom_private, item);
+}
 
 #endif /* SC_READ_H */

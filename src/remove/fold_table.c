@@ -60,17 +60,30 @@ open_leaf(const Folding *folding, LOCKMODE lockmode)
 
 	if (counter_try_open(folding->view, lockmode) == NULL)
 		return NULL;
-	LockRelationOid(folding->leaf, lockmode);
+	lock_relation_until_end(folding->leaf, lockmode);
 	table = table_lookup(folding->leaf);
 	return table != NULL && table->view == folding->view ? table : NULL;
 }
 
-/* A tracked group counts its rows in its first merged column. */
+/* Does the table still have the key that the listed keys are values of? */
+static bool
+has_listed_key(const Folding *folding, const CounterTable *table)
+{
+	TupleDesc listed = folding->key_slot->tts_tupleDescriptor;
+
+	if (table->nkeys != listed->natts)
+		return false;
+	for (int i = 0; i < table->nkeys; i++)
+		if (table->columns[i].type != TupleDescAttr(listed, i)->atttypid)
+			return false;
+	return true;
+}
+
 static bool
 is_emptied_group(const CounterTable *table, const NullableDatum *row)
 {
-	return DatumGetInt64(row[table->nkeys].value) == 0 &&
-		   strcmp(table->kind, KIND_TRACKED) == 0 && row_is_zero(table, row);
+	return table_is_tracked(table) && group_has_no_rows(table, row) &&
+		   row_is_zero(table, row);
 }
 
 /* Is there no point in rewriting this, if it is the only row of its key? */
@@ -151,19 +164,32 @@ static bool
 next_key(Folding *folding, NullableDatum *key)
 {
 	TupleTableSlot *slot = folding->key_slot;
+	/* The slot frees this key when it gets the next, which may be in another batch. */
+	MemoryContext batch = MemoryContextSwitchTo(slot->tts_mcxt);
+	bool found = tuplestore_gettupleslot(folding->keys, true, false, slot);
 
-	if (!tuplestore_gettupleslot(folding->keys, true, false, slot))
+	MemoryContextSwitchTo(batch);
+	if (!found)
 		return false;
-	slot_getallattrs(slot);
-	for (int i = 0; i < slot->tts_nvalid; i++)
-		key[i] = (NullableDatum){slot->tts_values[i], slot->tts_isnull[i]};
+	row_from_slot(slot, key, slot->tts_tupleDescriptor->natts);
 	folding->keys_done++;
 	return true;
 }
 
+/* Rows that are older than a NOT VALID constraint can stay, but not be written again. */
 static bool
-should_rewrite(const Folding *folding, const CounterTable *table,
-			   const LockedRows *rows, const NullableDatum *key)
+could_be_inserted(CounterTable *table, const NullableDatum *row)
+{
+	for (int i = 0; i < table->ncolumns; i++)
+		if (row[i].isnull && table->columns[i].notnull)
+			return false;
+	table_prepare_for_writes(table);
+	return violated_check(table, row) == NULL;
+}
+
+static bool
+should_rewrite(const Folding *folding, CounterTable *table, const LockedRows *rows,
+			   const NullableDatum *key)
 {
 	if (folding->mode == FOLD_COMPLETELY)
 	{
@@ -181,6 +207,8 @@ should_rewrite(const Folding *folding, const CounterTable *table,
 			errhint("Reading the counter's view names the key."));
 		return false;
 	}
+	else if (rows->fold.nrows > 0 && !could_be_inserted(table, rows->fold.row))
+		return false;
 	if (rows->fold.nrows == 1)
 		return rows->busy == 0 && !is_settled(table, rows->fold.row, rows->last_bucket);
 	return rows->fold.nrows > 1;
@@ -216,7 +244,7 @@ fold_batch(Folding *folding, CounterTable *table)
 	}
 	delete_locked_rows(table, tids);
 
-	writer = writer_begin(table, WRITE_FOLDED);
+	writer = writer_begin(table, WRITE_FOLDED, GetUserId());
 	foreach(cell, merged)
 		writer_add(writer, lfirst(cell));
 	writer_end(writer);
@@ -243,7 +271,7 @@ fold_distributed_key(Folding *folding, CounterTable *table)
 	PopActiveSnapshot();
 	if (fold.nrows == 0)
 		return;
-	writer = writer_begin(table, WRITE_FOLDED);
+	writer = writer_begin(table, WRITE_FOLDED, GetUserId());
 	writer_add(writer, fold_result(&fold));
 	writer_end(writer);
 }
@@ -262,7 +290,8 @@ run_folding(Folding *folding)
 		if (folding->mode == FOLD_COMMITTING)
 			SPI_commit_and_chain();
 		if (folding->keys_done == folding->keys_listed ||
-			(table = open_leaf(folding, RowExclusiveLock)) == NULL)
+			(table = open_leaf(folding, RowExclusiveLock)) == NULL ||
+			!has_listed_key(folding, table))
 			return;
 		MemoryContextReset(folding->scratch);
 		caller = MemoryContextSwitchTo(folding->scratch);

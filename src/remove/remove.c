@@ -205,9 +205,9 @@ arrivals(const CounterTable *table, NullableDatum *current,
 
 /* Did the DELETE's own statement add all of this delta, so that its scan saw none? */
 static bool
-is_unscanned(CounterTable *table, const NullableDatum *delta, CommandId command)
+is_unscanned(CounterTable *table, const NullableDatum *delta, MemoryContext query)
 {
-	DeltaAge age = pending_age(table, delta, command);
+	DeltaAge age = pending_age(table, delta, query);
 
 	if (age == DELTA_BOTH && !rows_always_subtract(table))
 		ereport(
@@ -222,10 +222,11 @@ is_unscanned(CounterTable *table, const NullableDatum *delta, CommandId command)
 /*
  * Removes a row that DELETE has read from the view, under the active snapshot.
  * RETURNING will show that row whatever we do, so anything newer is put back.
- * False if the key is already gone.
+ * False if the key is already gone.  The DELETE is known by its es_query_cxt.
  */
 bool
-delete_scanned_key(CounterTable *root, const NullableDatum *scanned)
+delete_scanned_key(CounterTable *root, const NullableDatum *scanned,
+				   MemoryContext query)
 {
 	CounterTable *table = table_for_key(root, scanned, RowExclusiveLock);
 	SnapshotData snapshot = with_own_changes(GetActiveSnapshot());
@@ -245,7 +246,7 @@ delete_scanned_key(CounterTable *root, const NullableDatum *scanned)
 	delta = pending_find(table, scanned, &erased_by);
 	if (erased_by != InvalidCommandId && erased_by >= command)
 		return false;
-	keeps_delta = delta != NULL && is_unscanned(table, delta, command);
+	keeps_delta = delta != NULL && is_unscanned(table, delta, query);
 
 	lock_whole_key(table, key_hash(table, scanned), &key_lock);
 	lock_rows_of_key(table, scanned, &snapshot, true, &rows);

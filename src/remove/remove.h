@@ -25,7 +25,8 @@ extern void lock_rows_of_key(CounterTable *table, const NullableDatum *key,
 extern void report_concurrent_change(const CounterTable *table,
 									 const NullableDatum *key);
 extern NullableDatum *reset_key(CounterTable *root, const NullableDatum *key);
-extern bool delete_scanned_key(CounterTable *root, const NullableDatum *scanned);
+extern bool delete_scanned_key(CounterTable *root, const NullableDatum *scanned,
+							   MemoryContext query);
 
 /* fold_table.c */
 typedef enum FoldMode

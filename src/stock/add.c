@@ -51,13 +51,13 @@ check_headroom(const StockItem *item, int64 amount)
 						 HEADROOM_LOCK_CLASS);
 	if (add_units(purse, amount) <= ORDINARY_PURSE)
 	{
-		(void) LockAcquire(&lock, ShareLock, false, false);
+		(void) lock_until_end(&lock, ShareLock, true);
 		if (total_after(item, purse, amount) <= ORDINARY_TOTAL)
 			return;
 		/* Two of us upgrading would deadlock. */
-		LockRelease(&lock, ShareLock, false);
+		unlock_before_end(&lock, ShareLock);
 	}
-	(void) LockAcquire(&lock, ExclusiveLock, false, false);
+	(void) lock_until_end(&lock, ExclusiveLock, true);
 	(void) total_after(item, purse, amount);
 }
 
@@ -195,6 +195,7 @@ stock_deposit(CounterTable *table, const NullableDatum *purse, WriteMode mode)
 	StockItem item = item_of(table, purse[STOCK_KEY]);
 	int64 units = units_of(purse);
 
+	Assert(units >= 0);
 	do
 	{
 		Survey survey;

@@ -128,7 +128,7 @@ sc_stock_write(PG_FUNCTION_ARGS)
 
 		stock_add(&item, units_of(row));
 	}
-	else if (!delete_scanned_key(table, row))
+	else if (!delete_scanned_key(table, row, trigger->tg_trigslot->tts_mcxt))
 		return PointerGetDatum(NULL);
 	return PointerGetDatum(trigger->tg_trigtuple);
 }

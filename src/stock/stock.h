@@ -82,7 +82,9 @@ extern void stock_init(void);
 static inline int64
 units_of(const NullableDatum *row)
 {
-	return row == NULL ? 0 : DatumGetInt64(row[STOCK_AVAILABLE].value);
+	return row == NULL || row[STOCK_AVAILABLE].isnull
+			   ? 0
+			   : DatumGetInt64(row[STOCK_AVAILABLE].value);
 }
 
 static inline void

@@ -93,6 +93,7 @@ remember_width(const StockItem *item, const Survey *survey)
 static bool
 reduce_row(const StockItem *item, BucketWrite *write, int64 amount)
 {
+	Assert(units_of(write->row) >= amount);
 	set_units(write->row, units_of(write->row) - amount);
 	upsert_buckets(item->table, write, 1);
 	CommandCounterIncrement();

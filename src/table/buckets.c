@@ -15,6 +15,7 @@
 #include "common/pg_prng.h"
 #include "miscadmin.h"
 #include "storage/bufmgr.h"
+#include "storage/lmgr.h"
 #include "utils/fmgroids.h"
 #include "utils/rel.h"
 
@@ -37,8 +38,10 @@ bucket_scan_begin(BucketScan *scan, CounterTable *table, Snapshot snapshot,
 {
 	if (unlikely(table->distributed))
 		refuse_distributed(table, "this operation");
+	Assert(!table->partitioned);
 	*scan = (BucketScan){.table = table, .snapshot = snapshot, .scope = scope};
-	scan->heap = table_open(table->relid, NoLock);
+	scan->heap = open_bucket_table(table);
+	Assert(CheckRelationLockedByMe(scan->heap, AccessShareLock, true));
 	scan->slot = table_slot_create(scan->heap, NULL);
 }
 

@@ -30,6 +30,7 @@ typedef struct CacheEntry
 } CacheEntry;
 
 static HTAB *cache;
+static HTAB *watched;	 /* the OIDs that current descriptions may be watching */
 static List *all_tables; /* current or stale, each after its root */
 static bool any_stale;
 static uint64 invalidations;
@@ -47,11 +48,27 @@ mark_all_stale(void)
 }
 
 static void
+mark_watchers_stale(Oid relid)
+{
+	ListCell *cell;
+
+	foreach(cell, all_tables)
+	{
+		CounterTable *table = lfirst(cell);
+
+		if (list_member_oid(table->watched, relid))
+			table->stale = any_stale = true;
+	}
+}
+
+static void
 relation_changed(Datum arg, Oid relid)
 {
 	CacheEntry *entry;
 
 	invalidations++;
+	if (hash_search(watched, &relid, HASH_REMOVE, NULL) != NULL)
+		mark_watchers_stale(relid);
 	if (!OidIsValid(relid))
 		mark_all_stale();
 	else if ((entry = hash_search(cache, &relid, HASH_FIND, NULL)) != NULL)
@@ -118,6 +135,9 @@ table_cache_init(void)
 	HASHCTL control = {.keysize = sizeof(Oid), .entrysize = sizeof(CacheEntry)};
 
 	cache = hash_create("sharded_counter tables", 16, &control, HASH_ELEM | HASH_BLOBS);
+	control.entrysize = sizeof(Oid);
+	watched = hash_create("sharded_counter watched relations", 16, &control,
+						  HASH_ELEM | HASH_BLOBS);
 	CacheRegisterRelcacheCallback(relation_changed, 0);
 	/* Kept statements name schemas, and depend on the owner's right to use them. */
 	CacheRegisterSyscacheCallback(NAMESPACEOID, catalog_changed, 0);
@@ -143,8 +163,20 @@ enter(Oid relid, CounterTable *table)
 	entry->table = table;
 }
 
-static CounterTable *
-cached(Oid relid)
+/* Makes the description stale when this relation changes.  Call it before reading that. */
+void
+table_watch(CounterTable *table, Oid relid)
+{
+	MemoryContext caller = MemoryContextSwitchTo(table->context);
+
+	table->watched = list_append_unique_oid(table->watched, relid);
+	MemoryContextSwitchTo(caller);
+	(void) hash_search(watched, &relid, HASH_ENTER, NULL);
+}
+
+/* By a table's OID or a view's.  Without a lock, it may be out of date. */
+CounterTable *
+table_if_cached(Oid relid)
 {
 	CacheEntry *entry = hash_search(cache, &relid, HASH_FIND, NULL);
 
@@ -187,7 +219,7 @@ build(Oid relid, bool missing_index_ok)
 static CounterTable *
 find_or_build(Oid relid, bool missing_index_ok)
 {
-	CounterTable *table = cached(relid);
+	CounterTable *table = table_if_cached(relid);
 
 	return table != NULL && table->relid == relid ? table
 												  : build(relid, missing_index_ok);
@@ -226,13 +258,18 @@ counter_try_open(Oid view, LOCKMODE lockmode)
 	CounterTable *table;
 	Oid relid;
 
-	LockRelationOid(view, lockmode);
-	table = cached(view);
+	lock_relation_until_end(view, lockmode);
+	table = table_if_cached(view);
+	if (table != NULL && table->view != view)
+		return NULL;
 	relid = table != NULL ? table->relid : bucket_table_of(view);
 	if (!OidIsValid(relid))
 		return NULL;
 
-	LockRelationOid(relid, lockmode);
+	/* A view can name anybody's table, so the table must name the view before we lock it. */
+	if (table == NULL && linked_view(relid, NULL) != view)
+		return NULL;
+	lock_relation_until_end(relid, lockmode);
 	if (table == NULL || !table_is_current(table))
 		table = find_or_build(relid, false);
 	return table != NULL && table->view == view && !table->is_shard ? table : NULL;

@@ -20,17 +20,14 @@
 #include "access/nbtree.h"
 #include "access/relation.h"
 #include "access/table.h"
+#include "access/tableam.h"
 #include "catalog/partition.h"
-#include "catalog/pg_extension.h"
 #include "catalog/pg_type.h"
 #include "commands/trigger.h"
 #include "nodes/makefuncs.h"
 #include "parser/parsetree.h"
-#include "rewrite/rewriteHandler.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
-#include "utils/fmgroids.h"
-#include "utils/inval.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 #include "utils/typcache.h"
@@ -45,77 +42,9 @@ typedef struct ViewShape
 	Oid table;
 	AttrNumber bucket;
 	List *aggregates; /* OIDs, by merged column; may stop short */
+	int rti;		  /* the table's place in the range table */
 	List *targets;
 } ViewShape;
-
-/* InvalidOid if the extension is not installed in this database */
-Oid
-extension_schema(void)
-{
-	Relation catalog = table_open(ExtensionRelationId, AccessShareLock);
-	Oid schema = InvalidOid;
-	ScanKeyData key;
-	SysScanDesc scan;
-	HeapTuple tuple;
-
-	ScanKeyInit(&key, Anum_pg_extension_extname, BTEqualStrategyNumber, F_NAMEEQ,
-				CStringGetDatum("sharded_counter"));
-	scan = systable_beginscan(catalog, ExtensionNameIndexId, true, NULL, 1, &key);
-	tuple = systable_getnext(scan);
-	if (HeapTupleIsValid(tuple))
-		schema = ((Form_pg_extension) GETSTRUCT(tuple))->extnamespace;
-	systable_endscan(scan);
-	table_close(catalog, AccessShareLock);
-	return schema;
-}
-
-/* No lock keeps a schema from being renamed, so use the name at once. */
-char *
-qualified_name(Oid relid)
-{
-	AcceptInvalidationMessages();
-	return quote_qualified_identifier(get_namespace_name(get_rel_namespace(relid)),
-									  get_rel_name(relid));
-}
-
-/* A partition counts until its DETACH CONCURRENTLY has waited for those who use it. */
-bool
-is_or_is_under(Oid relid, Oid ancestor)
-{
-	while (relid != ancestor && get_rel_relispartition(relid))
-		relid = get_partition_parent(relid, true);
-	return relid == ancestor;
-}
-
-/* Is this a call of _sc_per_key?  Cheap when it is not. */
-bool
-is_per_key_call(Node *node)
-{
-	FuncExpr *call = (FuncExpr *) node;
-
-	return IsA(node, FuncExpr) && call->funcid >= FirstUnpinnedObjectId &&
-		   list_length(call->args) == 2 && OidIsValid(get_func_support(call->funcid)) &&
-		   strcmp(get_func_name(call->funcid), "_sc_per_key") == 0;
-}
-
-/* The view that a table's link trigger names, or InvalidOid */
-Oid
-linked_view(Relation rel, char **kind)
-{
-	for (int i = 0; rel->trigdesc != NULL && i < rel->trigdesc->numtriggers; i++)
-	{
-		Trigger *trigger = &rel->trigdesc->triggers[i];
-
-		if (strcmp(trigger->tgname, LINK_TRIGGER) == 0 && trigger->tgnargs == 1 &&
-			OidIsValid(trigger->tgconstrrelid))
-		{
-			if (kind != NULL)
-				*kind = pstrdup(trigger->tgargs[0]);
-			return trigger->tgconstrrelid;
-		}
-	}
-	return InvalidOid;
-}
 
 static List *
 listed_aggregates(Node *array)
@@ -137,16 +66,17 @@ listed_aggregates(Node *array)
 }
 
 static bool
-read_query(Query *query, ViewShape *shape)
+read_view(Oid view, ViewShape *shape)
 {
+	Query *query = query_of_view(view);
 	RangeTblEntry *source;
 	ListCell *cell;
 
-	if (list_length(query->jointree->fromlist) != 1 ||
+	if (query == NULL || list_length(query->jointree->fromlist) != 1 ||
 		!IsA(linitial(query->jointree->fromlist), RangeTblRef))
 		return false;
-	source = rt_fetch(((RangeTblRef *) linitial(query->jointree->fromlist))->rtindex,
-					  query->rtable);
+	shape->rti = linitial_node(RangeTblRef, query->jointree->fromlist)->rtindex;
+	source = rt_fetch(shape->rti, query->rtable);
 	if (source->rtekind != RTE_RELATION)
 		return false;
 
@@ -154,30 +84,16 @@ read_query(Query *query, ViewShape *shape)
 	{
 		FuncExpr *call = lfirst(cell);
 
-		if (is_per_key_call((Node *) call) && IsA(linitial(call->args), Var))
+		if (is_call_of((Node *) call, "_sc_per_key") && IsA(linitial(call->args), Var))
 		{
 			shape->table = source->relid;
 			shape->bucket = ((Var *) linitial(call->args))->varattno;
 			shape->aggregates = listed_aggregates(lsecond(call->args));
 			shape->targets = query->targetList;
-			return true;
+			return shape->bucket > 0;
 		}
 	}
 	return false;
-}
-
-static bool
-read_view(Oid view, ViewShape *shape)
-{
-	Relation rel = try_relation_open(view, AccessShareLock);
-	Query *query = NULL;
-
-	if (rel == NULL)
-		return false;
-	if (rel->rd_rel->relkind == RELKIND_VIEW)
-		query = copyObject(get_view_query(rel));
-	relation_close(rel, NoLock);
-	return query != NULL && read_query(query, shape);
 }
 
 /* The table that a view claims to merge, or InvalidOid */
@@ -190,9 +106,10 @@ bucket_table_of(Oid view)
 }
 
 static void
-describe_column(Column *column, Relation rel, AttrNumber attnum, List *view_targets)
+describe_column(Column *column, TupleDesc tupdesc, AttrNumber attnum,
+				const ViewShape *shape)
 {
-	Form_pg_attribute attribute = TupleDescAttr(RelationGetDescr(rel), attnum - 1);
+	Form_pg_attribute attribute = TupleDescAttr(tupdesc, attnum - 1);
 	ListCell *cell;
 
 	column->name = pstrdup(NameStr(attribute->attname));
@@ -204,12 +121,13 @@ describe_column(Column *column, Relation rel, AttrNumber attnum, List *view_targ
 	column->byval = attribute->attbyval;
 	column->notnull = attribute->attnotnull;
 
-	foreach(cell, view_targets)
+	foreach(cell, shape->targets)
 	{
 		TargetEntry *target = lfirst(cell);
+		Var *shown = (Var *) target->expr;
 
-		if (!target->resjunk && IsA(target->expr, Var) &&
-			((Var *) target->expr)->varattno == attnum)
+		if (!target->resjunk && IsA(shown, Var) && shown->varno == shape->rti &&
+			shown->varattno == attnum)
 		{
 			column->view_attnum = target->resno;
 			break;
@@ -232,7 +150,6 @@ describe_key(KeyOps *ops, Relation index, int position, const Column *column)
 	ops->collation = index->rd_indcollation[position];
 	ops->less = get_opfamily_member(family, input, input, BTLessStrategyNumber);
 	fmgr_info(get_opcode(equal), &ops->equal);
-	fmgr_info(get_opfamily_proc(family, input, input, BTORDER_PROC), &ops->order);
 	if (defaults->eq_opr == equal && OidIsValid(defaults->hash_proc))
 		fmgr_info(defaults->hash_proc, &ops->hash);
 	ops->equal_is_image = OidIsValid(equal_image) &&
@@ -252,6 +169,7 @@ is_key_index(Relation index, AttrNumber bucket)
 {
 	Form_pg_index form = index->rd_index;
 	int ncolumns = form->indnkeyatts;
+	Bitmapset *columns = NULL;
 
 	if (!form->indisunique || !form->indisvalid || !form->indimmediate ||
 		index->rd_rel->relam != BTREE_AM_OID || ncolumns < 2 ||
@@ -260,9 +178,12 @@ is_key_index(Relation index, AttrNumber bucket)
 		!heap_attisnull(index->rd_indextuple, Anum_pg_index_indpred, NULL))
 		return false;
 	for (int i = 0; i < ncolumns; i++)
+	{
 		if (form->indkey.values[i] <= 0 || index->rd_indoption[i] != 0)
 			return false;
-	return true;
+		columns = bms_add_member(columns, form->indkey.values[i]);
+	}
+	return bms_num_members(columns) == ncolumns;
 }
 
 static bool
@@ -295,15 +216,30 @@ open_key_index(Relation rel, const CounterTable *table)
 	return NULL;
 }
 
+/* The link names the kind, and that kind's code takes this much for granted. */
+static bool
+suits_kind(const CounterTable *table)
+{
+	if (table->nvalues == 0)
+		return false;
+	if (table_is_stock(table))
+		return table->ncolumns == 2 && table->columns[0].type == TEXTOID &&
+			   table->merges[0].kind == MERGE_COUNT;
+	if (table_is_tracked(table))
+		return table->merges[0].kind == MERGE_COUNT && !table->partitioned;
+	return strcmp(table->kind, KIND_NAMED) == 0 || strcmp(table->kind, KIND_TYPED) == 0;
+}
+
 static bool
 describe_root(CounterTable *table, Relation rel, const ViewShape *shape)
 {
-	TupleDesc tupdesc = RelationGetDescr(rel);
+	/* Any catalog lookup may rebuild the relcache entry, and free its descriptor. */
+	TupleDesc tupdesc = CreateTupleDescCopyConstr(RelationGetDescr(rel));
 	Bitmapset *unmerged = bms_make_singleton(shape->bucket);
 	Relation index;
 
 	table->root = table;
-	describe_column(&table->bucket, rel, shape->bucket, NIL);
+	describe_column(&table->bucket, tupdesc, shape->bucket, shape);
 	index = open_key_index(rel, table);
 	if (index == NULL)
 		return false;
@@ -317,7 +253,7 @@ describe_root(CounterTable *table, Relation rel, const ViewShape *shape)
 	{
 		AttrNumber attnum = index->rd_index->indkey.values[i];
 
-		describe_column(&table->columns[i], rel, attnum, shape->targets);
+		describe_column(&table->columns[i], tupdesc, attnum, shape);
 		describe_key(&table->keys[i], index, i, &table->columns[i]);
 		unmerged = bms_add_member(unmerged, attnum);
 	}
@@ -331,7 +267,7 @@ describe_root(CounterTable *table, Relation rel, const ViewShape *shape)
 		if (TupleDescAttr(tupdesc, attnum - 1)->attisdropped ||
 			bms_is_member(attnum, unmerged))
 			continue;
-		describe_column(column, rel, (AttrNumber) attnum, shape->targets);
+		describe_column(column, tupdesc, (AttrNumber) attnum, shape);
 		merge_rule_init(&table->merges[position], table, column,
 						position < list_length(shape->aggregates)
 							? list_nth_oid(shape->aggregates, position)
@@ -339,6 +275,12 @@ describe_root(CounterTable *table, Relation rel, const ViewShape *shape)
 		table->nvalues++;
 	}
 	table->ncolumns = table->nkeys + table->nvalues;
+	FreeTupleDesc(tupdesc);
+
+	if (!suits_kind(table))
+		ereport(ERROR, errcode(ERRCODE_INVALID_TABLE_DEFINITION),
+				errmsg("bucket table %s does not have the form of a \"%s\" counter",
+					   table->name, table->kind));
 	return true;
 }
 
@@ -349,6 +291,7 @@ describe_partition(CounterTable *table, Relation rel, CounterTable *root)
 	Relation index;
 
 	table->root = root;
+	table->kind = root->kind;
 	table->nkeys = root->nkeys;
 	table->nvalues = root->nvalues;
 	table->ncolumns = root->ncolumns;
@@ -381,14 +324,8 @@ read_view_over(Oid table, Oid owner, ViewShape *shape)
 	ListCell *cell;
 
 	foreach(cell, views_on_table(table, owner))
-	{
-		bool found = read_view(lfirst_oid(cell), shape) && shape->table == table;
-
-		/* This transaction's DDL may need the view, over another connection. */
-		UnlockRelationOid(lfirst_oid(cell), AccessShareLock);
-		if (found)
+		if (read_view(lfirst_oid(cell), shape) && shape->table == table)
 			return true;
-	}
 	return false;
 }
 
@@ -403,7 +340,7 @@ describe_shard(CounterTable *table, Relation rel)
 		return false;
 	if (get_rel_relispartition(distributed))
 		distributed = llast_oid(get_partition_ancestors(distributed));
-	if (!read_view_over(distributed, table->owner, &shape) || shape.bucket <= 0)
+	if (!read_view_over(distributed, table->owner, &shape))
 		return false;
 	refuse_distribution_by(distributed, shape.bucket);
 
@@ -422,19 +359,20 @@ describe_open_table(CounterTable *table, Relation rel, bool missing_index_ok)
 	ViewShape shape;
 	bool has_index;
 
-	table->view = linked_view(rel, &table->kind);
+	table->view = linked_view(table->relid, &table->kind);
 	table->owner = rel->rd_rel->relowner;
 	table->name = qualified_name(table->relid);
 	table->partitioned = rel->rd_rel->relkind == RELKIND_PARTITIONED_TABLE;
 	if (!OidIsValid(table->view))
 		return describe_shard(table, rel);
-	if (!read_view(table->view, &shape) || shape.bucket <= 0)
+	if (!read_view(table->view, &shape))
 		return false;
 	table->distributed = is_distributed(table->relid);
 
 	if (shape.table == table->relid)
 		has_index = describe_root(table, rel, &shape);
-	else if (is_or_is_under(table->relid, shape.table))
+	else if (is_or_is_under(table->relid, shape.table) &&
+			 linked_view(shape.table, NULL) == table->view)
 	{
 		CounterTable *root;
 
@@ -465,6 +403,8 @@ describe_table(CounterTable *table, bool missing_index_ok)
 	if (rel == NULL)
 		return false;
 	found = describe_open_table(table, rel, missing_index_ok);
+	if (found && !table->partitioned && rel->rd_tableam != GetHeapamTableAmRoutine())
+		refuse_unsupported(rel, table->index, false);
 	relation_close(rel, AccessShareLock);
 	return found;
 }

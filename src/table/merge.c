@@ -21,7 +21,6 @@
 #include "utils/numeric.h"
 #include "utils/regproc.h"
 #include "utils/ruleutils.h"
-#include "utils/snapmgr.h"
 #include "utils/syscache.h"
 
 #include "table/merge.h"
@@ -208,6 +207,50 @@ merge_rule_release(MergeRule *rule)
 {
 	if (rule->plan != NULL)
 		SPI_freeplan(rule->plan);
+	rule->plan = NULL;
+}
+
+/* Does merging run only PostgreSQL's functions and ours? */
+bool
+merges_without_user_code(const CounterTable *table)
+{
+	for (int i = 0; i < table->nvalues; i++)
+		if (table->merges[i].kind == MERGE_AGGREGATE)
+			return false;
+	return true;
+}
+
+/* The name could lead to an overload, which anybody who may create in its schema can add. */
+static void
+check_aggregate_called(MergeRule *rule)
+{
+	CachedPlanSource *source = linitial(SPI_plan_get_plan_sources(rule->plan));
+	Query *query = linitial_node(Query, source->query_list);
+	Aggref *call = (Aggref *) linitial_node(TargetEntry, query->targetList)->expr;
+
+	if (IsA(call, Aggref) && call->aggfnoid == rule->aggregate)
+		return;
+	merge_rule_release(rule);
+	ereport(ERROR, errcode(ERRCODE_AMBIGUOUS_FUNCTION),
+			errmsg("another function hides aggregate %s, which merges column \"%s\"",
+				   format_procedure(rule->aggregate), rule->column->name));
+}
+
+static void
+prepare_aggregate(MergeRule *rule)
+{
+	const Column *column = rule->column;
+	Oid types[2] = {column->type, column->type};
+	char *collate =
+		OidIsValid(column->collation)
+			? psprintf(" COLLATE %s", generate_collation_name(column->collation))
+			: "";
+
+	keep_plan(&rule->plan,
+			  psprintf("SELECT %s(v%s) FROM (VALUES ($1), ($2)) pair (v)",
+					   qualified_function_name(rule->aggregate), collate),
+			  2, types);
+	check_aggregate_called(rule);
 }
 
 static Datum
@@ -219,27 +262,10 @@ merge_by_aggregate(MergeRule *rule, Datum a, Datum b)
 	Datum merged;
 	bool isnull;
 
-	/* Spilled deltas are merged at commit, when no statement is running. */
-	PushActiveSnapshot(ActiveSnapshotSet() ? GetActiveSnapshot()
-										   : GetTransactionSnapshot());
 	become_owner(rule->owner, true, &saved);
 	spi_connect();
 	if (!kept_plan_is_usable(rule->plan))
-	{
-		Oid types[2] = {column->type, column->type};
-		char *name = quote_qualified_identifier(
-			get_namespace_name(get_func_namespace(rule->aggregate)),
-			get_func_name(rule->aggregate));
-		char *collate =
-			OidIsValid(column->collation)
-				? psprintf(" COLLATE %s", generate_collation_name(column->collation))
-				: "";
-
-		keep_plan(
-			&rule->plan,
-			psprintf("SELECT %s(v%s) FROM (VALUES ($1), ($2)) pair (v)", name, collate),
-			2, types);
-	}
+		prepare_aggregate(rule);
 	if (SPI_execute_plan(rule->plan, args, NULL, true, 0) != SPI_OK_SELECT ||
 		SPI_processed != 1 ||
 		getBaseType(SPI_gettypeid(SPI_tuptable->tupdesc, 1)) !=
@@ -254,7 +280,6 @@ merge_by_aggregate(MergeRule *rule, Datum a, Datum b)
 	merged = SPI_datumTransfer(merged, column->byval, column->len);
 	spi_finish();
 	restore_role(&saved);
-	PopActiveSnapshot();
 	return merged;
 }
 

@@ -44,6 +44,7 @@ extern bool aggregate_is_trusted(Oid aggregate, Oid table_owner);
 extern void merge_rule_init(MergeRule *rule, const CounterTable *table,
 							const Column *column, Oid aggregate);
 extern void merge_rule_release(MergeRule *rule);
+extern bool merges_without_user_code(const CounterTable *table);
 
 extern void row_merge(const CounterTable *table, NullableDatum *merged,
 					  const NullableDatum *delta);

@@ -18,6 +18,7 @@
 #include "utils/lsyscache.h"
 
 #include "table/node.h"
+#include "table/owner.h"
 
 #define NODE_SETTING "sharded_counter.node_id"
 
@@ -41,17 +42,15 @@ note_valid_node_id(int *value, void **extra, GucSource source)
 void
 node_init(void)
 {
-	int count;
-	struct config_generic **settings = all_settings(&count);
+	const struct config_generic *placeholder = find_setting(NODE_SETTING);
 
-	for (int i = 0; i < count; i++)
-		if (pg_strcasecmp(settings[i]->name, NODE_SETTING) == 0)
-			node_id_was_lost = settings[i]->reset_source != PGC_S_DEFAULT;
+	node_id_was_lost =
+		placeholder != NULL && placeholder->reset_source != PGC_S_DEFAULT;
 	DefineCustomIntVariable(
 		NODE_SETTING, "Sets the range of bucket numbers that this server writes.",
 		"Servers that replicate counters to each other each need their own.", &node_id,
-		0, 0, PG_INT32_MAX / BUCKETS_PER_NODE, PGC_SUSET, 0, note_valid_node_id, NULL,
-		NULL);
+		0, 0, PG_INT32_MAX / BUCKETS_PER_NODE, PGC_SUSET, SETTING_FLAGS,
+		note_valid_node_id, NULL, NULL);
 }
 
 int32

@@ -20,12 +20,15 @@
 #include "catalog/objectaddress.h"
 #include "catalog/pg_authid.h"
 #include "catalog/pg_class.h"
+#include "jit/jit.h"
 #include "miscadmin.h"
 #include "tcop/utility.h"
+#include "utils/array.h"
 #include "utils/builtins.h"
 #include "utils/bytea.h"
 #include "utils/float.h"
 #include "utils/guc.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/plancache.h"
 #include "utils/snapmgr.h"
@@ -34,7 +37,9 @@
 
 /*
  * Our own bit in the security context, which PostgreSQL restores on error.
- * It marks code that a counter runs, which must not reenter the write path.
+ * It marks code that a counter calls, such as a merge function.  Its caller is
+ * in the middle of the pending deltas or of a table's rows, so that code may
+ * neither change a counter nor run DDL.
  */
 #define SECURITY_INSIDE_COUNTER 0x10000
 
@@ -64,17 +69,23 @@ check_owner(Oid relid)
 					   get_rel_name(relid));
 }
 
-/* Every call that changes a counter starts here. */
-void
-check_can_write(const char *command)
+bool
+inside_counter(void)
 {
 	Oid role;
 	int security_context;
 
+	GetUserIdAndSecContext(&role, &security_context);
+	return (security_context & SECURITY_INSIDE_COUNTER) != 0;
+}
+
+/* Every call that changes a counter starts here. */
+void
+check_can_write(const char *command)
+{
 	PreventCommandIfReadOnly(command);
 	PreventCommandIfParallelMode(command);
-	GetUserIdAndSecContext(&role, &security_context);
-	if (security_context & SECURITY_INSIDE_COUNTER)
+	if (inside_counter())
 		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				errmsg("cannot change a counter from a function that a counter calls"));
 }
@@ -87,34 +98,67 @@ output_settings_are_unusual(void)
 		   quote_all_identifiers;
 }
 
-static void
-pin(const char *setting, const char *value)
+/* NULL if there is no such setting, nor a placeholder for it */
+struct config_generic *
+find_setting(const char *name)
+{
+	int count;
+	struct config_generic **settings = all_settings(&count);
+
+	for (int i = 0; i < count; i++)
+		if (pg_strcasecmp(settings[i]->name, name) == 0)
+			return settings[i];
+	return NULL;
+}
+
+/* Until AtEOXact_GUC ends the present nesting level */
+void
+pin_setting(const char *setting, const char *value)
 {
 	(void) set_config_option(setting, value, PGC_USERSET, PGC_S_SESSION,
 							 GUC_ACTION_SAVE, true, 0, false);
 }
 
 /*
- * Makes names resolve, and values print, alike in every session.  Returns the
- * level to give AtEOXact_GUC.
+ * Makes names resolve, and values print and read back, alike in every session.
+ * Returns the level to give AtEOXact_GUC.
  */
 int
 pin_session_settings(void)
 {
 	int level = NewGUCNestLevel();
 
-	pin("search_path", PINNED_SEARCH_PATH);
+	pin_setting("search_path", PINNED_SEARCH_PATH);
 	if (DateStyle != USE_ISO_DATES)
-		pin("datestyle", "ISO");
+		pin_setting("datestyle", "ISO");
 	if (IntervalStyle != INTSTYLE_POSTGRES)
-		pin("intervalstyle", "postgres");
+		pin_setting("intervalstyle", "postgres");
 	if (output_settings_are_unusual())
 	{
-		pin("extra_float_digits", "1");
-		pin("bytea_output", "hex");
-		pin("quote_all_identifiers", "off");
+		pin_setting("extra_float_digits", "1");
+		pin_setting("bytea_output", "hex");
+		pin_setting("quote_all_identifiers", "off");
 	}
+	if (!Array_nulls)
+		pin_setting("array_nulls", "on");
+	/* One enable_* that is off makes the smallest query look worth compiling. */
+	if (jit_enabled)
+		pin_setting("jit", "off");
 	return level;
+}
+
+static void
+switch_role(Oid role, int security_bits, bool pin_settings, SavedRole *saved)
+{
+	/* A function needs a snapshot, and there is none in COMMIT or just after one. */
+	saved->pushed_snapshot = !ActiveSnapshotSet();
+	if (saved->pushed_snapshot)
+		PushActiveSnapshot(GetTransactionSnapshot());
+	GetUserIdAndSecContext(&saved->role, &saved->security_context);
+	SetUserIdAndSecContext(role, saved->security_context |
+									 SECURITY_LOCAL_USERID_CHANGE |
+									 SECURITY_RESTRICTED_OPERATION | security_bits);
+	saved->guc_level = pin_settings ? pin_session_settings() : NewGUCNestLevel();
 }
 
 /*
@@ -124,11 +168,14 @@ pin_session_settings(void)
 void
 become_owner(Oid owner, bool pin_settings, SavedRole *saved)
 {
-	GetUserIdAndSecContext(&saved->role, &saved->security_context);
-	SetUserIdAndSecContext(owner,
-						   saved->security_context | SECURITY_LOCAL_USERID_CHANGE |
-							   SECURITY_RESTRICTED_OPERATION | SECURITY_INSIDE_COUNTER);
-	saved->guc_level = pin_settings ? pin_session_settings() : NewGUCNestLevel();
+	switch_role(owner, SECURITY_INSIDE_COUNTER, pin_settings, saved);
+}
+
+/* For our own DDL, whose triggers may do anything.  The caller must hold no rows. */
+void
+become_owner_for_ddl(Oid owner, SavedRole *saved)
+{
+	switch_role(owner, 0, true, saved);
 }
 
 void
@@ -136,6 +183,8 @@ restore_role(const SavedRole *saved)
 {
 	AtEOXact_GUC(false, saved->guc_level);
 	SetUserIdAndSecContext(saved->role, saved->security_context);
+	if (saved->pushed_snapshot)
+		PopActiveSnapshot();
 }
 
 void
@@ -191,6 +240,20 @@ spi_read_latest(const char *sql)
 	SPI_freeplan(plan);
 }
 
+/* Sends a query's rows, as the active snapshot sees them, to a receiver. */
+void
+spi_read_into(const char *sql, int cursor_options, DestReceiver *dest)
+{
+	SPIExecuteOptions options = {.read_only = true, .dest = dest};
+	SPIPlanPtr plan;
+
+	spi_connect();
+	plan = SPI_prepare_cursor(sql, 0, NULL, cursor_options);
+	if (plan == NULL || SPI_execute_plan_extended(plan, &options) < 0)
+		elog(ERROR, "could not run %s", sql);
+	spi_finish();
+}
+
 /* A field of the last result, counting columns from 1.  NULL if it is null. */
 char *
 spi_text(uint64 row, int column)
@@ -206,6 +269,17 @@ spi_oid(uint64 row, int column)
 		SPI_getbinval(SPI_tuptable->vals[row], SPI_tuptable->tupdesc, column, &isnull);
 
 	return isnull ? InvalidOid : DatumGetObjectId(value);
+}
+
+/* The first column of the last result */
+List *
+spi_oids(void)
+{
+	List *oids = NIL;
+
+	for (uint64 i = 0; i < SPI_processed; i++)
+		oids = lappend_oid(oids, spi_oid(i, 1));
+	return oids;
 }
 
 static bool
@@ -251,18 +325,13 @@ keep_plan(SPIPlanPtr *plan, const char *sql, int nargs, Oid *types)
 	*plan = prepared;
 }
 
-/* Runs a catalog query that is kept in *plan, and returns its column of OIDs. */
-List *
-spi_query_oids(SPIPlanPtr *plan, const char *sql)
+/* Like spi_read_latest, for a query on the catalogs whose plan is kept in *plan */
+void
+spi_read_kept(SPIPlanPtr *plan, const char *sql)
 {
-	List *oids = NIL;
-
 	if (*plan == NULL)
 		keep_plan(plan, sql, 0, NULL);
 	if (SPI_execute_snapshot(*plan, NULL, NULL, GetLatestSnapshot(), InvalidSnapshot,
 							 false, false, 0) != SPI_OK_SELECT)
 		elog(ERROR, "could not run %s", sql);
-	for (uint64 i = 0; i < SPI_processed; i++)
-		oids = lappend_oid(oids, spi_oid(i, 1));
-	return oids;
 }

@@ -55,7 +55,7 @@ key_column(const CounterTable *table, const NullableDatum *key, AttrNumber attnu
 static Oid
 child_for_key(const CounterTable *parent, const NullableDatum *key)
 {
-	Relation rel = table_open(parent->relid, NoLock);
+	Relation rel = open_bucket_table(parent);
 	PartitionKey by = RelationGetPartitionKey(rel);
 	PartitionDesc partitions = RelationGetPartitionDesc(rel, true);
 	Datum values[PARTITION_MAX_KEYS];
@@ -94,12 +94,15 @@ table_for_key(CounterTable *root, const NullableDatum *key, LOCKMODE lockmode)
 
 		if (!OidIsValid(child))
 			return NULL;
-		LockRelationOid(child, lockmode);
+		lock_relation_until_end(child, lockmode);
 
 		/* While we waited, ATTACH may have taken the key from a default partition. */
 		if (SharedInvalidMessageCounter == messages_before ||
 			child_for_key(table, key) == child)
+		{
 			table = table_get(child);
+			check_same_layout(root, table->root);
+		}
 	}
 	return table;
 }

@@ -91,6 +91,15 @@ row_alloc(const CounterTable *table)
 	return palloc(table->ncolumns * sizeof(NullableDatum));
 }
 
+/* Points a row at a slot's first columns. */
+void
+row_from_slot(TupleTableSlot *slot, NullableDatum *row, int ncolumns)
+{
+	slot_getsomeattrs(slot, ncolumns);
+	for (int i = 0; i < ncolumns; i++)
+		row[i] = (NullableDatum){slot->tts_values[i], slot->tts_isnull[i]};
+}
+
 /* Copies a row's first columns into the current memory context. */
 void
 row_copy(const CounterTable *table, NullableDatum *to, const NullableDatum *from,

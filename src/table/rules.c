@@ -22,6 +22,7 @@
 #include "catalog/pg_trigger.h"
 #include "commands/trigger.h"
 #include "executor/executor.h"
+#include "miscadmin.h"
 #include "optimizer/optimizer.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
@@ -34,17 +35,6 @@
 #include "table/merge.h"
 #include "table/owner.h"
 #include "table/table.h"
-
-/* The table's CHECK constraints, ready to run at the call */
-typedef struct KeyChecks
-{
-	MemoryContext context;
-	bool
-		running; /* stays set after an error, which may have left a function half done */
-	List *names;
-	List *states;
-	ExprContext *econtext;
-} KeyChecks;
 
 /* A table being looked over */
 typedef struct Inspection
@@ -104,8 +94,11 @@ refuse_table_properties(const Inspection *of)
 	const char *name = of->name;
 	Form_pg_class form = rel->rd_rel;
 	Oid relid = RelationGetRelid(rel);
-	Oid view = linked_view(rel, NULL);
+	Oid view = linked_view(relid, NULL);
 
+	/* sc_compact() would fail on it in every other session. */
+	if (form->relpersistence == RELPERSISTENCE_TEMP)
+		refuse(of, "it is temporary", psprintf("DROP TABLE %s CASCADE", name));
 	if (form->relrowsecurity)
 		refuse(of, "it has row security",
 			   psprintf("ALTER TABLE %s DISABLE ROW LEVEL SECURITY", name));
@@ -140,8 +133,7 @@ is_inert_link(const Trigger *trigger)
 		   OidIsValid(trigger->tgconstrrelid) &&
 		   trigger->tgtype == (TRIGGER_TYPE_ROW | TRIGGER_TYPE_DELETE) &&
 		   trigger->tgqual != NULL && IsA(stringToNode(trigger->tgqual), Const) &&
-		   strcmp(get_func_name(trigger->tgfoid), "_sc_link") == 0 &&
-		   get_func_namespace(trigger->tgfoid) == extension_schema();
+		   is_extension_function(trigger->tgfoid, "_sc_link");
 }
 
 /* A foreign key has triggers at both of its ends. */
@@ -156,7 +148,8 @@ refuse_triggers(const Inspection *of)
 	{
 		Trigger *trigger = &triggers->triggers[i];
 
-		if (RI_FKey_trigger_type(trigger->tgfoid) != RI_TRIGGER_NONE)
+		if (trigger->tgisinternal &&
+			RI_FKey_trigger_type(trigger->tgfoid) != RI_TRIGGER_NONE)
 			refuse_constraint(of, "is a foreign key",
 							  RI_FKey_trigger_type(trigger->tgfoid) == RI_TRIGGER_FK
 								  ? RelationGetRelid(rel)
@@ -210,7 +203,7 @@ refuse_index(const Inspection *of, Relation index, Relation key_index,
 			 const Bitmapset *key_columns)
 {
 	Relation rel = of->rel;
-	bool has_bucket = OidIsValid(linked_view(rel, NULL));
+	bool has_bucket = OidIsValid(linked_view(RelationGetRelid(rel), NULL));
 	Inspection index_of = *of;
 	Oid constraint = get_index_constraint(RelationGetRelid(index));
 	const char *problem;
@@ -240,7 +233,7 @@ refuse_index(const Inspection *of, Relation index, Relation key_index,
 static void
 refuse_columns(const Inspection *of, const Bitmapset *key_columns)
 {
-	TupleDesc tupdesc = RelationGetDescr(of->rel);
+	TupleDesc tupdesc = CreateTupleDescCopyConstr(RelationGetDescr(of->rel));
 	const char *name = of->name;
 
 	for (int i = 0; i < tupdesc->natts; i++)
@@ -282,7 +275,8 @@ refuse_checks(const Inspection *of, const Bitmapset *key_columns)
 		Bitmapset *columns = NULL;
 
 		pull_varattnos(stringToNode(constraints->check[i].ccbin), 1, &columns);
-		if (!bms_is_subset(columns, key_columns))
+		if (check_is_enforced(&constraints->check[i]) &&
+			!bms_is_subset(columns, key_columns))
 			refuse_constraint(of, "checks more than the key", RelationGetRelid(rel),
 							  constraints->check[i].ccname);
 	}
@@ -318,7 +312,7 @@ inspect(const Inspection *of, Oid key_index_oid)
 	for (int i = 0; i < nkeys; i++)
 	{
 		key_columns = add_column(key_columns, key_index->rd_index->indkey.values[i]);
-		if (i < nkeys - 1 || !OidIsValid(linked_view(rel, NULL)))
+		if (i < nkeys - 1 || !OidIsValid(linked_view(RelationGetRelid(rel), NULL)))
 			checkable = add_column(checkable, key_index->rd_index->indkey.values[i]);
 	}
 
@@ -363,56 +357,18 @@ refuse_addition(Relation rel, Oid key_index)
 	inspect(&of, key_index);
 }
 
-static KeyChecks *
-prepare_checks(CounterTable *table, Relation rel)
+/* The owner can revoke its own privileges, and the upsert runs with them. */
+static void
+check_owner_can_write(const CounterTable *table)
 {
-	TupleConstr *constraints = RelationGetDescr(rel)->constr;
-	MemoryContext context;
-	MemoryContext caller;
-	KeyChecks *checks;
-	SavedRole saved;
+	AclMode needed = ACL_SELECT | ACL_INSERT | ACL_UPDATE;
 
-	if (constraints == NULL || constraints->num_check == 0)
-		return NULL;
-
-	context = AllocSetContextCreate(CurrentMemoryContext, "sharded_counter checks",
-									ALLOCSET_SMALL_SIZES);
-	caller = MemoryContextSwitchTo(context);
-	become_owner(table->owner, true, &saved);
-	checks = palloc0(sizeof(KeyChecks));
-	checks->context = context;
-	checks->econtext = CreateStandaloneExprContext();
-	checks->econtext->ecxt_scantuple = MakeSingleTupleTableSlot(
-		CreateTupleDescCopy(RelationGetDescr(rel)), &TTSOpsVirtual);
-	for (int i = 0; i < constraints->num_check; i++)
-	{
-		Expr *condition = expression_planner(stringToNode(constraints->check[i].ccbin));
-
-		checks->names = lappend(checks->names, pstrdup(constraints->check[i].ccname));
-		checks->states =
-			lappend(checks->states, ExecInitCheck(list_make1(condition), NULL));
-	}
-	restore_role(&saved);
-	MemoryContextSwitchTo(caller);
-	MemoryContextSetParent(context, table->context);
-	return checks;
-}
-
-/* NULL if the table has lost them meanwhile */
-static KeyChecks *
-sound_checks(CounterTable *table)
-{
-	KeyChecks *old = table->checks;
-
-	if (unlikely(old->running))
-	{
-		Relation rel = table_open(table->relid, NoLock);
-
-		table->checks = prepare_checks(table, rel);
-		table_close(rel, NoLock);
-		MemoryContextDelete(old->context);
-	}
-	return table->checks;
+	if (pg_class_aclmask(table->relid, table->owner, needed, ACLMASK_ALL) != needed)
+		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				errmsg("permission denied for table %s", get_rel_name(table->relid)),
+				errdetail("A counter is written with the privileges of its owner."),
+				errhint("Run: GRANT ALL ON %s TO %s;", table->name,
+						quote_identifier(GetUserNameFromId(table->owner, false))));
 }
 
 /* Refuses what the table cannot honour, once for each description of it. */
@@ -423,8 +379,10 @@ table_prepare_for_writes(CounterTable *table)
 
 	if (table->writable)
 		return;
-	rel = table_open(table->relid, NoLock);
+	rel = open_bucket_table(table);
 	refuse_unsupported(rel, table->index, false);
+	if (!table->distributed)
+		check_owner_can_write(table);
 	refuse_distribution_by(table->relid, table->bucket.attnum);
 	table->checks = prepare_checks(table, rel);
 
@@ -440,38 +398,4 @@ table_prepare_for_writes(CounterTable *table)
 										  ACL_USAGE) != ACLCHECK_OK;
 	table->writable = true;
 	table_close(rel, NoLock);
-}
-
-/* Runs the CHECK constraints on a key now, so that they do not fail the commit. */
-void
-table_check_constraints(CounterTable *table, const NullableDatum *row)
-{
-	KeyChecks *checks = sound_checks(table);
-	TupleTableSlot *slot;
-	ListCell *name;
-	ListCell *state;
-	SavedRole saved;
-
-	if (checks == NULL)
-		return;
-	slot = checks->econtext->ecxt_scantuple;
-	ResetExprContext(checks->econtext);
-	ExecStoreAllNullTuple(slot);
-	for (int i = 0; i < table->nkeys; i++)
-	{
-		slot->tts_values[table->columns[i].attnum - 1] = row[i].value;
-		slot->tts_isnull[table->columns[i].attnum - 1] = row[i].isnull;
-	}
-
-	become_owner(table->owner, true, &saved);
-	checks->running = true;
-	forboth(name, checks->names, state, checks->states)
-		if (!ExecCheck(lfirst(state), checks->econtext))
-			ereport(
-				ERROR, errcode(ERRCODE_CHECK_VIOLATION),
-				errmsg("new row for counter \"%s\" violates check constraint \"%s\"",
-					   get_rel_name(table->view), (char *) lfirst(name)),
-				errdetail("Failing key has %s.", key_as_condition(table, row)));
-	checks->running = false;
-	restore_role(&saved);
 }

@@ -11,7 +11,7 @@
 
 #include "executor/spi.h"
 #include "fmgr.h"
-#include "storage/lockdefs.h"
+#include "storage/lock.h"
 #include "utils/acl.h"
 #include "utils/relcache.h"
 #include "utils/sortsupport.h"
@@ -48,7 +48,6 @@ typedef struct KeyOps
 	Oid collation;
 	Oid less;
 	FmgrInfo equal;
-	FmgrInfo order;
 	FmgrInfo hash;		 /* fn_oid is invalid if the type has none */
 	bool equal_is_image; /* equal values are the same bytes */
 	SortSupportData sort;
@@ -91,16 +90,19 @@ typedef struct CounterTable
 	bool pin_settings; /* do writes need a fixed search_path? */
 	struct KeyChecks *checks;
 
-	Oid remote_writer;		 /* who last added to it, if it is distributed */
 	const void *verified_as; /* the built-in counter that it was found to be */
 	struct Tracker *tracker; /* compiled on first use, for a tracked count */
+	Oid matched_source;		 /* whose partitions were found to have its triggers */
 	SPIPlanPtr plans[NUM_TABLE_STATEMENTS];
+	List *watched; /* other relations whose changes make this description stale */
 	MemoryContext context;
 	bool stale;
 } CounterTable;
 
 /* cache.c */
 extern void table_cache_init(void);
+extern void table_watch(CounterTable *table, Oid relid);
+extern CounterTable *table_if_cached(Oid relid);
 extern CounterTable *table_lookup(Oid relid);
 extern CounterTable *table_get(Oid relid);
 extern CounterTable *counter_try_open(Oid view, LOCKMODE lockmode);
@@ -119,20 +121,62 @@ table_is_stock(const CounterTable *table)
 	return strcmp(table->kind, KIND_STOCK) == 0;
 }
 
-/* describe.c */
+static inline bool
+table_is_tracked(const CounterTable *table)
+{
+	return strcmp(table->kind, KIND_TRACKED) == 0;
+}
+
+/* A tracked group counts its rows in its first merged column, and stays stored at zero. */
+static inline bool
+group_has_no_rows(const CounterTable *table, const NullableDatum *row)
+{
+	Assert(table_is_tracked(table));
+	return !row[table->nkeys].isnull && DatumGetInt64(row[table->nkeys].value) == 0;
+}
+
+/* catalog.c */
 extern Oid extension_schema(void);
-extern Oid linked_view(Relation rel, char **kind);
+extern bool is_extension_function(Oid function, const char *name);
+extern bool is_call_of(const Node *node, const char *function);
+extern char *qualified_name(Oid relid);
+extern char *qualified_function_name(Oid function);
+extern Oid owner_of(Oid relid);
+extern bool is_or_is_under(Oid relid, Oid ancestor);
+extern Query *query_of_view(Oid view);
+extern Oid linked_view(Oid relid, char **kind);
+extern List *catalog_oids(Oid catalog, Oid index, AttrNumber by, Oid value,
+						  AttrNumber wanted, Snapshot snapshot);
+extern List *dependents_of(Oid class, Oid object, Oid dependent_class,
+						   Snapshot snapshot);
+
+/* describe.c */
 extern Oid bucket_table_of(Oid view);
 extern bool describe_table(CounterTable *table, bool missing_index_ok);
-extern bool is_or_is_under(Oid relid, Oid ancestor);
-extern bool is_per_key_call(Node *node);
-extern char *qualified_name(Oid relid);
+
+/* lock.c */
+extern void lock_relation_until_end(Oid relid, LOCKMODE lockmode);
+extern bool lock_until_end(const LOCKTAG *tag, LOCKMODE lockmode, bool wait);
+extern void unlock_before_end(const LOCKTAG *tag, LOCKMODE lockmode);
+
+/* redefined.c */
+extern void report_redefined(const CounterTable *table);
+extern void check_same_layout(const CounterTable *older, const CounterTable *newer);
+extern Relation open_bucket_table(const CounterTable *table);
 
 /* rules.c */
 extern void refuse_unsupported(Relation rel, Oid key_index, bool defining);
 extern void refuse_addition(Relation rel, Oid key_index);
 extern void table_prepare_for_writes(CounterTable *table);
-extern void table_check_constraints(CounterTable *table, const NullableDatum *row);
+
+/* checks.c */
+extern struct KeyChecks *prepare_checks(CounterTable *table, Relation rel);
+extern const char *violated_check(CounterTable *table, const NullableDatum *row);
+
+/* row_types.c */
+extern List *add_row_types(List *relids, Oid type);
+extern List *row_types_in(Node *expression);
+extern void table_watch_row_types(CounterTable *table, Node *expression);
 
 /* route.c */
 extern CounterTable *table_for_key(CounterTable *root, const NullableDatum *key,
@@ -146,6 +190,7 @@ extern NullableDatum value_copy(const Column *column, NullableDatum value);
 extern NullableDatum *row_alloc(const CounterTable *table);
 extern void row_copy(const CounterTable *table, NullableDatum *to,
 					 const NullableDatum *from, int ncolumns);
+extern void row_from_slot(TupleTableSlot *slot, NullableDatum *row, int ncolumns);
 
 static inline int
 key_compare(const CounterTable *table, const NullableDatum *a, const NullableDatum *b)

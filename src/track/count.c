@@ -4,13 +4,10 @@
  *
  * Functions that a user could have written run as the counter's owner, in a
  * restricted operation and with settings that are the same for every writer.
- * A query without any is spared the switch.
+ * A query without any is spared the switch; see needs.c.
  */
 #include "postgres.h"
 
-#include "access/htup_details.h"
-#include "catalog/pg_language.h"
-#include "catalog/pg_proc.h"
 #include "catalog/pg_type.h"
 #include "executor/executor.h"
 #include "nodes/nodeFuncs.h"
@@ -18,9 +15,7 @@
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/numeric.h"
-#include "utils/syscache.h"
 #include "utils/timestamp.h"
-#include "utils/typcache.h"
 
 #include "table/owner.h"
 #include "track/track.h"
@@ -37,12 +32,12 @@ typedef struct MeasureState
 typedef struct Evaluator
 {
 	MemoryContext context;
-	bool
-		running; /* stays set after an error, which may have left a function half done */
+	/* Stays set after an error, which may have left a function half done */
+	bool running;
 	List *columns;
 	TupleDesc tupdesc;	   /* of just those */
 	ExprContext *econtext; /* its scan tuple holds them */
-	bool runs_user_code;
+	Needs needs;
 	ExprState *where;
 	ExprState **keys; /* NULL without GROUP BY */
 	MeasureState *measures;
@@ -70,42 +65,19 @@ renumber_columns(Node *node, void *arg)
 	return false;
 }
 
-static bool
-is_user_function(Oid function, void *arg)
-{
-	Oid language =
-		GetSysCacheOid1(PROCOID, Anum_pg_proc_prolang, ObjectIdGetDatum(function));
-
-	return function >= FirstUnpinnedObjectId && language != ClanguageId &&
-		   language != INTERNALlanguageId;
-}
-
-static bool
-contains_user_code(Node *node, void *arg)
-{
-	if (node == NULL)
-		return false;
-	if (IsA(node, CoerceToDomain) &&
-		DomainHasConstraints(((CoerceToDomain *) node)->resulttype))
-		return true;
-	return check_functions_in_node(node, is_user_function, NULL) ||
-		   expression_tree_walker(node, contains_user_code, NULL);
-}
-
 static ExprState *
 compile(Evaluator *evaluator, Expr *expression)
 {
 	Expr *planned;
+	Needs needs;
 
 	if (expression == NULL)
 		return NULL;
 	planned = copyObject(expression);
 	(void) renumber_columns((Node *) planned, evaluator);
 	planned = expression_planner(planned);
-	/* A function that was replaced since may have been inlined as current_user. */
-	if (contains_user_code((Node *) planned, NULL) ||
-		contain_mutable_functions((Node *) planned))
-		evaluator->runs_user_code = true;
+	needs = needs_of((Node *) planned);
+	evaluator->needs = Max(evaluator->needs, needs);
 	return ExecInitExpr(planned, NULL);
 }
 
@@ -130,6 +102,7 @@ build_evaluator(Tracker *tracker)
 
 	/* Planning runs functions on constants, and checks the right to call them. */
 	become_owner(tracker->table->owner, true, &saved);
+	pin_count_settings(tracker->settings);
 	evaluator->where = compile(evaluator, query->where);
 	foreach(cell, query->keys)
 		evaluator->keys[foreach_current_index(cell)] = compile(evaluator, lfirst(cell));
@@ -279,7 +252,8 @@ count_row(Tracker *tracker, const NullableDatum *columns, bool removed)
 {
 	Evaluator *evaluator = sound_evaluator(tracker);
 	TupleTableSlot *slot = evaluator->econtext->ecxt_scantuple;
-	bool as_owner = evaluator->runs_user_code || output_settings_are_unusual();
+	bool as_owner = evaluator->needs == NEEDS_OWNER || output_settings_are_unusual();
+	int guc_level = 0;
 	SavedRole saved;
 	bool counts;
 
@@ -289,12 +263,19 @@ count_row(Tracker *tracker, const NullableDatum *columns, bool removed)
 		slot->tts_isnull[i] = columns[i].isnull;
 	}
 	if (as_owner)
+	{
 		become_owner(tracker->table->owner, true, &saved);
+		pin_count_settings(tracker->settings);
+	}
+	else if (evaluator->needs == NEEDS_TIME_ZONE)
+		guc_level = pin_count_time_zone(tracker->settings);
 	evaluator->running = true;
 	counts = evaluate_row(tracker, evaluator);
 	evaluator->running = false;
 	if (as_owner)
 		restore_role(&saved);
+	else if (guc_level > 0)
+		AtEOXact_GUC(false, guc_level);
 
 	if (counts && removed)
 		negate_row(tracker, evaluator->row);

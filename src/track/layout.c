@@ -160,11 +160,7 @@ measure_sql(const TrackedQuery *query, List *names, int position)
 	if (query->keys != NIL)
 		return column;
 	if (measure->kind == MEASURE_MERGE)
-		return psprintf("%s(%s)",
-						quote_qualified_identifier(
-							get_namespace_name(get_func_namespace(measure->aggregate)),
-							get_func_name(measure->aggregate)),
-						column);
+		return psprintf("%s(%s)", qualified_function_name(measure->aggregate), column);
 	return psprintf(measure->kind == MEASURE_COUNT ? "coalesce(max(%s), 0)" : "max(%s)",
 					column);
 }

@@ -4,9 +4,13 @@
  *
  * PostgreSQL fires a DELETE and then an INSERT for it.  Other counts come out
  * right, but an inserts_only count would have the row twice.  So it watches
- * for a deleted version that is marked as moved, and passes over the same
- * statement's next insert.  A statement is known by its memory context, since
- * a trigger may run others in between.
+ * for a deleted version that is marked as moved, and passes over the insert
+ * that follows.
+ *
+ * That insert may never come: a BEFORE trigger can drop the row, or it can move
+ * out of the source.  So the note lives in the executor's per-tuple memory, in
+ * which a trigger's WHEN runs, and goes when the statement turns to its next
+ * row.  Statements that a trigger runs in between have contexts of their own.
  */
 #include "postgres.h"
 
@@ -22,9 +26,8 @@ typedef struct Move
 {
 	dlist_node link;
 	Oid view;
-	MemoryContext statement;
+	MemoryContext per_tuple;
 	MemoryContextCallback forget;
-	bool under_way;
 } Move;
 
 static dlist_head moves = DLIST_STATIC_INIT(moves);
@@ -33,21 +36,6 @@ static void
 forget_move(void *arg)
 {
 	dlist_delete(&((Move *) arg)->link);
-}
-
-static Move *
-find_move(Oid view, MemoryContext statement)
-{
-	dlist_iter iter;
-
-	dlist_foreach(iter, &moves)
-	{
-		Move *move = dlist_container(Move, link, iter.cur);
-
-		if (move->view == view && move->statement == statement)
-			return move;
-	}
-	return NULL;
 }
 
 static bool
@@ -67,31 +55,31 @@ was_moved(Oid relid, ItemPointer tid)
 
 /* The statement has just deleted this version of a row. */
 void
-note_departure(Oid view, MemoryContext statement, Oid relid, ItemPointer tid)
+note_departure(Oid view, Oid relid, ItemPointer tid)
 {
-	Move *move = find_move(view, statement);
-	bool moved = was_moved(relid, tid);
+	Move *move;
 
-	if (move == NULL && moved)
-	{
-		move = MemoryContextAlloc(statement, sizeof(Move));
-		*move =
-			(Move){.view = view, .statement = statement, .forget = {forget_move, move}};
-		MemoryContextRegisterResetCallback(statement, &move->forget);
-		dlist_push_head(&moves, &move->link);
-	}
-	if (move != NULL)
-		move->under_way = moved;
+	if (!was_moved(relid, tid))
+		return;
+	move = palloc(sizeof(Move));
+	*move = (Move){
+		.view = view, .per_tuple = CurrentMemoryContext, .forget = {forget_move, move}};
+	MemoryContextRegisterResetCallback(CurrentMemoryContext, &move->forget);
+	dlist_push_head(&moves, &move->link);
 }
 
 /* Was the row that the statement has just inserted in another partition before? */
 bool
-arrival_is_move(Oid view, MemoryContext statement)
+arrival_is_move(Oid view)
 {
-	Move *move = find_move(view, statement);
+	dlist_iter iter;
 
-	if (move == NULL || !move->under_way)
-		return false;
-	move->under_way = false;
-	return true;
+	dlist_foreach(iter, &moves)
+	{
+		const Move *move = dlist_container(Move, link, iter.cur);
+
+		if (move->view == view && move->per_tuple == CurrentMemoryContext)
+			return true;
+	}
+	return false;
 }

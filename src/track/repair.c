@@ -65,9 +65,7 @@ receive_row(TupleTableSlot *slot, DestReceiver *receiver)
 	MemoryContext caller = MemoryContextSwitchTo(counter->row_context);
 	NullableDatum columns[FUNC_MAX_ARGS];
 
-	slot_getallattrs(slot);
-	for (int i = 0; i < slot->tts_nvalid; i++)
-		columns[i] = (NullableDatum){slot->tts_values[i], slot->tts_isnull[i]};
+	row_from_slot(slot, columns, slot->tts_tupleDescriptor->natts);
 	count_row(counter->tracker, columns, false);
 	report_progress(counter->tracker, &counter->progress, ++counter->rows, "rows read");
 	MemoryContextSwitchTo(caller);
@@ -78,6 +76,11 @@ receive_row(TupleTableSlot *slot, DestReceiver *receiver)
 static void
 start_receiving(DestReceiver *receiver, int operation, TupleDesc tupdesc)
 {
+	const Tracker *tracker = ((RowCounter *) receiver)->tracker;
+
+	for (int i = 0; i < tupdesc->natts; i++)
+		if (TupleDescAttr(tupdesc, i)->atttypid != source_column_type(tracker, i))
+			report_redefined(tracker->table);
 }
 
 static void
@@ -110,16 +113,13 @@ count_existing_rows(Tracker *tracker, Oid relid, Oid role)
 		.tracker = tracker,
 		.row_context = AllocSetContextCreate(
 			CurrentMemoryContext, "sharded_counter source row", ALLOCSET_SMALL_SIZES)};
-	SPIExecuteOptions options = {.read_only = true, .dest = &counter.receiver};
 	SavedRole saved;
 
 	check_row_security(relid, role);
 	progress_start(&counter.progress);
 	become_owner(role, true, &saved);
-	spi_connect();
-	if (SPI_execute_extended(source_scan_sql(tracker, relid), &options) < 0)
-		elog(ERROR, "could not read %s", qualified_name(relid));
-	spi_finish();
+	/* Not in parallel: the planner cannot see the functions that the receiver runs. */
+	spi_read_into(source_scan_sql(tracker, relid), 0, &counter.receiver);
 	restore_role(&saved);
 	MemoryContextDelete(counter.row_context);
 }
@@ -151,7 +151,7 @@ static int64
 write_differences(Tracker *tracker, MemoryContext row_context)
 {
 	CounterTable *table = tracker->table;
-	PendingStore *store = pending_store(table->relid);
+	PendingStore *store = pending_store(table, NULL);
 	NullableDatum *delta;
 	PendingScan *scan;
 	Writer *writer;
@@ -161,8 +161,8 @@ write_differences(Tracker *tracker, MemoryContext row_context)
 	if (store == NULL)
 		return 0;
 	progress_start(&progress);
-	writer = writer_begin(table, WRITE_EARLY);
-	scan = pending_scan_begin(store, NULL, NULL);
+	writer = writer_begin(table, WRITE_EARLY, GetUserId());
+	scan = pending_scan_begin(store, NULL, NULL, ForwardScanDirection);
 	while ((delta = pending_scan_next(scan)) != NULL)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(row_context);
@@ -241,7 +241,7 @@ start_afresh(Tracker *tracker)
 	ListCell *cell;
 
 	push_fresh_snapshot();
-	state = current_state(tracker->parts.state);
+	state = current_state(&tracker->parts);
 	PopActiveSnapshot();
 	if (state == NULL)
 		refuse_for_inserts_only(tracker->table->view, "repair");
@@ -249,7 +249,7 @@ start_afresh(Tracker *tracker)
 	/* ATTACH PARTITION counts its own rows, which we must not see as well. */
 	foreach(cell, find_all_inheritors(tracker->parts.source, NoLock, NULL))
 		if (get_rel_relkind(lfirst_oid(cell)) == RELKIND_PARTITIONED_TABLE)
-			LockRelationOid(lfirst_oid(cell), ShareUpdateExclusiveLock);
+			lock_relation_until_end(lfirst_oid(cell), ShareUpdateExclusiveLock);
 
 	LockRelationOid(buckets, ShareLock);
 	push_fresh_snapshot();
@@ -267,9 +267,15 @@ repair(Oid view)
 	Tracker *tracker;
 	int64 corrected;
 
-	LockRelationOid(view, ShareUpdateExclusiveLock);
+	lock_relation_until_end(view, ShareUpdateExclusiveLock);
 	tracker = tracker_open(view, RowExclusiveLock);
+	/* The view may have been replaced while we waited for it. */
+	parts = lock_source_first(view, AccessShareLock);
 	check_source(parts.source, tracker->table->owner);
+	check_virtual_columns(tracker, parts.source);
+	write_stale_states();
+	if (!parts.inserts_only)
+		follow_unseen_partitions(tracker);
 
 	/* The pending store is about to hold the difference, and nothing else. */
 	flush_table(tracker->table->relid);

@@ -18,7 +18,6 @@
 #include "catalog/pg_authid.h"
 #include "catalog/pg_inherits.h"
 #include "catalog/pg_trigger.h"
-#include "catalog/pg_type.h"
 #include "commands/defrem.h"
 #include "commands/trigger.h"
 #include "storage/bufmgr.h"
@@ -99,50 +98,21 @@ holds_no_rows(Oid relid)
 	return empty;
 }
 
-/* The view in the WHEN of a trigger of ours, or InvalidOid */
-Oid
-view_named_by(const Trigger *trigger)
-{
-	Node *condition = trigger->tgqual != NULL ? stringToNode(trigger->tgqual) : NULL;
-	Const *view = NULL;
-
-	if (condition != NULL && IsA(condition, NullTest))
-		view = (Const *) ((NullTest *) condition)->arg;
-	else if (condition != NULL && IsA(condition, FuncExpr) &&
-			 ((FuncExpr *) condition)->args != NIL)
-		view = linitial(((FuncExpr *) condition)->args);
-	if (view == NULL || !IsA(view, Const) || view->consttype != REGCLASSOID)
-		return InvalidOid;
-	return DatumGetObjectId(view->constvalue);
-}
-
-/* The views of the counts that a table's rows go into */
+/* The views of the counts that a table's rows go into.  Takes no lock on the table. */
 List *
 counters_tracking(Oid relid)
 {
-	Relation rel = try_relation_open(relid, AccessShareLock);
-	List *named = NIL;
 	List *views = NIL;
 	ListCell *cell;
 
-	if (rel == NULL)
-		return NIL;
-	for (int i = 0; rel->trigdesc != NULL && i < rel->trigdesc->numtriggers; i++)
+	foreach(cell, count_triggers_on(relid))
 	{
-		Trigger *trigger = &rel->trigdesc->triggers[i];
-
-		if (trigger->tgnargs == 1 && strcmp(trigger->tgargs[0], LINK_SOURCE) == 0)
-			named = list_append_unique_oid(named, view_named_by(trigger));
-	}
-	relation_close(rel, AccessShareLock);
-
-	foreach(cell, named)
-	{
+		const CountTrigger *trigger = lfirst(cell);
 		TrackedParts parts;
 
-		if (OidIsValid(lfirst_oid(cell)) && read_parts(lfirst_oid(cell), &parts) &&
-			is_within_source(relid, parts.source))
-			views = lappend_oid(views, lfirst_oid(cell));
+		if (trigger->job == COUNTS_ROWS && !list_member_oid(views, trigger->view) &&
+			read_parts(trigger->view, &parts) && is_within_source(relid, parts.source))
+			views = lappend_oid(views, trigger->view);
 	}
 	return views;
 }
@@ -197,20 +167,6 @@ create_truncate_trigger(Oid view, Oid relid, const char *timing)
 			view, extension_prefix());
 }
 
-Oid
-find_truncate_trigger(Oid view, Oid relid)
-{
-	Relation rel = relation_open(relid, AccessShareLock);
-	Oid found = InvalidOid;
-
-	for (int i = 0; rel->trigdesc != NULL && i < rel->trigdesc->numtriggers; i++)
-		if (TRIGGER_FOR_TRUNCATE(rel->trigdesc->triggers[i].tgtype) &&
-			view_named_by(&rel->trigdesc->triggers[i]) == view)
-			found = rel->trigdesc->triggers[i].tgoid;
-	relation_close(rel, NoLock);
-	return found;
-}
-
 /*
  * Gives the leaves under a partition their TRUNCATE triggers.  Whoever adds a
  * partition need have no rights to the extension's schema, nor the counter's
@@ -222,10 +178,12 @@ watch_truncation(Oid view, Oid top)
 	SavedRole saved;
 	ListCell *cell;
 
-	become_owner(BOOTSTRAP_SUPERUSERID, false, &saved);
+	become_owner_for_ddl(BOOTSTRAP_SUPERUSERID, &saved);
+	spi_connect();
 	foreach(cell, leaf_tables(top, AccessShareLock))
-		if (!OidIsValid(find_truncate_trigger(view, lfirst_oid(cell))))
+		if (find_count_trigger(view, lfirst_oid(cell), WATCHES_TRUNCATION) == NULL)
 			create_truncate_trigger(view, lfirst_oid(cell), "BEFORE");
+	spi_finish();
 	restore_role(&saved);
 }
 
@@ -246,10 +204,11 @@ unwatch_truncation(Oid view, Oid top)
 
 	foreach(cell, leaf_tables(top, AccessShareLock))
 	{
-		Oid trigger = find_truncate_trigger(view, lfirst_oid(cell));
+		const CountTrigger *trigger =
+			find_count_trigger(view, lfirst_oid(cell), WATCHES_TRUNCATION);
 
-		if (OidIsValid(trigger))
-			drop_trigger(trigger);
+		if (trigger != NULL)
+			drop_trigger(trigger->oid);
 	}
 }
 

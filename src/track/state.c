@@ -104,19 +104,21 @@ heed_row(State *state, TupleTableSlot *slot, Snapshot snapshot)
 static State
 read_state(Oid state_table)
 {
-	Relation rel = relation_open(state_table, AccessShareLock);
 	char *link = NULL;
-	State state = {.view = linked_view(rel, &link), .owner = rel->rd_rel->relowner};
+	State state = {.view = linked_view(state_table, &link),
+				   .owner = owner_of(state_table)};
+	Relation rel = NULL;
 	TupleTableSlot *slot;
 	TableScanDesc scan;
 
-	if (link == NULL || strcmp(link, LINK_STATE) != 0 ||
-		rel->rd_tableam != GetHeapamTableAmRoutine() ||
+	if (OidIsValid(state.view) && strcmp(link, LINK_STATE) == 0)
+		rel = relation_open(state_table, AccessShareLock);
+	if (rel == NULL || rel->rd_tableam != GetHeapamTableAmRoutine() ||
 		RelationGetNumberOfAttributes(rel) < 1 ||
 		TupleDescAttr(RelationGetDescr(rel), 0)->atttypid != TEXTOID)
 		ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
 				errmsg("\"%s\" is not the state table of a tracked count",
-					   RelationGetRelationName(rel)),
+					   get_rel_name(state_table)),
 				errhint("If a restore is running, wait for it to finish."));
 
 	slot = table_slot_create(rel, NULL);
@@ -125,15 +127,31 @@ read_state(Oid state_table)
 		heed_row(&state, slot, GetActiveSnapshot());
 	table_endscan(scan);
 	ExecDropSingleTupleTableSlot(slot);
-	relation_close(rel, NoLock);
+	relation_close(rel, AccessShareLock);
+	return state;
+}
+
+/* With the reasons that have no row in the state table */
+static State
+state_of_parts(const TrackedParts *parts)
+{
+	State state = read_state(parts->state);
+
+	if ((state.name == NULL || state.is_newer) && !parts->inserts_only &&
+		(is_about_to_be_stale(state.view) ||
+		 partitions_changed_unseen(state.view, parts->source)))
+	{
+		state.name = STATE_STALE;
+		state.is_newer = false;
+	}
 	return state;
 }
 
 /* NULL if the count is ready */
 const char *
-current_state(Oid state_table)
+current_state(const TrackedParts *parts)
 {
-	State state = read_state(state_table);
+	State state = state_of_parts(parts);
 
 	return state.is_newer ? NULL : state.name;
 }
@@ -164,7 +182,7 @@ refuse_read(const State *state)
 		ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 		errmsg("tracked count \"%s\" is stale", name),
 		errdetail(
-			"Its table gained or lost rows without a trigger firing, as with a partition."),
+			"Its table's rows changed without a trigger firing, as with a partition."),
 		errhint("Run: SELECT sc_repair(%s);", literal));
 }
 
@@ -175,11 +193,13 @@ sc_track_ready(PG_FUNCTION_ARGS)
 	/* A join may ask again for each row, under the same snapshot. */
 	if (fcinfo->flinfo->fn_extra == NULL)
 	{
-		State state = read_state(PG_GETARG_OID(0));
+		TrackedParts parts = {PG_GETARG_OID(0), PG_GETARG_OID(1), PG_GETARG_OID(2),
+							  PG_GETARG_BOOL(3)};
+		State state = state_of_parts(&parts);
 
 		if (state.name != NULL)
 			refuse_read(&state);
-		check_row_security(PG_GETARG_OID(2), state.owner);
+		check_row_security(parts.source, state.owner);
 		fcinfo->flinfo->fn_extra = fcinfo->flinfo;
 	}
 	PG_RETURN_BOOL(true);
@@ -192,12 +212,17 @@ sc_track_state(PG_FUNCTION_ARGS)
 	const char *name = NULL;
 	TrackedParts parts;
 
+	if (!check_may_read_status(PG_GETARG_OID(0)))
+		PG_RETURN_NULL();
 	if (counter_fault(PG_GETARG_OID(0)) != NULL)
 		PG_RETURN_TEXT_P(cstring_to_text("broken"));
 	if (counter_try_open(PG_GETARG_OID(0), AccessShareLock) == NULL)
 		PG_RETURN_NULL();
-	counter_check_privilege(PG_GETARG_OID(0), ACL_SELECT);
 	if (read_parts(PG_GETARG_OID(0), &parts))
-		name = current_state(parts.state);
+	{
+		if (!is_state_of(PG_GETARG_OID(0), parts.state))
+			PG_RETURN_TEXT_P(cstring_to_text("broken"));
+		name = current_state(&parts);
+	}
 	PG_RETURN_TEXT_P(cstring_to_text(name != NULL ? name : "ready"));
 }

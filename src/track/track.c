@@ -146,8 +146,8 @@ create_view_triggers(const NewRelation *view, const NewRelation *query)
 	/* A view can have no constraint trigger, so its link names the counter in WHEN. */
 	spi_run("CREATE TRIGGER " LINK_TRIGGER
 			" AFTER DELETE ON %s WHEN ('%u'::regclass IS NULL) "
-			"EXECUTE FUNCTION %s._sc_link()",
-			query->qualified, oid_of(view), extension_prefix());
+			"EXECUTE FUNCTION %s._sc_link(%s)",
+			query->qualified, oid_of(view), extension_prefix(), settings_to_record());
 }
 
 static Oid
@@ -204,25 +204,20 @@ untrack(Oid view)
 {
 	TrackedParts parts = lock_source_first(view, AccessExclusiveLock);
 	int guc_level = pin_session_settings();
-	List *triggers = NIL;
+	bool has_query;
 	ListCell *cell;
 
 	(void) find_all_inheritors(parts.source, AccessExclusiveLock, NULL);
 	LockRelationOid(view, AccessExclusiveLock);
+	has_query = find_count_trigger(view, parts.query, LINKS_QUERY) != NULL;
 
 	/* Without these in the way, DROP VIEW stops at what the user built on the view. */
-	spi_run("SELECT DISTINCT t.oid FROM pg_depend d, pg_trigger t, pg_proc p"
-			" WHERE refclassid = 'pg_class'::regclass AND refobjid = '%u'"
-			" AND classid = 'pg_trigger'::regclass AND deptype = 'n' AND t.oid = objid"
-			" AND tgparentid = 0 AND p.oid = tgfoid"
-			" AND proname IN ('_sc_link', '_sc_track_truncate')",
-			view);
-	for (uint64 i = 0; i < SPI_processed; i++)
-		triggers = lappend_oid(triggers, spi_oid(i, 1));
-	foreach(cell, triggers)
-		drop_trigger(lfirst_oid(cell));
+	foreach(cell, triggers_of_count(view, NULL))
+		if (!((CountTrigger *) lfirst(cell))->is_clone)
+			drop_trigger(((CountTrigger *) lfirst(cell))->oid);
 	spi_run("DROP VIEW %s", qualified_name(view));
-	spi_run("DROP VIEW %s", qualified_name(parts.query));
+	if (has_query)
+		spi_run("DROP VIEW %s", qualified_name(parts.query));
 	AtEOXact_GUC(false, guc_level);
 }
 

@@ -81,12 +81,41 @@ typedef struct TrackedParts
 	bool inserts_only;
 } TrackedParts;
 
+typedef enum TriggerJob
+{
+	COUNTS_ROWS,
+	WATCHES_TRUNCATION,
+	LINKS_QUERY /* it marks the query view, and its arguments record settings */
+} TriggerJob;
+
+/* A trigger that names a count in its WHEN */
+typedef struct CountTrigger
+{
+	Oid oid;
+	Oid relid;
+	Oid view;
+	TriggerJob job;
+	bool is_clone; /* of its partitioned table's */
+	List *arguments;
+} CountTrigger;
+
+/* To evaluate an expression; each includes those before it. */
+typedef enum Needs
+{
+	NEEDS_NOTHING,
+	NEEDS_TIME_ZONE,
+	NEEDS_OWNER /* and all the count's settings */
+} Needs;
+
+typedef struct CountSettings CountSettings;
+
 /* A tracked count, ready to count rows.  It lasts as long as its table's description. */
 typedef struct Tracker
 {
 	CounterTable *table;
 	TrackedParts parts;
 	TrackedQuery query;
+	CountSettings *settings; /* NULL if the query reads none */
 	struct Evaluator *evaluator;
 } Tracker;
 
@@ -109,7 +138,24 @@ extern char *counts_sql(const TrackedQuery *query, const char *table, List *name
 extern bool read_parts(Oid view, TrackedParts *parts);
 extern TrackedParts lock_source_first(Oid view, LOCKMODE lockmode);
 extern Tracker *tracker_open(Oid view, LOCKMODE lockmode);
+extern Tracker *tracker_open_for_table(Oid view, Oid relid);
+extern bool is_state_of(Oid view, Oid relid);
 extern bool is_within_source(Oid relid, Oid source);
+
+/* trigger_catalog.c */
+extern Oid view_named_by(const char *stored_condition);
+extern List *count_triggers_on(Oid relid);
+extern List *triggers_of_count(Oid view, Snapshot snapshot);
+extern const CountTrigger *find_count_trigger(Oid view, Oid relid, TriggerJob job);
+
+/* needs.c */
+extern Needs needs_of(Node *expression);
+
+/* settings.c */
+extern char *settings_to_record(void);
+extern CountSettings *resolve_settings(List *recorded);
+extern void pin_count_settings(const CountSettings *settings);
+extern int pin_count_time_zone(const CountSettings *settings);
 
 /* count.c */
 extern struct Evaluator *build_evaluator(Tracker *tracker);
@@ -118,9 +164,8 @@ extern void count_row(Tracker *tracker, const NullableDatum *columns, bool remov
 extern void negate_row(const Tracker *tracker, NullableDatum *row);
 
 /* moves.c */
-extern void note_departure(Oid view, MemoryContext statement, Oid relid,
-						   ItemPointer tid);
-extern bool arrival_is_move(Oid view, MemoryContext statement);
+extern void note_departure(Oid view, Oid relid, ItemPointer tid);
+extern bool arrival_is_move(Oid view);
 
 /* source.c */
 extern void check_source(Oid source, Oid owner);
@@ -128,24 +173,30 @@ extern void check_source_table(Oid relid);
 extern void check_row_security(Oid source, Oid owner);
 extern List *counters_tracking(Oid relid);
 extern void create_source_triggers(const Tracker *tracker);
-extern Oid find_truncate_trigger(Oid view, Oid relid);
 extern void watch_truncation(Oid view, Oid top);
 extern void unwatch_truncation(Oid view, Oid top);
 extern void drop_trigger(Oid trigger);
-extern Oid view_named_by(const Trigger *trigger);
 extern bool holds_no_rows(Oid relid);
+
+/* partitions.c */
+extern bool partitions_changed_unseen(Oid view, Oid source);
+extern void follow_unseen_partitions(const Tracker *tracker);
+extern void check_virtual_columns(const Tracker *tracker, Oid top);
 
 /* state.c */
 extern void run_as_owner(const Tracker *tracker, const char *sql);
 extern void add_state(const Tracker *tracker, const char *state);
-extern const char *current_state(Oid state_table);
+extern const char *current_state(const TrackedParts *parts);
 
 /* repair.c */
 extern int64 repair(Oid view);
 extern void count_latest_rows(Tracker *tracker, Oid relid, Oid role);
 extern void refuse_for_inserts_only(Oid view, const char *verb);
 
-/* events.c */
-extern void track_events_init(void);
+/* staleness.c */
+extern void staleness_init(void);
+extern void mark_stale(Oid view);
+extern bool is_about_to_be_stale(Oid view);
+extern void write_stale_states(void);
 
 #endif /* SC_TRACK_H */

@@ -4,44 +4,29 @@
  *
  * Locking rules: the source table is locked before the counter, as its writers
  * and TRUNCATE do.  Reading the counter does not lock the source.
+ *
+ * The view's owner can make it name any relation as a part.  So a part is
+ * locked, changed or run only once it is seen to name the view in turn.
  */
 #include "postgres.h"
 
-#include "access/relation.h"
 #include "catalog/partition.h"
 #include "catalog/pg_type.h"
+#include "miscadmin.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
-#include "rewrite/rewriteHandler.h"
-#include "storage/lmgr.h"
+#include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
-#include "utils/rel.h"
 
 #include "track/track.h"
-
-/* A copy of a view's query, or NULL if there is no such view */
-static Query *
-query_of_view(Oid view)
-{
-	Relation rel = try_relation_open(view, AccessShareLock);
-	Query *query = NULL;
-
-	if (rel == NULL)
-		return NULL;
-	if (rel->rd_rel->relkind == RELKIND_VIEW)
-		query = copyObject(get_view_query(rel));
-	relation_close(rel, AccessShareLock);
-	return query;
-}
 
 static bool
 read_ready_call(FuncExpr *call, TrackedParts *parts)
 {
 	Datum values[4];
 
-	if (!IsA(call, FuncExpr) || list_length(call->args) != lengthof(values) ||
-		strcmp(get_func_name(call->funcid), "_sc_track_ready") != 0)
+	if (!is_call_of((Node *) call, "_sc_track_ready"))
 		return false;
 	for (int i = 0; i < (int) lengthof(values); i++)
 	{
@@ -83,13 +68,43 @@ required_parts(Oid view)
 	return parts;
 }
 
+/* Without its triggers, a count can still be repaired by an owner who could make them. */
 TrackedParts
 lock_source_first(Oid view, LOCKMODE lockmode)
 {
 	TrackedParts parts = required_parts(view);
 
-	LockRelationOid(parts.source, lockmode);
+	if (find_count_trigger(view, parts.source, COUNTS_ROWS) == NULL &&
+		pg_class_aclcheck(parts.source, owner_of(view), ACL_TRIGGER) != ACLCHECK_OK)
+		ereport(
+			ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+			errmsg("permission denied for table %s", get_rel_name(parts.source)),
+			errdetail("It has no trigger of \"%s\", whose owner may not create one.",
+					  get_rel_name(view)));
+	lock_relation_until_end(parts.source, lockmode);
 	return parts;
+}
+
+bool
+is_state_of(Oid view, Oid relid)
+{
+	char *link = NULL;
+
+	return linked_view(relid, &link) == view && strcmp(link, LINK_STATE) == 0;
+}
+
+/* Its owner decides what the expressions are, and they run as the bucket table's. */
+static void
+check_trusted(const CounterTable *table, Oid view)
+{
+	if (!has_privs_of_role(owner_of(view), table->owner))
+		ereport(
+			ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+			errmsg(
+				"view \"%s\" belongs to a role without the rights of the owner of %s",
+				get_rel_name(view), table->name),
+			errhint("Run: ALTER VIEW %s OWNER TO %s;", qualified_name(view),
+					quote_identifier(GetUserNameFromId(table->owner, false))));
 }
 
 /* The owner can alter the parts, and we pass raw datums from one to the other. */
@@ -99,8 +114,8 @@ parts_agree(const Tracker *tracker)
 	const CounterTable *table = tracker->table;
 	const TrackedQuery *query = &tracker->query;
 
-	if (query->source != tracker->parts.source ||
-		strcmp(table->kind, KIND_TRACKED) != 0 ||
+	if (query->source != tracker->parts.source || !table_is_tracked(table) ||
+		!is_state_of(table->view, tracker->parts.state) ||
 		table->nkeys != Max(list_length(query->keys), 1) ||
 		table->nvalues != list_length(query->measures))
 		return false;
@@ -119,17 +134,26 @@ static Tracker *
 build_tracker(CounterTable *table)
 {
 	Tracker *tracker = palloc0(sizeof(Tracker));
-	Query *query;
+	const CountTrigger *link;
+	Query *query = NULL;
 
 	tracker->table = table;
 	tracker->parts = required_parts(table->view);
-	if ((query = query_of_view(tracker->parts.query)) != NULL)
+	table_watch(table, tracker->parts.query);
+	link = find_count_trigger(table->view, tracker->parts.query, LINKS_QUERY);
+	if (link != NULL && (query = query_of_view(tracker->parts.query)) != NULL)
 		tracker->query = analyze_query(query, tracker->parts.inserts_only);
 	if (query == NULL || !parts_agree(tracker))
 		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				errmsg("the parts of tracked count \"%s\" were altered",
 					   get_rel_name(table->view)),
 				errhint("Remove it with sc_untrack(), and track the query again."));
+	check_trusted(table, table->view);
+	check_trusted(table, tracker->parts.query);
+
+	table_watch_row_types(table, (Node *) query_expressions(&tracker->query));
+	if (needs_of((Node *) query_expressions(&tracker->query)) != NEEDS_NOTHING)
+		tracker->settings = resolve_settings(link->arguments);
 	return tracker;
 }
 
@@ -152,6 +176,23 @@ tracker_open(Oid view, LOCKMODE lockmode)
 		table->tracker = tracker;
 	}
 	return table->tracker;
+}
+
+/* The same for a trigger on a table.  NULL, with no lock, if the count is not of its rows. */
+Tracker *
+tracker_open_for_table(Oid view, Oid relid)
+{
+	const CounterTable *table = table_if_cached(view);
+	Oid source = table != NULL && table->view == view && table->tracker != NULL
+					 ? table->tracker->parts.source
+					 : required_parts(view).source;
+	Tracker *tracker;
+
+	if (!is_within_source(relid, source))
+		return NULL;
+	tracker = tracker_open(view, RowExclusiveLock);
+	return tracker->parts.source == source ? tracker
+										   : tracker_open_for_table(view, relid);
 }
 
 /* Are the table's rows among the source's? */

@@ -104,7 +104,7 @@ static bool
 is_being_restored(Oid view, Oid relid)
 {
 	return !check_function_bodies && get_rel_relispartition(relid) &&
-		   !OidIsValid(find_truncate_trigger(view, relid));
+		   find_count_trigger(view, relid, WATCHES_TRUNCATION) == NULL;
 }
 
 /*
@@ -136,8 +136,7 @@ begin_row_call(FunctionCallInfo fcinfo)
 		return call;
 
 	check_can_write("INSERT");
-	tracker = tracker_open(PG_GETARG_OID(0), RowExclusiveLock);
-	if (!is_within_source(relid, tracker->parts.source))
+	if ((tracker = tracker_open_for_table(PG_GETARG_OID(0), relid)) == NULL)
 	{
 		/* A partition keeps its triggers while DETACH CONCURRENTLY is pending. */
 		if (!get_rel_relispartition(relid))
@@ -151,8 +150,7 @@ begin_row_call(FunctionCallInfo fcinfo)
 	{
 		if (!is_system_column(arguments, 2, INNER_VAR, SelfItemPointerAttributeNumber))
 			refuse_call("_sc_track_row");
-		/* A row that leaves a source within a larger table may never arrive. */
-		call->watches_moves = !get_rel_relispartition(tracker->parts.source);
+		call->watches_moves = true;
 		return call;
 	}
 
@@ -191,7 +189,7 @@ sc_track_row(PG_FUNCTION_ARGS)
 	if (unlikely(call == NULL))
 		call = fcinfo->flinfo->fn_extra = begin_row_call(fcinfo);
 	if (call->watches_moves)
-		note_departure(PG_GETARG_OID(0), fcinfo->flinfo->fn_mcxt, PG_GETARG_OID(1),
+		note_departure(PG_GETARG_OID(0), PG_GETARG_OID(1),
 					   (ItemPointer) PG_GETARG_POINTER(2));
 	if (call->old_at > 0 && call->new_at > 0 &&
 		columns_are_unchanged(call, &args[call->old_at], &args[call->new_at]))
@@ -199,8 +197,7 @@ sc_track_row(PG_FUNCTION_ARGS)
 	if (call->old_at > 0)
 		count_row(call->tracker, &args[call->old_at], true);
 	if (call->new_at > 0 &&
-		!(call->tracker->parts.inserts_only &&
-		  arrival_is_move(PG_GETARG_OID(0), fcinfo->flinfo->fn_mcxt)))
+		!(call->tracker->parts.inserts_only && arrival_is_move(PG_GETARG_OID(0))))
 		count_row(call->tracker, &args[call->new_at], false);
 	PG_RETURN_BOOL(false);
 }
@@ -209,9 +206,15 @@ sc_track_row(PG_FUNCTION_ARGS)
 static void
 truncate_counts(Tracker *tracker)
 {
-	run_as_owner(tracker,
-				 psprintf("TRUNCATE %s, %s", qualified_name(tracker->table->relid),
-						  qualified_name(tracker->parts.state)));
+	SavedRole saved;
+
+	write_stale_states();
+	become_owner_for_ddl(tracker->table->owner, &saved);
+	spi_connect();
+	spi_run("TRUNCATE %s, %s", qualified_name(tracker->table->relid),
+			qualified_name(tracker->parts.state));
+	spi_finish();
+	restore_role(&saved);
 
 	/* A trigger that fired before ours may have written new rows. */
 	if (!holds_no_rows(tracker->parts.source))
@@ -229,14 +232,16 @@ sc_track_truncate(PG_FUNCTION_ARGS)
 	TriggerData *trigger = (TriggerData *) fcinfo->context;
 	Tracker *tracker;
 	Oid relid;
+	Oid view = InvalidOid;
 
-	if (!CALLED_AS_TRIGGER(fcinfo) || !TRIGGER_FIRED_BY_TRUNCATE(trigger->tg_event) ||
-		!OidIsValid(view_named_by(trigger->tg_trigger)))
+	if (CALLED_AS_TRIGGER(fcinfo) && TRIGGER_FIRED_BY_TRUNCATE(trigger->tg_event))
+		view = view_named_by(trigger->tg_trigger->tgqual);
+	if (!OidIsValid(view))
 		refuse_call("_sc_track_truncate");
 	check_can_write("TRUNCATE");
 	relid = RelationGetRelid(trigger->tg_relation);
-	tracker = tracker_open(view_named_by(trigger->tg_trigger), RowExclusiveLock);
-	if (tracker->parts.inserts_only || !is_within_source(relid, tracker->parts.source))
+	tracker = tracker_open_for_table(view, relid);
+	if (tracker == NULL || tracker->parts.inserts_only)
 		return PointerGetDatum(NULL);
 
 	refuse_shared_counts(tracker);

@@ -75,8 +75,7 @@ sc_verify(PG_FUNCTION_ARGS)
 {
 	Oid view = DatumGetObjectId(required_argument(fcinfo, 0, "counters").value);
 	ReturnSetInfo *result = (ReturnSetInfo *) fcinfo->resultinfo;
-	SPIExecuteOptions options = {.read_only = true,
-								 .dest = CreateDestReceiver(DestTuplestore)};
+	DestReceiver *dest = CreateDestReceiver(DestTuplestore);
 	Tracker *tracker;
 	SavedRole saved;
 
@@ -87,14 +86,12 @@ sc_verify(PG_FUNCTION_ARGS)
 	check_row_security(tracker->parts.source, tracker->table->owner);
 
 	InitMaterializedSRF(fcinfo, 0);
-	SetTuplestoreDestReceiverParams(options.dest, result->setResult,
-									CurrentMemoryContext, false, result->setDesc,
+	SetTuplestoreDestReceiverParams(dest, result->setResult, CurrentMemoryContext,
+									false, result->setDesc,
 									"unexpected result of comparison");
 	become_owner(tracker->table->owner, true, &saved);
-	spi_connect();
-	if (SPI_execute_extended(comparison_sql(tracker), &options) < 0)
-		elog(ERROR, "could not verify %s", qualified_name(view));
-	spi_finish();
+	pin_count_settings(tracker->settings);
+	spi_read_into(comparison_sql(tracker), CURSOR_OPT_PARALLEL_OK, dest);
 	restore_role(&saved);
 	return (Datum) 0;
 }

@@ -253,7 +253,7 @@ refuse_kind(Relation rel)
 	const char *name = RelationGetRelationName(rel);
 	Oid relid = RelationGetRelid(rel);
 
-	if (OidIsValid(linked_view(rel, NULL)) || OidIsValid(bucket_table_of(relid)))
+	if (OidIsValid(linked_view(relid, NULL)) || OidIsValid(bucket_table_of(relid)))
 		ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
 				errmsg("\"%s\" is already part of a counter", name));
 	if (rel->rd_rel->relkind != RELKIND_RELATION &&

@@ -7,6 +7,7 @@
 #include "postgres.h"
 
 #include "access/htup_details.h"
+#include "common/hashfn.h"
 #include "funcapi.h"
 #include "utils/builtins.h"
 #include "utils/numeric.h"
@@ -14,6 +15,8 @@
 #include "typed/stats.h"
 
 PG_FUNCTION_INFO_V1(sc_stats_merge);
+PG_FUNCTION_INFO_V1(sc_stats_eq);
+PG_FUNCTION_INFO_V1(sc_stats_hash);
 PG_FUNCTION_INFO_V1(sc_avg);
 PG_FUNCTION_INFO_V1(sc_stddev);
 PG_FUNCTION_INFO_V1(sc_summary);
@@ -46,6 +49,30 @@ sc_stats_merge(PG_FUNCTION_ARGS)
 		merged.fields[i] =
 			DirectFunctionCall2(merges[i], merged.fields[i], other.fields[i]);
 	return stats_pack(&merged);
+}
+
+Datum
+sc_stats_eq(PG_FUNCTION_ARGS)
+{
+	Stats a = stats_unpack(PG_GETARG_DATUM(0));
+	Stats b = stats_unpack(PG_GETARG_DATUM(1));
+
+	for (int i = 0; i < STATS_FIELDS; i++)
+		if (!DatumGetBool(DirectFunctionCall2(numeric_eq, a.fields[i], b.fields[i])))
+			PG_RETURN_BOOL(false);
+	PG_RETURN_BOOL(a.count == b.count);
+}
+
+Datum
+sc_stats_hash(PG_FUNCTION_ARGS)
+{
+	Stats stats = stats_unpack(PG_GETARG_DATUM(0));
+	uint32 hash = murmurhash32((uint32) stats.count);
+
+	for (int i = 0; i < STATS_FIELDS; i++)
+		hash = hash_combine(
+			hash, DatumGetUInt32(DirectFunctionCall1(hash_numeric, stats.fields[i])));
+	PG_RETURN_UINT32(hash);
 }
 
 Datum

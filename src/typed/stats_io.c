@@ -99,7 +99,10 @@ find_contradiction(const Stats *stats)
 	const Datum *fields = stats->fields;
 	bool finite =
 		is_finite_numeric(fields[STATS_MIN]) && is_finite_numeric(fields[STATS_MAX]);
-	Datum count = NumericGetDatum(int64_to_numeric(stats->count));
+	Numeric count = int64_to_numeric(stats->count);
+	bool overflows = false;
+	Numeric least;
+	Numeric most = NULL;
 
 	if (stats->count < 1)
 		return "The count must be positive.";
@@ -110,77 +113,103 @@ find_contradiction(const Stats *stats)
 	if (finite != is_finite_numeric(fields[STATS_SUM]) ||
 		finite != is_finite_numeric(fields[STATS_SQUARES]))
 		return "The sums must be finite exactly if the minimum and maximum are.";
-	if (finite && !(at_most(DirectFunctionCall2(numeric_mul, count, fields[STATS_MIN]),
-							fields[STATS_SUM]) &&
-					at_most(fields[STATS_SUM], DirectFunctionCall2(numeric_mul, count,
-																   fields[STATS_MAX]))))
+	if (!finite)
+		return NULL;
+	least =
+		numeric_mul_opt_error(count, DatumGetNumeric(fields[STATS_MIN]), &overflows);
+	if (!overflows)
+		most = numeric_mul_opt_error(count, DatumGetNumeric(fields[STATS_MAX]),
+									 &overflows);
+	if (overflows)
+		return "The minimum or the maximum is too large to have been squared.";
+	if (!at_most(NumericGetDatum(least), fields[STATS_SUM]) ||
+		!at_most(fields[STATS_SUM], NumericGetDatum(most)))
 		return "The average must lie between the minimum and the maximum.";
 	return NULL;
 }
 
+/* Here and below, an error goes into the context if there is one, as for COPY's ON_ERROR. */
 static Datum
-pack_if_possible(const Stats *stats, int sqlstate)
+pack_if_possible(const Stats *stats, int sqlstate, Node *context)
 {
 	const char *contradiction = find_contradiction(stats);
 
-	if (contradiction != NULL)
-		ereport(ERROR, errcode(sqlstate), errmsg("invalid sc_stats value"),
-				errdetail_internal("%s", contradiction));
-	return stats_pack(stats);
+	if (contradiction == NULL)
+		return stats_pack(stats);
+	errsave(context, errcode(sqlstate), errmsg("invalid sc_stats value"),
+			errdetail_internal("%s", contradiction));
+	return (Datum) 0;
+}
+
+static bool
+parse_number(char *text, Datum *number, Node *context)
+{
+	return DirectInputFunctionCallSafe(numeric_in, text, InvalidOid, -1, context,
+									   number);
 }
 
 static Datum
-parse_number(const char *text)
+parse_one_number(char *input, Node *context)
 {
-	return DirectFunctionCall3(numeric_in, CStringGetDatum(text),
-							   ObjectIdGetDatum(InvalidOid), Int32GetDatum(-1));
+	Stats stats = {.count = 1};
+	bool overflows = false;
+	Datum number;
+
+	if (!parse_number(input, &number, context))
+		return (Datum) 0;
+	stats.fields[STATS_SUM] = stats.fields[STATS_MIN] = stats.fields[STATS_MAX] =
+		number;
+	stats.fields[STATS_SQUARES] = NumericGetDatum(numeric_mul_opt_error(
+		DatumGetNumeric(number), DatumGetNumeric(number), &overflows));
+	if (!overflows)
+		return stats_pack(&stats);
+	errsave(context, errcode(ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE),
+			errmsg("value overflows numeric format"));
+	return (Datum) 0;
 }
 
-static void
-report_bad_syntax(const char *input)
+/* Cuts the text after the opening parenthesis into the count and the numbers. */
+static bool
+split_fields(const char *rest, char **fields)
 {
-	ereport(ERROR, errcode(ERRCODE_INVALID_TEXT_REPRESENTATION),
-			errmsg("invalid input syntax for type %s: \"%s\"", "sc_stats", input),
-			errhint("Give one number, or (count,sum,sum of squares,min,max)."));
-}
+	for (int i = 0; i <= STATS_FIELDS; i++)
+	{
+		size_t length = strcspn(rest, ",)");
 
-/* Cuts the text before the delimiter off *rest. */
-static char *
-next_field(const char **rest, char delimiter, const char *input)
-{
-	size_t length = strcspn(*rest, ",)");
-	char *field = pnstrdup(*rest, length);
-
-	if ((*rest)[length] != delimiter)
-		report_bad_syntax(input);
-	*rest += length + 1;
-	return field;
+		if (rest[length] != (i < STATS_FIELDS ? ',' : ')'))
+			return false;
+		fields[i] = pnstrdup(rest, length);
+		rest += length + 1;
+	}
+	return rest[strspn(rest, WHITESPACE)] == '\0';
 }
 
 Datum
 sc_stats_in(PG_FUNCTION_ARGS)
 {
-	const char *input = PG_GETARG_CSTRING(0);
+	char *input = PG_GETARG_CSTRING(0);
 	const char *rest = input + strspn(input, WHITESPACE);
-	Stats stats = {.count = 1};
+	Node *context = fcinfo->context;
+	char *fields[1 + STATS_FIELDS];
+	Stats stats;
 
-	if (*rest++ != '(')
+	if (*rest != '(')
+		return parse_one_number(input, context);
+	if (!split_fields(rest + 1, fields))
 	{
-		Datum number = parse_number(input);
-
-		stats.fields[STATS_SUM] = stats.fields[STATS_MIN] = stats.fields[STATS_MAX] =
-			number;
-		stats.fields[STATS_SQUARES] = DirectFunctionCall2(numeric_mul, number, number);
-		return stats_pack(&stats);
+		errsave(context, errcode(ERRCODE_INVALID_TEXT_REPRESENTATION),
+				errmsg("invalid input syntax for type %s: \"%s\"", "sc_stats", input),
+				errhint("Give one number, or (count,sum,sum of squares,min,max)."));
+		return (Datum) 0;
 	}
 
-	stats.count = pg_strtoint64(next_field(&rest, ',', input));
+	stats.count = pg_strtoint64_safe(fields[0], context);
+	if (SOFT_ERROR_OCCURRED(context))
+		return (Datum) 0;
 	for (int i = 0; i < STATS_FIELDS; i++)
-		stats.fields[i] =
-			parse_number(next_field(&rest, i < STATS_FIELDS - 1 ? ',' : ')', input));
-	if (rest[strspn(rest, WHITESPACE)] != '\0')
-		report_bad_syntax(input);
-	return pack_if_possible(&stats, ERRCODE_INVALID_TEXT_REPRESENTATION);
+		if (!parse_number(fields[1 + i], &stats.fields[i], context))
+			return (Datum) 0;
+	return pack_if_possible(&stats, ERRCODE_INVALID_TEXT_REPRESENTATION, context);
 }
 
 Datum
@@ -227,7 +256,7 @@ sc_stats_recv(PG_FUNCTION_ARGS)
 	stats.count = pq_getmsgint64(message);
 	for (int i = 0; i < STATS_FIELDS; i++)
 		stats.fields[i] = receive_number(message);
-	return pack_if_possible(&stats, ERRCODE_INVALID_BINARY_REPRESENTATION);
+	return pack_if_possible(&stats, ERRCODE_INVALID_BINARY_REPRESENTATION, NULL);
 }
 
 Datum

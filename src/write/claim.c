@@ -45,13 +45,19 @@ typedef struct Sighting
 
 static Sighting sightings[1024];
 
+static void
+set_bucket_lock(LOCKTAG *lock, const CounterTable *table, uint32 hash, int32 bucket)
+{
+	/* Multiplying by an odd number keeps the buckets of one key apart. */
+	SET_LOCKTAG_ADVISORY(*lock, MyDatabaseId, table->relid,
+						 hash + (uint32) bucket * 0x9E3779B1U, BUCKET_LOCK_CLASS);
+}
+
 static bool
 take_claim(Claim *claim, const CounterTable *table, uint32 hash, int32 bucket,
 		   bool wait)
 {
-	/* Multiplying by an odd number keeps the buckets of one key apart. */
-	SET_LOCKTAG_ADVISORY(claim->lock, MyDatabaseId, table->relid,
-						 hash + (uint32) bucket * 0x9E3779B1U, BUCKET_LOCK_CLASS);
+	set_bucket_lock(&claim->lock, table, hash, bucket);
 	claim->bucket = bucket;
 	claim->holder = InvalidTransactionId;
 	claim->locked =
@@ -63,9 +69,10 @@ take_claim(Claim *claim, const CounterTable *table, uint32 hash, int32 bucket,
 bool
 claim_until_commit(const CounterTable *table, uint32 hash, int32 bucket)
 {
-	Claim claim;
+	LOCKTAG lock;
 
-	return take_claim(&claim, table, hash, bucket, false);
+	set_bucket_lock(&lock, table, hash, bucket);
+	return lock_until_end(&lock, ExclusiveLock, false);
 }
 
 /* A row that this transaction wrote is its own claim. */

@@ -12,6 +12,7 @@
 #include "utils/lsyscache.h"
 
 #include "citus/citus.h"
+#include "table/node.h"
 #include "write/pending.h"
 #include "write/write.h"
 
@@ -66,6 +67,18 @@ check_key(const CounterTable *table, const NullableDatum *key)
 				errhint("Count under a hash of the key, such as md5()."));
 }
 
+static void
+check_constraints(CounterTable *table, const NullableDatum *row)
+{
+	const char *violated = violated_check(table, row);
+
+	if (violated != NULL)
+		ereport(ERROR, errcode(ERRCODE_CHECK_VIOLATION),
+				errmsg("new row for counter \"%s\" violates check constraint \"%s\"",
+					   get_rel_name(table->view), violated),
+				errdetail("Failing key has %s.", key_as_condition(table, row)));
+}
+
 /* Raises an error for a row that could not be written, or returns its locked leaf table. */
 CounterTable *
 check_row(CounterTable *root, const NullableDatum *row)
@@ -86,7 +99,9 @@ check_row(CounterTable *root, const NullableDatum *row)
 		remote_admit_writer(leaf);
 	check_not_null(leaf, row, leaf->nkeys, leaf->ncolumns);
 	if (leaf->checks != NULL)
-		table_check_constraints(leaf, row);
+		check_constraints(leaf, row);
+	/* This raises the error for a session that has no node_id. */
+	(void) first_own_bucket();
 	return leaf;
 }
 

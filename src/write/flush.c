@@ -1,12 +1,12 @@
 /*
  * flush.c
- *		When pending deltas are written, and when they are dropped.
+ *		Writing a table's pending deltas, and keeping them sound through DDL.
  *
- * They are written just before COMMIT or PREPARE, after deferred triggers, so
- * no row is locked while the application thinks.  An error there aborts the
- * whole transaction.  They are also written before DDL that changes a table's
- * columns or the bounds of its partitions, and they go with a table that is
- * truncated or dropped.  A rollback to a savepoint undoes either.
+ * They are normally written at commit (commit.c), so no row is locked while the
+ * application thinks.  They are also written before DDL that changes a table's
+ * columns, their types or the bounds of its partitions, and they go with a table
+ * that is truncated or dropped.  A rollback to a savepoint undoes either.  What
+ * changes a table by any other route is caught by table/redefined.c.
  */
 #include "postgres.h"
 
@@ -17,6 +17,8 @@
 #include "tcop/utility.h"
 #include "utils/memutils.h"
 
+#include "table/merge.h"
+#include "table/owner.h"
 #include "write/pending.h"
 #include "write/write.h"
 
@@ -54,9 +56,9 @@ write_by_delegate(CounterTable *table, PendingScan *scan, WriteMode mode)
 }
 
 static void
-write_by_clock(CounterTable *table, PendingScan *scan, WriteMode mode)
+write_by_clock(CounterTable *table, PendingScan *scan, WriteMode mode, Oid caller)
 {
-	Writer *writer = writer_begin(table, mode);
+	Writer *writer = writer_begin(table, mode, caller);
 	NullableDatum *delta;
 
 	while ((delta = pending_scan_next(scan)) != NULL)
@@ -64,38 +66,33 @@ write_by_clock(CounterTable *table, PendingScan *scan, WriteMode mode)
 	writer_end(writer);
 }
 
-static void
-write_table(Oid relid, WriteMode mode)
+/* Leaves the deltas pending too.  Returns whether a user's function may have run. */
+bool
+write_pending(Oid relid, WriteMode mode)
 {
 	CounterTable *table = table_get(relid);
-	PendingScan *scan = pending_scan_begin(pending_store(relid), NULL, NULL);
+	PendingStore *store = pending_store(table, NULL);
+	PendingScan *scan = pending_scan_begin(store, NULL, NULL, ForwardScanDirection);
 
 	if (delegate != NULL && strcmp(table->kind, delegated_kind) == 0)
 		write_by_delegate(table, scan, mode);
 	else
-		write_by_clock(table, scan, mode);
+		write_by_clock(table, scan, mode, pending_added_by(store));
 	pending_scan_end(scan);
+	return table->pin_settings || !table_is_current(table) ||
+		   !merges_without_user_code(table);
 }
 
 static void
-before_commit(XactEvent event, void *arg)
+flush_leaf(Oid relid)
 {
-	bool read_only = XactReadOnly;
-	MemoryContext caller;
-	ListCell *cell;
-
-	if (event != XACT_EVENT_PRE_COMMIT && event != XACT_EVENT_PRE_PREPARE)
-		return;
-
-	/* In a procedure, the current context lasts for all of its transactions. */
-	caller = MemoryContextSwitchTo(TopTransactionContext);
-	pending_close();
-	/* The increments were made before any SET TRANSACTION READ ONLY. */
-	XactReadOnly = false;
-	foreach(cell, pending_tables())
-		write_table(lfirst_oid(cell), WRITE_AT_COMMIT);
-	XactReadOnly = read_only;
-	MemoryContextSwitchTo(caller);
+	if (inside_counter())
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("cannot write pending increments from a function that a counter "
+					   "calls"));
+	(void) write_pending(relid, WRITE_EARLY);
+	pending_discard(relid);
+	CommandCounterIncrement();
 }
 
 /* Writes what is pending for a table and its partitions now. */
@@ -106,11 +103,16 @@ flush_table(Oid relid)
 
 	foreach(cell, pending_tables())
 		if (is_or_is_under(lfirst_oid(cell), relid))
-		{
-			write_table(lfirst_oid(cell), WRITE_EARLY);
-			pending_discard(lfirst_oid(cell));
-			CommandCounterIncrement();
-		}
+			flush_leaf(lfirst_oid(cell));
+}
+
+/* A domain's new constraint is checked against stored keys only, and so on. */
+static bool
+changes_a_type(Node *statement)
+{
+	return IsA(statement, AlterDomainStmt) ||
+		   (IsA(statement, AlterTableStmt) &&
+			((AlterTableStmt *) statement)->objtype == OBJECT_TYPE);
 }
 
 static RangeVar *
@@ -125,21 +127,40 @@ table_to_be_reshaped(Node *statement)
 }
 
 static void
-before_utility(PlannedStmt *statement, const char *text, bool read_only_tree,
-			   ProcessUtilityContext context, ParamListInfo params,
-			   QueryEnvironment *environment, DestReceiver *dest,
-			   QueryCompletion *completion)
+before_ddl(Node *statement)
 {
-	RangeVar *target = table_to_be_reshaped(statement->utilityStmt);
+	RangeVar *target = table_to_be_reshaped(statement);
+	ListCell *cell;
 
-	if (target != NULL && pending_tables() != NIL && !XactReadOnly)
+	if (XactReadOnly)
+		return;
+	if (changes_a_type(statement))
+		foreach(cell, pending_tables())
+			flush_leaf(lfirst_oid(cell));
+	else if (target != NULL && pending_tables() != NIL)
 		flush_table(RangeVarGetRelid(target, NoLock, true));
-	/* A domain's new constraint is checked against stored keys only. */
-	if (IsA(statement->utilityStmt, AlterDomainStmt) && !XactReadOnly)
-		while (pending_tables() != NIL)
-			flush_table(linitial_oid(pending_tables()));
-	next_utility_hook(statement, text, read_only_tree, context, params, environment,
-					  dest, completion);
+}
+
+static void
+on_utility(PlannedStmt *planned, const char *text, bool read_only_tree,
+		   ProcessUtilityContext context, ParamListInfo params,
+		   QueryEnvironment *environment, DestReceiver *dest,
+		   QueryCompletion *completion)
+{
+	Node *statement = planned->utilityStmt;
+	/* Only these write to a foreign table without the executor. */
+	bool may_write_remotely = IsA(statement, CopyStmt) || IsA(statement, TruncateStmt);
+
+	if (inside_counter() &&
+		(IsA(statement, TruncateStmt) || GetCommandLogLevel(statement) == LOGSTMT_DDL))
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("cannot execute %s in a function that a counter calls",
+					   CreateCommandName(statement)));
+	before_ddl(statement);
+	next_utility_hook(planned, text, read_only_tree, context, params, environment, dest,
+					  completion);
+	if (may_write_remotely)
+		commit_before_foreign_servers();
 }
 
 static void
@@ -156,10 +177,9 @@ on_object_access(ObjectAccessType access, Oid class, Oid object, int subobject,
 void
 flush_init(void)
 {
-	RegisterXactCallback(before_commit, NULL);
 	next_object_access_hook = object_access_hook;
 	object_access_hook = on_object_access;
 	next_utility_hook =
 		ProcessUtility_hook != NULL ? ProcessUtility_hook : standard_ProcessUtility;
-	ProcessUtility_hook = before_utility;
+	ProcessUtility_hook = on_utility;
 }

@@ -2,9 +2,8 @@
  * pending.c
  *		This transaction's increments that are not yet written.
  *
- * Each leaf table has a store: a tree of keys in index order, each with its
- * merged delta.  When the trees outgrow maintenance_work_mem they move to a
- * temporary file as sorted runs, and start again empty.
+ * Each leaf table has a store: its keys in index order, each with its merged
+ * delta.  The newest are in a tree (tree.c), and the rest in a file (spill.c).
  *
  * Savepoints and open scans need the store as it was.  Each marks a boundary
  * by starting a new epoch.  A change to a key overwrites its newest version
@@ -13,7 +12,8 @@
  * open savepoint or scan that saw it differently, however often it changes.
  * A rollback removes the versions from its boundary on.
  *
- * A change that raises an error leaves the store as it was.
+ * A change that raises an error leaves the store as it was.  A rollback can
+ * free a store, so no query keeps a pointer to one from row to row.
  */
 #include "postgres.h"
 
@@ -23,6 +23,7 @@
 #include "utils/memutils.h"
 
 #include "table/merge.h"
+#include "table/owner.h"
 #include "write/pending_store.h"
 
 /* A subtransaction that has changed a store */
@@ -47,11 +48,16 @@ static HTAB *stores_by_table;
 static List *stores; /* oldest first */
 static PendingStore *last_used;
 static Savepoint *savepoints; /* innermost first */
-static Size tree_bytes;
 static bool closed;
 
+uint64
+current_epoch(void)
+{
+	return epoch;
+}
+
 /* Is there a boundary that needs the version of one epoch, given one of a later? */
-static bool
+bool
 boundary_between(uint64 earlier, uint64 later)
 {
 	dlist_iter iter;
@@ -90,89 +96,27 @@ begin_change(void)
 	savepoints = savepoint;
 }
 
-static int
-compare_entries(const RBTNode *a, const RBTNode *b, void *arg)
-{
-	const CounterTable *table = ((PendingStore *) arg)->table;
-	Entry *entry = (Entry *) b;
-	Seek *seek = (Seek *) a;
-
-	if (likely(seek->probe.key != NULL))
-		return key_compare(table, seek->probe.key, entry->key);
-
-	/* A seek never matches, so the search runs on to the leftmost candidate. */
-	if (compare_with_prefix(table, entry->key, seek->prefix) < 0)
-		return 1;
-	seek->found = entry;
-	return -1;
-}
-
-static void
-combine_entries(RBTNode *existing, const RBTNode *added, void *arg)
-{
-	elog(ERROR, "key is already pending");
-}
-
-static RBTNode *
-allocate_entry(void *arg)
-{
-	return MemoryContextAlloc(((PendingStore *) arg)->tree_context, sizeof(Entry));
-}
-
-static void
-start_tree(PendingStore *store)
-{
-	MemoryContext caller = MemoryContextSwitchTo(store->tree_context);
-
-	store->tree = rbt_create(sizeof(Entry), compare_entries, combine_entries,
-							 allocate_entry, NULL, store);
-	dlist_init(&store->versions);
-	MemoryContextSwitchTo(caller);
-}
-
-static void
-account_for_tree(PendingStore *store)
-{
-	Size bytes =
-		MemoryContextMemAllocated(store->tree_context, false) - ALLOCSET_SMALL_INITSIZE;
-
-	tree_bytes += bytes - store->tree_bytes;
-	store->tree_bytes = bytes;
-}
-
 static PendingStore *
 create_store(CounterTable *table)
 {
-	MemoryContext context = AllocSetContextCreate(
-		TopTransactionContext, "sharded_counter pending", ALLOCSET_SMALL_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(context);
-	PendingStore *store = palloc0(sizeof(PendingStore));
+	PendingStore *store = store_create(table, TopTransactionContext);
+	MemoryContext caller = MemoryContextSwitchTo(TopTransactionContext);
 	StoreEntry *entry;
 	bool found;
 
-	store->table = table;
 	store->created = epoch;
-	store->discarded = EPOCH_NEVER;
-	store->context = context;
-	store->scratch = row_alloc(table);
-	store->tree_context =
-		AllocSetContextCreate(context, "sharded_counter deltas", ALLOCSET_SMALL_MINSIZE,
-							  ALLOCSET_SMALL_INITSIZE, (Size) 256 * 1024);
-	start_tree(store);
-
-	MemoryContextSwitchTo(TopTransactionContext);
 	stores = lappend(stores, store);
 	MemoryContextSwitchTo(caller);
 
 	entry = hash_search(stores_by_table, &table->relid, HASH_ENTER, &found);
 	store->replaces = found ? entry->store : NULL;
 	entry->store = store;
-	return store;
+	return last_used = store;
 }
 
-/* NULL if nothing is pending for the table */
-PendingStore *
-pending_store(Oid relid)
+/* The table's last store, discarded or not, or NULL */
+static inline PendingStore *
+newest_store(Oid relid)
 {
 	StoreEntry *entry;
 
@@ -181,33 +125,46 @@ pending_store(Oid relid)
 	if (stores == NIL)
 		return NULL;
 	entry = hash_search(stores_by_table, &relid, HASH_FIND, NULL);
-	if (entry == NULL || entry->store->discarded != EPOCH_NEVER)
-		return NULL;
-	return last_used = entry->store;
+	return last_used = entry != NULL ? entry->store : NULL;
 }
 
-static void
-empty_tree(PendingStore *store)
+/* The table's store as a snapshot sees it, or without one as it is now.  NULL if it has none. */
+PendingStore *
+pending_store(CounterTable *table, const PendingSnapshot *snapshot)
 {
-	MemoryContextReset(store->tree_context);
-	start_tree(store);
-	account_for_tree(store);
+	uint64 before = snapshot != NULL ? snapshot->epoch : EPOCH_NEVER;
+	PendingStore *store = newest_store(table->relid);
+
+	while (store != NULL && store->created >= before)
+		store = store->replaces;
+	if (store == NULL || store->discarded < before)
+		return NULL;
+	check_same_layout(store->table, table);
+	store->table = table;
+	return store;
 }
 
-static void
-spill_trees(void)
+/* A role that was allowed to add to the store, or InvalidOid if it has only erasures */
+Oid
+pending_added_by(const PendingStore *store)
+{
+	return store->added_by;
+}
+
+void
+spill_all_trees(void)
 {
 	ListCell *cell;
+	ListCell *index;
 
 	foreach(cell, stores)
 	{
 		PendingStore *store = lfirst(cell);
-		MemoryContext caller = MemoryContextSwitchTo(store->context);
 
-		if (!dlist_is_empty(&store->versions))
-			store->runs = lappend(store->runs, spill_write_run(store));
-		MemoryContextSwitchTo(caller);
-		empty_tree(store);
+		tree_spill(store);
+		foreach(index, store->key_indexes)
+			if (((KeyIndex *) lfirst(index))->keys != NULL)
+				tree_spill(((KeyIndex *) lfirst(index))->keys);
 	}
 }
 
@@ -216,36 +173,23 @@ store_for_change(CounterTable *table)
 {
 	PendingStore *store;
 
+	Assert(!table->partitioned);
 	begin_change();
-	if (unlikely(tree_bytes > (Size) maintenance_work_mem * 1024))
-		spill_trees();
-	store = pending_store(table->relid);
-	if (store == NULL)
-		return create_store(table);
-
-	/* ALTER TABLE writes the deltas first, so this takes a change behind our back. */
-	if (unlikely(store->table->ncolumns != table->ncolumns))
-		elog(ERROR, "columns of %s changed while it had pending increments",
-			 table->name);
-	return store;
+	if (unlikely(trees_exceed(100)))
+		spill_all_trees();
+	store = pending_store(table, NULL);
+	return store != NULL ? store : create_store(table);
 }
 
 static inline Entry *
 find_entry(PendingStore *store, const NullableDatum *key)
 {
-	Entry probe = {.key = unconstify(NullableDatum *, key)};
-	Entry *entry = (Entry *) rbt_find(store->tree, &probe.node);
-	MemoryContext caller;
-	bool is_new;
+	Entry *entry = tree_find(store, key);
 
 	if (entry != NULL)
 		return entry;
-
-	caller = MemoryContextSwitchTo(store->tree_context);
-	probe.key = palloc(store->table->nkeys * sizeof(NullableDatum));
-	row_copy(store->table, probe.key, key, store->table->nkeys);
-	MemoryContextSwitchTo(caller);
-	return (Entry *) rbt_insert(store->tree, &probe.node, &is_new);
+	key_indexes_add(store, key);
+	return tree_insert(store, key);
 }
 
 static inline void
@@ -294,7 +238,7 @@ blank_version(PendingStore *store, Entry *entry)
 	while (previous != NULL && previous->older != NULL &&
 		   !boundary_between(previous->older->epoch, previous->epoch))
 		remove_version(store->table, &previous->older);
-	account_for_tree(store);
+	tree_account(store);
 	return version;
 }
 
@@ -331,8 +275,9 @@ pending_add(CounterTable *table, const NullableDatum *row)
 	for (int i = 0; i < table->nvalues; i++)
 		version->values[i] = values[i];
 	version->has_delta = true;
+	store->added_by = GetUserId();
 	if (copied)
-		account_for_tree(store);
+		tree_account(store);
 }
 
 /* Forgets a key's delta, and remembers which command did it. */
@@ -348,16 +293,16 @@ pending_erase(CounterTable *table, const NullableDatum *key, CommandId command)
 void
 pending_discard(Oid relid)
 {
-	PendingStore *store = pending_store(relid);
+	PendingStore *store = newest_store(relid);
 
-	if (store == NULL)
+	if (store == NULL || store->discarded != EPOCH_NEVER)
 		return;
+	Assert(!inside_counter());
 	if (!closed)
 		begin_change();
 	store->discarded = epoch;
-	last_used = NULL;
 	if (savepoints == NULL && dlist_is_empty(&snapshots))
-		empty_tree(store);
+		tree_empty(store);
 }
 
 /* The OIDs of the tables with pending deltas */
@@ -390,19 +335,23 @@ release_snapshot(void *arg)
 	dlist_delete(&((PendingSnapshot *) arg)->link);
 }
 
-/* Lasts as long as the current memory context.  NULL if nothing is pending. */
-PendingSnapshot *
-pending_snapshot(Oid relid, CommandId command)
+/*
+ * The snapshot of the query that is starting, whose es_query_cxt is the current
+ * memory context.  NULL if nothing was ever pending for the table.
+ */
+const PendingSnapshot *
+pending_snapshot(Oid relid)
 {
-	PendingStore *store = pending_store(relid);
+	const PendingSnapshot *taken = pending_snapshot_of(CurrentMemoryContext);
 	PendingSnapshot *snapshot;
 
-	if (store == NULL)
+	if (newest_store(relid) == NULL)
 		return NULL;
+	if (taken != NULL)
+		return taken;
 	snapshot = palloc(sizeof(PendingSnapshot));
-	snapshot->store = store;
 	snapshot->epoch = ++epoch;
-	snapshot->command = command;
+	snapshot->query = CurrentMemoryContext;
 	snapshot->release.func = release_snapshot;
 	snapshot->release.arg = snapshot;
 	MemoryContextRegisterResetCallback(CurrentMemoryContext, &snapshot->release);
@@ -410,20 +359,15 @@ pending_snapshot(Oid relid, CommandId command)
 	return snapshot;
 }
 
-/* The one that a running query took.  NULL if all that is pending came later. */
+/* The one that a running query took.  NULL if it saw no pending delta. */
 const PendingSnapshot *
-pending_snapshot_of(Oid relid, CommandId command)
+pending_snapshot_of(MemoryContext query)
 {
-	PendingStore *store = pending_store(relid);
 	dlist_iter iter;
 
 	dlist_foreach(iter, &snapshots)
-	{
-		PendingSnapshot *snapshot = dlist_container(PendingSnapshot, link, iter.cur);
-
-		if (snapshot->store == store && snapshot->command == command)
-			return snapshot;
-	}
+		if (dlist_container(PendingSnapshot, link, iter.cur)->query == query)
+			return dlist_container(PendingSnapshot, link, iter.cur);
 	return NULL;
 }
 
@@ -438,27 +382,30 @@ drop_newest_store(void)
 	if (store->replaces != NULL)
 		entry->store = store->replaces;
 	stores = list_delete_last(stores);
-	tree_bytes -= store->tree_bytes;
 	last_used = NULL;
-	MemoryContextDelete(store->context);
+	store_destroy(store);
 }
 
 static void
 roll_back_store(PendingStore *store, uint64 boundary)
 {
-	ListCell *cell;
-
 	if (store->discarded >= boundary)
 		store->discarded = EPOCH_NEVER;
-	foreach(cell, store->runs)
-		((Run *) lfirst(cell))->void_from =
-			Min(((Run *) lfirst(cell))->void_from, boundary);
+	for (int i = list_length(store->runs) - 1; i >= 0; i--)
+	{
+		Run *run = list_nth(store->runs, i);
+
+		if (run->written < boundary)
+			break;
+		run->void_from = Min(run->void_from, boundary);
+	}
 	while (!dlist_is_empty(&store->versions))
 	{
 		Version *version = dlist_tail_element(Version, by_epoch, &store->versions);
 
 		if (version->epoch < boundary)
 			break;
+		Assert(version == version->entry->newest);
 		remove_version(store->table, &version->entry->newest);
 	}
 }
@@ -502,6 +449,7 @@ at_xact_end(XactEvent event, void *arg)
 		return;
 	while (stores != NIL)
 		drop_newest_store();
+	Assert(!trees_exceed(0));
 	spill_close_file();
 	savepoints = NULL;
 	closed = false;

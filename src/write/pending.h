@@ -5,30 +5,32 @@
 #ifndef SC_PENDING_H
 #define SC_PENDING_H
 
-#include "lib/ilist.h"
+#include "access/sdir.h"
 
 #include "table/table.h"
 
 typedef struct PendingStore PendingStore; /* the deltas of one leaf table */
 typedef struct PendingScan PendingScan;
 
-/* A store as it was at one moment, which later changes leave alone */
-typedef struct PendingSnapshot
-{
-	PendingStore *store;
-	uint64 epoch;
-	CommandId command; /* of the query that took it */
-	dlist_node link;
-	MemoryContextCallback release;
-} PendingSnapshot;
+/* The moment at which a query started.  Through it, later changes are not seen. */
+typedef struct PendingSnapshot PendingSnapshot;
 
-/* Selects the keys whose leading columns equal these values. */
-typedef struct KeyPrefix
+/* A place in the order of keys, given by values for their leading columns */
+typedef struct KeyBound
 {
-	int ncolumns;
+	int ncolumns; /* 0 for no bound */
 	const NullableDatum *values;
-	FmgrInfo *orders; /* key against value; NULL if they have the key's types */
-} KeyPrefix;
+	/* Each compares a key column with its value.  NULL, or one NULL, for the key's type. */
+	FmgrInfo **orders;
+	bool exclusive;
+} KeyBound;
+
+typedef struct KeyRange
+{
+	KeyBound lower;
+	KeyBound upper;
+	bool is_one_key; /* both bounds are this whole key, in its own types */
+} KeyRange;
 
 /* When a key's delta was added, against the start of a query that reads the table */
 typedef enum DeltaAge
@@ -45,19 +47,34 @@ extern void pending_erase(CounterTable *table, const NullableDatum *key,
 extern void pending_discard(Oid relid);
 extern List *pending_tables(void);
 extern void pending_close(void);
-extern PendingStore *pending_store(Oid relid);
-extern PendingSnapshot *pending_snapshot(Oid relid, CommandId command);
-extern const PendingSnapshot *pending_snapshot_of(Oid relid, CommandId command);
+extern PendingStore *pending_store(CounterTable *table,
+								   const PendingSnapshot *snapshot);
+extern Oid pending_added_by(const PendingStore *store);
+extern const PendingSnapshot *pending_snapshot(Oid relid);
+extern const PendingSnapshot *pending_snapshot_of(MemoryContext query);
 
 /* pending_scan.c */
 extern PendingScan *pending_scan_begin(PendingStore *store,
 									   const PendingSnapshot *snapshot,
-									   const KeyPrefix *prefix);
+									   const KeyRange *range, ScanDirection direction);
 extern NullableDatum *pending_scan_next(PendingScan *scan);
 extern void pending_scan_end(PendingScan *scan);
 extern NullableDatum *pending_find(CounterTable *table, const NullableDatum *key,
 								   CommandId *erased_by);
 extern DeltaAge pending_age(CounterTable *table, const NullableDatum *key,
-							CommandId command);
+							MemoryContext query);
+
+/* key_index.c */
+extern PendingStore *key_index_if_worthwhile(PendingStore *store, const int *order);
+extern void key_index_was_missed(PendingStore *store, const int *order,
+								 int64 deltas_read);
+
+static inline KeyRange
+range_of_key(const CounterTable *table, const NullableDatum *key)
+{
+	KeyBound bound = {.ncolumns = table->nkeys, .values = key};
+
+	return (KeyRange){bound, bound, true};
+}
 
 #endif /* SC_PENDING_H */

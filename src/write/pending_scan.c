@@ -1,37 +1,21 @@
 /*
  * pending_scan.c
- *		Reading pending deltas in key order, merged across runs and tree.
- *
- * The store must not change while a scan is open.  A reader that cannot
- * promise that takes a PendingSnapshot, and copies out what it needs at once.
+ *		Reading pending deltas: each key's entries, merged as a snapshot sees them.
  */
 #include "postgres.h"
 
-#include "lib/binaryheap.h"
-#include "miscadmin.h"
 #include "utils/memutils.h"
 
 #include "table/merge.h"
+#include "table/owner.h"
 #include "write/pending_store.h"
-
-/* A run, or the tree */
-typedef struct Source
-{
-	Entry *entry; /* NULL at the end */
-	uint64 void_from;
-	MemoryContext entry_context; /* NULL for the tree */
-	RunReader reader;
-	RBTreeIterator iterator;
-} Source;
 
 struct PendingScan
 {
 	const CounterTable *table;
-	KeyPrefix prefix;
+	EntryScan *entries;
 	uint64 before_epoch;
 	bool passed_later; /* was a version left out as too new? */
-	Source *sources;   /* oldest first */
-	binaryheap *by_key;
 	MemoryContext context;
 	MemoryContext row_context;
 	NullableDatum *delta;
@@ -39,137 +23,44 @@ struct PendingScan
 	CommandId erased_by; /* of the last key read */
 };
 
-int
-compare_with_prefix(const CounterTable *table, const NullableDatum *key,
-					const KeyPrefix *prefix)
-{
-	for (int i = 0; i < prefix->ncolumns; i++)
-	{
-		const NullableDatum *value = &prefix->values[i];
-		KeyOps *ops = &table->keys[i];
-		int order;
-
-		if (key[i].isnull || value->isnull)
-			order = (int) key[i].isnull - (int) value->isnull;
-		else
-			order = DatumGetInt32(FunctionCall2Coll(
-				prefix->orders != NULL ? &prefix->orders[i] : &ops->order,
-				ops->collation, key[i].value, value->value));
-		if (order != 0)
-			return order;
-	}
-	return 0;
-}
-
-static Entry *
-next_in_source(Source *source)
-{
-	MemoryContext caller;
-	Entry *entry;
-
-	if (source->entry_context == NULL)
-		return (Entry *) rbt_iterate(&source->iterator);
-
-	MemoryContextReset(source->entry_context);
-	caller = MemoryContextSwitchTo(source->entry_context);
-	entry = spill_read_entry(&source->reader);
-	MemoryContextSwitchTo(caller);
-	return entry;
-}
-
-/* Goes to the first entry with the prefix, from this one on. */
-static bool
-move_source(const PendingScan *scan, Source *source, Entry *entry)
-{
-	int order = 0;
-
-	while (entry != NULL &&
-		   (order = compare_with_prefix(scan->table, entry->key, &scan->prefix)) < 0)
-		entry = next_in_source(source);
-	source->entry = order == 0 ? entry : NULL;
-	return source->entry != NULL;
-}
-
-static Entry *
-seek_in_tree(Source *source, PendingStore *store, const KeyPrefix *prefix)
-{
-	Seek seek = {.prefix = prefix};
-
-	(void) rbt_find(store->tree, &seek.probe.node);
-	rbt_begin_iterate(store->tree, LeftRightWalk, &source->iterator);
-	source->iterator.last_visited = (RBTNode *) seek.found;
-	return seek.found;
-}
-
-/* The heap keeps its greatest on top: here the least key, from the oldest source. */
-static int
-compare_sources(Datum a, Datum b, void *arg)
-{
-	const Source *first = (Source *) DatumGetPointer(a);
-	const Source *second = (Source *) DatumGetPointer(b);
-	int order = key_compare(((PendingScan *) arg)->table, second->entry->key,
-							first->entry->key);
-
-	return order != 0 ? order : (first < second ? 1 : -1);
-}
-
-/* Without a snapshot it reads the store as it is now; without a prefix, all of it. */
+/*
+ * Without a snapshot it reads the store as it is now; without a range, all of
+ * it.  The store and the range must not change while the scan is open.
+ */
 PendingScan *
 pending_scan_begin(PendingStore *store, const PendingSnapshot *snapshot,
-				   const KeyPrefix *prefix)
+				   const KeyRange *range, ScanDirection direction)
 {
-	MemoryContext context = AllocSetContextCreate(
-		CurrentMemoryContext, "sharded_counter pending scan", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(context);
-	PendingScan *scan = palloc0(sizeof(PendingScan));
-	int nruns = list_length(store->runs);
+	MemoryContext context;
+	MemoryContext caller;
+	PendingScan *scan;
 
+	/* The caller of a merge function may have a scan of these runs open. */
+	if (unlikely(store->has_new_run) && range != NULL && !inside_counter())
+		merge_runs(store);
+
+	context = AllocSetContextCreate(
+		CurrentMemoryContext, "sharded_counter pending scan", ALLOCSET_DEFAULT_SIZES);
+	caller = MemoryContextSwitchTo(context);
+	scan = palloc0(sizeof(PendingScan));
 	scan->table = store->table;
-	if (prefix != NULL)
-		scan->prefix = *prefix;
+	scan->entries = entry_scan_begin(store, 0, true, range, direction);
 	scan->before_epoch = snapshot != NULL ? snapshot->epoch : EPOCH_NEVER;
 	scan->context = context;
 	scan->row_context = AllocSetContextCreate(context, "sharded_counter pending row",
 											  ALLOCSET_SMALL_SIZES);
-	scan->sources = palloc0((nruns + 1) * sizeof(Source));
-	scan->by_key = binaryheap_allocate(nruns + 1, compare_sources, scan);
 	scan->delta = row_alloc(scan->table);
 	scan->erased_by = InvalidCommandId;
 	fold_init(&scan->fold, scan->table);
-
-	for (int i = 0; i <= nruns; i++)
-	{
-		Source *source = &scan->sources[i];
-		Entry *first;
-
-		source->void_from = EPOCH_NEVER;
-		if (i < nruns)
-		{
-			const Run *run = list_nth(store->runs, i);
-
-			source->void_from = run->void_from;
-			source->entry_context = AllocSetContextCreate(
-				context, "sharded_counter run", ALLOCSET_SMALL_SIZES);
-			spill_begin_read(&source->reader, store, run, &scan->prefix);
-			first = next_in_source(source);
-		}
-		else
-			first = seek_in_tree(source, store, &scan->prefix);
-		if (move_source(scan, source, first))
-			binaryheap_add(scan->by_key, PointerGetDatum(source));
-	}
 	MemoryContextSwitchTo(caller);
 	return scan;
 }
 
 static void
-fold_source(PendingScan *scan, const Source *source)
+fold_entry(PendingScan *scan, const Entry *entry)
 {
-	const CounterTable *table = scan->table;
-	const Version *version = source->entry->newest;
+	const Version *version = entry->newest;
 
-	while (version != NULL && version->epoch >= source->void_from)
-		version = version->older;
 	for (; version != NULL && version->epoch >= scan->before_epoch;
 		 version = version->older)
 		scan->passed_later = true;
@@ -181,36 +72,7 @@ fold_source(PendingScan *scan, const Source *source)
 		fold_reset(&scan->fold);
 	}
 	if (version->has_delta)
-	{
-		memcpy(scan->delta, source->entry->key, table->nkeys * sizeof(NullableDatum));
-		memcpy(scan->delta + table->nkeys, version->values,
-			   table->nvalues * sizeof(NullableDatum));
-		fold_add(&scan->fold, scan->delta);
-	}
-}
-
-/* Folds the least key's entry from every source that has one. */
-static void
-fold_next_key(PendingScan *scan)
-{
-	Source *source = (Source *) DatumGetPointer(binaryheap_first(scan->by_key));
-	NullableDatum key[INDEX_MAX_KEYS];
-	bool only_source = scan->by_key->bh_size == 1;
-
-	if (!only_source)
-		row_copy(scan->table, key, source->entry->key, scan->table->nkeys);
-	scan->erased_by = InvalidCommandId;
-	do
-	{
-		fold_source(scan, source);
-		if (move_source(scan, source, next_in_source(source)))
-			binaryheap_replace_first(scan->by_key, PointerGetDatum(source));
-		else
-			(void) binaryheap_remove_first(scan->by_key);
-		if (only_source || binaryheap_empty(scan->by_key))
-			return;
-		source = (Source *) DatumGetPointer(binaryheap_first(scan->by_key));
-	} while (key_compare(scan->table, source->entry->key, key) == 0);
+		fold_add(&scan->fold, row_of_version(scan->table, entry, version, scan->delta));
 }
 
 /* The next key's delta, valid until the next call, or NULL. */
@@ -220,11 +82,16 @@ pending_scan_next(PendingScan *scan)
 	MemoryContext caller = MemoryContextSwitchTo(scan->row_context);
 
 	fold_reset(&scan->fold);
-	while (scan->fold.nrows == 0 && !binaryheap_empty(scan->by_key))
+	while (scan->fold.nrows == 0)
 	{
-		CHECK_FOR_INTERRUPTS();
+		const Entry *entry;
+
 		MemoryContextReset(scan->row_context);
-		fold_next_key(scan);
+		if ((entry = entry_scan_next(scan->entries)) == NULL)
+			break;
+		scan->erased_by = InvalidCommandId;
+		for (; entry != NULL; entry = entry->later)
+			fold_entry(scan, entry);
 	}
 	MemoryContextSwitchTo(caller);
 	return fold_result(&scan->fold);
@@ -243,8 +110,8 @@ pending_scan_end(PendingScan *scan)
 NullableDatum *
 pending_find(CounterTable *table, const NullableDatum *key, CommandId *erased_by)
 {
-	PendingStore *store = pending_store(table->relid);
-	KeyPrefix prefix = {.ncolumns = table->nkeys, .values = key};
+	PendingStore *store = pending_store(table, NULL);
+	KeyRange range = range_of_key(table, key);
 	NullableDatum *found = NULL;
 	NullableDatum *delta;
 	PendingScan *scan;
@@ -254,7 +121,7 @@ pending_find(CounterTable *table, const NullableDatum *key, CommandId *erased_by
 	if (store == NULL)
 		return NULL;
 
-	scan = pending_scan_begin(store, NULL, &prefix);
+	scan = pending_scan_begin(store, NULL, &range, ForwardScanDirection);
 	if ((delta = pending_scan_next(scan)) != NULL)
 	{
 		found = row_alloc(table);
@@ -266,18 +133,19 @@ pending_find(CounterTable *table, const NullableDatum *key, CommandId *erased_by
 	return found;
 }
 
-/* For a key that has a delta now */
+/* For a key that has a delta now, and the running query with this es_query_cxt */
 DeltaAge
-pending_age(CounterTable *table, const NullableDatum *key, CommandId command)
+pending_age(CounterTable *table, const NullableDatum *key, MemoryContext query)
 {
-	const PendingSnapshot *snapshot = pending_snapshot_of(table->relid, command);
-	KeyPrefix prefix = {.ncolumns = table->nkeys, .values = key};
+	const PendingSnapshot *snapshot = pending_snapshot_of(query);
+	KeyRange range = range_of_key(table, key);
 	DeltaAge age = DELTA_LATER;
 	PendingScan *scan;
 
 	if (snapshot == NULL)
 		return age;
-	scan = pending_scan_begin(snapshot->store, snapshot, &prefix);
+	scan = pending_scan_begin(pending_store(table, NULL), snapshot, &range,
+							  ForwardScanDirection);
 	if (pending_scan_next(scan) != NULL)
 		age = scan->passed_later ? DELTA_BOTH : DELTA_EARLIER;
 	pending_scan_end(scan);

@@ -20,6 +20,7 @@
 #include "utils/guc.h"
 #include "utils/timestamp.h"
 
+#include "compat.h"
 #include "write/spread.h"
 
 /* A key is hot from this many writes in a row, each soon after the last. */
@@ -75,7 +76,7 @@ spread_init(void)
 	DefineCustomIntVariable(
 		"sharded_counter.buckets",
 		"Sets the number of buckets that the clock spreads a hot key over.", NULL,
-		&clock_buckets, 64, 1, 4096, PGC_USERSET, 0, NULL, NULL, NULL);
+		&clock_buckets, 64, 1, 4096, PGC_USERSET, SETTING_FLAGS, NULL, NULL, NULL);
 	RegisterXactCallback(at_xact_end, NULL);
 }
 

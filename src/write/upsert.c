@@ -18,8 +18,10 @@
 #include "access/xact.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_type.h"
+#include "jit/jit.h"
 #include "miscadmin.h"
 #include "optimizer/cost.h"
+#include "optimizer/optimizer.h"
 #include "parser/parsetree.h"
 #include "storage/lmgr.h"
 #include "utils/array.h"
@@ -153,14 +155,44 @@ check_target(const CounterTable *table, SPIPlanPtr plan)
 				errhint("The transaction might succeed if retried."));
 }
 
+/* The settings that could make the planner choose another scan, or spend long on it */
+typedef struct PlannerSettings
+{
+	bool seqscan;
+	bool tidscan;
+	bool nestloop;
+	bool jit;
+	int cache_mode;
+	double page_cost;
+} PlannerSettings;
+
+static const PlannerSettings for_tid_scans = {.tidscan = true,
+											  .nestloop = true,
+											  .cache_mode = PLAN_CACHE_MODE_AUTO,
+											  .page_cost = DEFAULT_RANDOM_PAGE_COST};
+
+/* Any execution may plan again, and the settings machinery is too slow for each. */
+static PlannerSettings
+swap_planner_settings(PlannerSettings wanted)
+{
+	PlannerSettings before = {enable_seqscan, enable_tidscan,  enable_nestloop,
+							  jit_enabled,	  plan_cache_mode, random_page_cost};
+
+	enable_seqscan = wanted.seqscan;
+	enable_tidscan = wanted.tidscan;
+	enable_nestloop = wanted.nestloop;
+	jit_enabled = wanted.jit;
+	plan_cache_mode = wanted.cache_mode;
+	random_page_cost = wanted.page_cost;
+	return before;
+}
+
 /* Returns the number of rows changed.  The caller is connected, and is the owner. */
 static uint64
 execute(CounterTable *table, TableStatement statement, const Inputs *parameters)
 {
-	bool seqscan = enable_seqscan;
-	bool tidscan = enable_tidscan;
-	bool nestloop = enable_nestloop;
 	char *nulls = palloc(parameters->count + 1);
+	PlannerSettings session;
 
 	for (int i = 0; i < parameters->count; i++)
 		nulls[i] = parameters->isnull[i] ? 'n' : ' ';
@@ -171,26 +203,21 @@ execute(CounterTable *table, TableStatement statement, const Inputs *parameters)
 		check_target(table, table->plans[statement]);
 	}
 
-	/* Any execution may plan again, and the settings machinery is too slow for each. */
+	session = swap_planner_settings(for_tid_scans);
 	PG_TRY();
 	{
-		int result;
-
-		enable_seqscan = false;
-		enable_tidscan = enable_nestloop = true;
 		/* Only DELETE has a trigger to consider: the link, which never fires. */
-		result = SPI_execute_snapshot(table->plans[statement], parameters->values,
-									  nulls, GetLatestSnapshot(), InvalidSnapshot,
-									  false, statement == DELETE_MANY, 0);
+		int result = SPI_execute_snapshot(table->plans[statement], parameters->values,
+										  nulls, GetLatestSnapshot(), InvalidSnapshot,
+										  false, statement == DELETE_MANY, 0);
+
 		if (result < 0)
 			elog(ERROR, "SPI_execute_snapshot returned %s",
 				 SPI_result_code_string(result));
 	}
 	PG_FINALLY();
 	{
-		enable_seqscan = seqscan;
-		enable_tidscan = tidscan;
-		enable_nestloop = nestloop;
+		(void) swap_planner_settings(session);
 	}
 	PG_END_TRY();
 	check_target(table, table->plans[statement]);
@@ -336,6 +363,9 @@ upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
 
 	for (int i = 0; i < count; i++)
 	{
+		/* Without the claim, the statement could have to wait for another writer. */
+		Assert(writes[i].claim.locked ? holds_lock(&writes[i].claim.lock, ExclusiveLock)
+									  : writes[i].claim.has_row);
 		writes[i].missed = false;
 		if (writes[i].claim.has_row)
 			updates = lappend(updates, &writes[i]);

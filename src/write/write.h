@@ -25,7 +25,7 @@ extern void check_key(const CounterTable *table, const NullableDatum *key);
 extern void collect(CounterTable *root, const NullableDatum *row);
 
 /* writer.c */
-extern Writer *writer_begin(CounterTable *table, WriteMode mode);
+extern Writer *writer_begin(CounterTable *table, WriteMode mode, Oid caller);
 extern void writer_add(Writer *writer, const NullableDatum *row);
 extern void writer_end(Writer *writer);
 
@@ -35,6 +35,14 @@ typedef void (*DeltaWriter)(CounterTable *table, const NullableDatum *delta,
 
 extern void flush_init(void);
 extern void flush_delegate(const char *kind, DeltaWriter write_delta);
+extern bool write_pending(Oid relid, WriteMode mode);
 extern void flush_table(Oid relid);
+
+/* commit.c */
+typedef void (*LateCollector)(bool preparing);
+
+extern void commit_init(void);
+extern void commit_collect_late(LateCollector collector);
+extern void commit_before_foreign_servers(void);
 
 #endif /* SC_WRITE_H */

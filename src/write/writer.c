@@ -28,18 +28,23 @@ struct Writer
 {
 	CounterTable *table;
 	WriteMode mode;
+	Oid caller;
 	Spreading spreading;
 	MemoryContext batch_context;
 	int count;
 	NullableDatum *deltas[BATCH_ROWS];
 };
 
-/* The caller holds RowExclusiveLock on the table, and adds each key at most once. */
+/*
+ * The table is locked against DDL, and each key is to be added at most once.
+ * The caller is the role whose right to add was checked.
+ */
 Writer *
-writer_begin(CounterTable *table, WriteMode mode)
+writer_begin(CounterTable *table, WriteMode mode, Oid caller)
 {
 	Writer *writer = palloc(sizeof(Writer));
 
+	writer->caller = caller;
 	writer->table = table;
 	writer->mode = mode;
 	writer->spreading = mode == WRITE_FOLDED ? SPREAD_NEVER : SPREAD_WHEN_HOT;
@@ -98,7 +103,8 @@ write_batch(Writer *writer)
 
 	if (writer->table->distributed && writer->count > 0)
 	{
-		remote_write(writer->table, writer->deltas, writer->count, writer->spreading);
+		remote_write(writer->table, writer->caller, writer->deltas, writer->count,
+					 writer->spreading);
 		writer->count = 0;
 	}
 	while (writer->count > 0)

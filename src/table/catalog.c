@@ -1,0 +1,227 @@
+/*
+ * catalog.c
+ *		Looking up names, views and links in the system catalogs.
+ *
+ * The OIDs given here may come from a view or trigger that any owner can
+ * write, so their objects may be missing, or somebody else's.  Nothing here
+ * keeps a lock on them.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/relation.h"
+#include "access/table.h"
+#include "catalog/dependency.h"
+#include "catalog/partition.h"
+#include "catalog/pg_depend.h"
+#include "catalog/pg_extension.h"
+#include "catalog/pg_language.h"
+#include "catalog/pg_proc.h"
+#include "catalog/pg_trigger.h"
+#include "rewrite/rewriteHandler.h"
+#include "utils/builtins.h"
+#include "utils/fmgroids.h"
+#include "utils/inval.h"
+#include "utils/lsyscache.h"
+#include "utils/rel.h"
+#include "utils/syscache.h"
+
+#include "table/table.h"
+
+/* InvalidOid if the extension is not installed in this database */
+Oid
+extension_schema(void)
+{
+	Relation catalog = table_open(ExtensionRelationId, AccessShareLock);
+	Oid schema = InvalidOid;
+	ScanKeyData key;
+	SysScanDesc scan;
+	HeapTuple tuple;
+
+	ScanKeyInit(&key, Anum_pg_extension_extname, BTEqualStrategyNumber, F_NAMEEQ,
+				CStringGetDatum("sharded_counter"));
+	scan = systable_beginscan(catalog, ExtensionNameIndexId, true, NULL, 1, &key);
+	tuple = systable_getnext(scan);
+	if (HeapTupleIsValid(tuple))
+		schema = ((Form_pg_extension) GETSTRUCT(tuple))->extnamespace;
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return schema;
+}
+
+/* Anybody can give a function one of our names, but only a superuser can write it in C. */
+bool
+is_extension_function(Oid function, const char *name)
+{
+	HeapTuple tuple;
+	Form_pg_proc form;
+	bool matches;
+
+	if (function < FirstUnpinnedObjectId)
+		return false;
+	tuple = SearchSysCache1(PROCOID, ObjectIdGetDatum(function));
+	if (!HeapTupleIsValid(tuple))
+		return false;
+	form = (Form_pg_proc) GETSTRUCT(tuple);
+	matches = form->prolang == ClanguageId && strcmp(NameStr(form->proname), name) == 0;
+	ReleaseSysCache(tuple);
+	return matches;
+}
+
+bool
+is_call_of(const Node *node, const char *function)
+{
+	return node != NULL && IsA(node, FuncExpr) &&
+		   is_extension_function(((const FuncExpr *) node)->funcid, function);
+}
+
+/* No lock keeps a schema from being renamed, so use the name at once. */
+char *
+qualified_name(Oid relid)
+{
+	char *name;
+
+	AcceptInvalidationMessages();
+	if ((name = get_rel_name(relid)) == NULL)
+		ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE),
+				errmsg("relation with OID %u does not exist", relid));
+	return quote_qualified_identifier(get_namespace_name(get_rel_namespace(relid)),
+									  name);
+}
+
+char *
+qualified_function_name(Oid function)
+{
+	char *name = get_func_name(function);
+
+	if (name == NULL)
+		ereport(ERROR, errcode(ERRCODE_UNDEFINED_FUNCTION),
+				errmsg("function with OID %u does not exist", function));
+	return quote_qualified_identifier(get_namespace_name(get_func_namespace(function)),
+									  name);
+}
+
+/* InvalidOid if there is no such relation */
+Oid
+owner_of(Oid relid)
+{
+	HeapTuple tuple = SearchSysCache1(RELOID, ObjectIdGetDatum(relid));
+	Oid owner;
+
+	if (!HeapTupleIsValid(tuple))
+		return InvalidOid;
+	owner = ((Form_pg_class) GETSTRUCT(tuple))->relowner;
+	ReleaseSysCache(tuple);
+	return owner;
+}
+
+/* A partition counts until its DETACH CONCURRENTLY has waited for those who use it. */
+bool
+is_or_is_under(Oid relid, Oid ancestor)
+{
+	while (relid != ancestor && get_rel_relispartition(relid))
+		relid = get_partition_parent(relid, true);
+	return relid == ancestor;
+}
+
+/* A copy of a view's query, or NULL if there is no such view */
+Query *
+query_of_view(Oid view)
+{
+	Relation rel;
+	Query *query;
+
+	if (get_rel_relkind(view) != RELKIND_VIEW ||
+		(rel = try_relation_open(view, AccessShareLock)) == NULL)
+		return NULL;
+	query = copyObject(get_view_query(rel));
+	relation_close(rel, AccessShareLock);
+	return query;
+}
+
+/* One OID column of the catalog rows that have a value in another.  The snapshot may be NULL. */
+List *
+catalog_oids(Oid catalog, Oid index, AttrNumber by, Oid value, AttrNumber wanted,
+			 Snapshot snapshot)
+{
+	Relation rel = table_open(catalog, AccessShareLock);
+	List *oids = NIL;
+	ScanKeyData key;
+	SysScanDesc scan;
+	HeapTuple tuple;
+	bool isnull;
+
+	ScanKeyInit(&key, by, BTEqualStrategyNumber, F_OIDEQ, ObjectIdGetDatum(value));
+	scan = systable_beginscan(rel, index, true, snapshot, 1, &key);
+	while (HeapTupleIsValid(tuple = systable_getnext(scan)))
+		oids = lappend_oid(oids, DatumGetObjectId(heap_getattr(
+									 tuple, wanted, RelationGetDescr(rel), &isnull)));
+	systable_endscan(scan);
+	table_close(rel, AccessShareLock);
+	return oids;
+}
+
+/* The objects that keep this one from being dropped: those of one class, or of any. */
+List *
+dependents_of(Oid class, Oid object, Oid dependent_class, Snapshot snapshot)
+{
+	Relation catalog = table_open(DependRelationId, AccessShareLock);
+	List *oids = NIL;
+	ScanKeyData keys[2];
+	SysScanDesc scan;
+	HeapTuple tuple;
+
+	ScanKeyInit(&keys[0], Anum_pg_depend_refclassid, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(class));
+	ScanKeyInit(&keys[1], Anum_pg_depend_refobjid, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(object));
+	scan = systable_beginscan(catalog, DependReferenceIndexId, true, snapshot, 2, keys);
+	while (HeapTupleIsValid(tuple = systable_getnext(scan)))
+	{
+		Form_pg_depend form = (Form_pg_depend) GETSTRUCT(tuple);
+
+		if (form->deptype == DEPENDENCY_NORMAL &&
+			(form->classid == dependent_class || !OidIsValid(dependent_class)))
+			oids = lappend_oid(oids, form->objid);
+	}
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	list_sort(oids, list_oid_cmp);
+	list_deduplicate_oid(oids);
+	return oids;
+}
+
+/*
+ * The view that a table's link trigger names, or InvalidOid.  If wanted, *kind
+ * is the trigger's argument.  The table need not be locked.
+ */
+Oid
+linked_view(Oid relid, char **kind)
+{
+	Relation catalog = table_open(TriggerRelationId, AccessShareLock);
+	Oid view = InvalidOid;
+	ScanKeyData keys[2];
+	SysScanDesc scan;
+	HeapTuple tuple;
+
+	ScanKeyInit(&keys[0], Anum_pg_trigger_tgrelid, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(relid));
+	ScanKeyInit(&keys[1], Anum_pg_trigger_tgname, BTEqualStrategyNumber, F_NAMEEQ,
+				CStringGetDatum(LINK_TRIGGER));
+	scan = systable_beginscan(catalog, TriggerRelidNameIndexId, true, NULL, 2, keys);
+	tuple = systable_getnext(scan);
+	if (HeapTupleIsValid(tuple) && ((Form_pg_trigger) GETSTRUCT(tuple))->tgnargs == 1)
+	{
+		bool isnull;
+		Datum arguments = heap_getattr(tuple, Anum_pg_trigger_tgargs,
+									   RelationGetDescr(catalog), &isnull);
+
+		view = ((Form_pg_trigger) GETSTRUCT(tuple))->tgconstrrelid;
+		if (kind != NULL)
+			*kind = pstrdup(VARDATA_ANY(DatumGetByteaPP(arguments)));
+	}
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return view;
+}

@@ -1,0 +1,146 @@
+/*
+ * trigger_catalog.c
+ *		Finding a tracked count's triggers, without locking their tables.
+ *
+ * Each names the count's view in its WHEN.  Making one takes the TRIGGER
+ * privilege on its table, so a trigger proves what a view cannot: that the
+ * count has a right to that table.
+ */
+#include "postgres.h"
+
+#include "access/genam.h"
+#include "access/htup_details.h"
+#include "access/table.h"
+#include "catalog/pg_trigger.h"
+#include "catalog/pg_type.h"
+#include "utils/builtins.h"
+#include "utils/fmgroids.h"
+#include "utils/rel.h"
+
+#include "track/track.h"
+
+/* The view in the WHEN of a trigger of ours, given as stored, or InvalidOid */
+Oid
+view_named_by(const char *stored_condition)
+{
+	Node *condition = stored_condition != NULL ? stringToNode(stored_condition) : NULL;
+	Const *view = NULL;
+
+	if (condition != NULL && IsA(condition, NullTest))
+		view = (Const *) ((NullTest *) condition)->arg;
+	else if (condition != NULL && IsA(condition, FuncExpr) &&
+			 ((FuncExpr *) condition)->args != NIL)
+		view = linitial(((FuncExpr *) condition)->args);
+	if (view == NULL || !IsA(view, Const) || view->consttype != REGCLASSOID)
+		return InvalidOid;
+	return DatumGetObjectId(view->constvalue);
+}
+
+static List *
+read_arguments(HeapTuple tuple, TupleDesc tupdesc)
+{
+	bool isnull;
+	Datum stored = heap_getattr(tuple, Anum_pg_trigger_tgargs, tupdesc, &isnull);
+	const char *argument = VARDATA_ANY(DatumGetByteaPP(stored));
+	List *arguments = NIL;
+
+	for (int i = 0; i < ((Form_pg_trigger) GETSTRUCT(tuple))->tgnargs; i++)
+	{
+		arguments = lappend(arguments, pstrdup(argument));
+		argument += strlen(argument) + 1;
+	}
+	return arguments;
+}
+
+/* NULL if it is not one of ours */
+static CountTrigger *
+read_trigger(HeapTuple tuple, TupleDesc tupdesc)
+{
+	Form_pg_trigger form = (Form_pg_trigger) GETSTRUCT(tuple);
+	bool watches_truncation = is_extension_function(form->tgfoid, "_sc_track_truncate");
+	CountTrigger *trigger;
+	Datum condition;
+	bool isnull;
+
+	if (!watches_truncation && !is_extension_function(form->tgfoid, "_sc_link"))
+		return NULL;
+	condition = heap_getattr(tuple, Anum_pg_trigger_tgqual, tupdesc, &isnull);
+	if (isnull)
+		return NULL;
+
+	trigger = palloc(sizeof(CountTrigger));
+	trigger->oid = form->oid;
+	trigger->relid = form->tgrelid;
+	trigger->view = view_named_by(TextDatumGetCString(condition));
+	trigger->is_clone = OidIsValid(form->tgparentid);
+	trigger->arguments = read_arguments(tuple, tupdesc);
+	if (watches_truncation)
+		trigger->job = WATCHES_TRUNCATION;
+	else if (strcmp(NameStr(form->tgname), LINK_TRIGGER) == 0)
+		trigger->job = LINKS_QUERY;
+	else
+		trigger->job = COUNTS_ROWS;
+	return OidIsValid(trigger->view) ? trigger : NULL;
+}
+
+static List *
+add_triggers(List *triggers, Oid index, AttrNumber column, Oid value, Snapshot snapshot)
+{
+	Relation catalog = table_open(TriggerRelationId, AccessShareLock);
+	ScanKeyData key;
+	SysScanDesc scan;
+	HeapTuple tuple;
+
+	ScanKeyInit(&key, column, BTEqualStrategyNumber, F_OIDEQ, ObjectIdGetDatum(value));
+	scan = systable_beginscan(catalog, index, true, snapshot, 1, &key);
+	while (HeapTupleIsValid(tuple = systable_getnext(scan)))
+	{
+		CountTrigger *trigger = read_trigger(tuple, RelationGetDescr(catalog));
+
+		if (trigger != NULL)
+			triggers = lappend(triggers, trigger);
+	}
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return triggers;
+}
+
+/* Of any count */
+List *
+count_triggers_on(Oid relid)
+{
+	return add_triggers(NIL, TriggerRelidNameIndexId, Anum_pg_trigger_tgrelid, relid,
+						NULL);
+}
+
+/* On any table.  The snapshot may be NULL, as for any catalog scan. */
+List *
+triggers_of_count(Oid view, Snapshot snapshot)
+{
+	List *triggers = NIL;
+	ListCell *cell;
+
+	foreach(cell, dependents_of(RelationRelationId, view, TriggerRelationId, snapshot))
+		triggers = add_triggers(triggers, TriggerOidIndexId, Anum_pg_trigger_oid,
+								lfirst_oid(cell), snapshot);
+	foreach(cell, triggers)
+		if (((CountTrigger *) lfirst(cell))->view != view)
+			triggers = foreach_delete_current(triggers, cell);
+	return triggers;
+}
+
+/* NULL if the count has no such trigger on this relation */
+const CountTrigger *
+find_count_trigger(Oid view, Oid relid, TriggerJob job)
+{
+	ListCell *cell;
+
+	foreach(cell, count_triggers_on(relid))
+	{
+		const CountTrigger *trigger = lfirst(cell);
+
+		if (trigger->view == view && trigger->job == job)
+			return trigger;
+	}
+	return NULL;
+}
