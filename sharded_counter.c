@@ -46,6 +46,7 @@ _PG_init(void)
 	spread_init();
 	flush_init();
 	commit_init();
+	foreign_init();
 	merge_plan_init();
 	remote_write_init();
 	remote_read_init();

@@ -186,6 +186,24 @@ def need_extension(installation):
     return need
 
 
+@pytest.fixture
+def need_version(installation):
+    """Skips the test before this major version of PostgreSQL."""
+
+    def need(version):
+        if installation.version < version:
+            pytest.skip(f"needs PostgreSQL {version}")
+
+    return need
+
+
+@pytest.fixture
+def owner(db):
+    """The connection of a role that may create objects, and is no superuser."""
+    db.execute("CREATE ROLE owner LOGIN; GRANT CREATE ON SCHEMA public TO owner")
+    return db.connect(user="owner")
+
+
 @pytest.fixture(params=LEVELS, ids=lambda level: level.replace(" ", "_"))
 def level(request):
     """Runs the test once at each isolation level."""

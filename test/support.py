@@ -119,6 +119,13 @@ def raises_sqlstate(sqlstate, match=None):
     assert caught.value.sqlstate == sqlstate, caught.value
 
 
+def notices(connection):
+    """A list that the connection's notices and warnings are added to."""
+    seen = []
+    connection.add_notice_handler(lambda notice: seen.append(notice.message_primary))
+    return seen
+
+
 def concurrently(*jobs):
     """Call each function in a thread of its own, and return their results."""
     pool = ThreadPoolExecutor(len(jobs))

@@ -125,6 +125,17 @@ def test_writers_neither_wait_nor_fail_and_drains_are_exact(citus, level):
     assert citus.rows("SELECT total FROM sc_buckets WHERE key = 'y'") == [(done + more,)]
 
 
+def test_the_role_that_was_checked_writes(citus):
+    citus.execute("CREATE ROLE visitor LOGIN")
+    citus.execute("""CREATE FUNCTION hit() RETURNS void SECURITY DEFINER LANGUAGE plpgsql
+                     AS $$BEGIN PERFORM sc_increment('a'); END$$""")
+    visitor = citus.connect(user="visitor")
+    visitor.execute("BEGIN; SELECT hit()")
+    citus.execute("CREATE ROLE another")  # which invalidates every description
+    visitor.execute("SELECT FROM pg_am; COMMIT")
+    assert citus.value("SELECT sc_total('a')") == 1
+
+
 def test_many_keys_take_few_locks_and_rows(citus):
     load = "INSERT INTO sc_counters SELECT i FROM generate_series(1, 2000) i"
     citus.execute(f"BEGIN; {load}")

@@ -95,3 +95,87 @@ def test_statement_timeout_does_not_cover_the_commit(db, app):
 
     concurrently(lambda: app.execute("COMMIT"), release)
     assert db.value("SELECT sum(n) FROM t") == 2
+
+
+@pytest.mark.parametrize("revoked", ["SELECT", "INSERT", "UPDATE"])
+def test_an_owner_without_privileges_fails_at_the_call(owner, revoked):
+    owner.execute("CREATE TABLE m (k int PRIMARY KEY, n sc_count); SELECT sc_shard('m')")
+    owner.execute(f"REVOKE {revoked} ON m_buckets FROM owner")
+    with raises_sqlstate("42501") as caught:
+        owner.execute("BEGIN; INSERT INTO m VALUES (1, 1)")
+    owner.execute(f"ROLLBACK; {caught.value.diag.message_hint.removeprefix('Run: ')}")
+    owner.execute("INSERT INTO m VALUES (1, 1)")
+
+
+@pytest.fixture
+def linked(db, need_extension):
+    """A foreign table whose server is this same one, and a counter that is full."""
+    need_extension("postgres_fdw")
+    db.execute(f"""
+        CREATE EXTENSION postgres_fdw; CREATE TABLE ledger (a int);
+        CREATE SERVER self FOREIGN DATA WRAPPER postgres_fdw
+            OPTIONS (host '{db.cluster.directory}', dbname '{db.name}');
+        CREATE USER MAPPING FOR CURRENT_USER SERVER self OPTIONS (user 'postgres');
+        CREATE TABLE parent (a int) PARTITION BY LIST (a);
+        CREATE FOREIGN TABLE remote PARTITION OF parent DEFAULT
+            SERVER self OPTIONS (table_name 'ledger');
+        CREATE TABLE deferred (a int);
+        CREATE FUNCTION forward() RETURNS trigger LANGUAGE plpgsql
+            AS 'BEGIN INSERT INTO remote VALUES (1); RETURN NULL; END';
+        CREATE CONSTRAINT TRIGGER forward AFTER INSERT ON deferred INITIALLY DEFERRED
+            FOR EACH ROW EXECUTE FUNCTION forward();
+        SELECT sc_increment('full', {2**63 - 1})
+    """)
+    return db
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "INSERT INTO remote VALUES (1)",
+        "INSERT INTO parent VALUES (1)",
+        "COPY remote FROM PROGRAM 'echo 1'",
+        "INSERT INTO deferred VALUES (1)",
+    ],
+)
+def test_a_foreign_server_does_not_commit_first(linked, write):
+    session = linked.connect(settings={"sharded_counter.buckets": 1})
+    for first, second in ((write, "SELECT"), ("SELECT", write)):
+        with raises_sqlstate("22003"):
+            session.execute(f"SELECT sc_total('a'); {first}; SELECT sc_increment('full'); {second}")
+    session.execute(f"SELECT sc_increment('a'); {write}")
+    assert linked.rows("SELECT count(*), sc_total('a') FROM ledger") == [(1, 1)]
+
+
+def test_the_library_is_first_loaded_by_a_copy(linked):
+    linked.execute("""
+        CREATE TABLE near PARTITION OF parent FOR VALUES IN (1);
+        CREATE FUNCTION hit() RETURNS trigger LANGUAGE plpgsql
+            AS $$BEGIN PERFORM sc_increment('full'); RETURN NEW; END$$;
+        CREATE TRIGGER hit BEFORE INSERT ON near FOR EACH ROW EXECUTE FUNCTION hit()
+    """)
+    with raises_sqlstate("22003"):
+        linked.connect().execute("COPY parent FROM PROGRAM 'seq 2'")
+    assert linked.rows("TABLE ledger") == []
+
+
+@pytest.mark.parametrize(
+    "use", ["PERFORM FROM public.remote", "INSERT INTO public.parent VALUES (1)"]
+)
+@pytest.mark.parametrize("before", ["", "COPY (SELECT) TO '/dev/null'", "EXPLAIN TABLE remote"])
+def test_a_merge_function_cannot_be_a_wrappers_first_user(linked, use, before):
+    linked.execute(f"""
+        CREATE DOMAIN tally AS int;
+        CREATE FUNCTION add(a tally, b tally) RETURNS tally STRICT LANGUAGE plpgsql
+            AS 'BEGIN {use}; RETURN a + b; END';
+        CREATE AGGREGATE sc_merge(tally) (sfunc = add, stype = tally);
+        CREATE TABLE m (k int PRIMARY KEY, n tally); SELECT sc_shard('m');
+        INSERT INTO m VALUES (1, 1); SET sharded_counter.buckets = 1
+    """)
+    for estimate in ("ADD use_remote_estimate 'false'", "SET use_remote_estimate 'true'"):
+        linked.execute(f"ALTER SERVER self OPTIONS ({estimate})")
+        with raises_sqlstate("0A000", "cannot begin to use foreign table"):
+            linked.execute(f"{before}; INSERT INTO m VALUES (1, 1)")
+    linked.execute("SELECT count(*) FROM remote")
+    linked.execute("INSERT INTO m VALUES (1, 1)")
+    assert linked.value("SELECT n FROM m") == 2

@@ -92,3 +92,34 @@ def test_a_delete_keeps_what_its_statement_inserts(db):
     assert db.rows(read) == [(2, 5, 5), (3, 1, 1)]
     with raises_sqlstate("27000", "already changed by the current command"):
         db.execute(replace)
+
+
+@pytest.mark.parametrize("earlier", ["", "INSERT INTO jobs VALUES (5, 'other')"])
+def test_a_recheck_does_not_see_its_own_statements_deltas(db, earlier):
+    db.execute("CREATE TABLE jobs (id, state, seen) AS SELECT generate_series(1, 4), 'new', 0")
+    db.execute("CALL sc_track('v', 'SELECT state, count(*) FROM jobs GROUP BY state')")
+    update = """UPDATE jobs j SET state = 'done',
+                seen = (SELECT count FROM v WHERE v.state = j.state)
+                WHERE id < 5 RETURNING seen"""
+    assert rechecked(db, f"BEGIN; {earlier}", update) == [(4,)] * 4
+
+
+def test_a_recheck_does_not_see_its_own_statements_reset(hundred):
+    hundred.execute("CREATE TABLE jobs AS SELECT i AS id, 0 AS seen FROM generate_series(1, 4) i")
+    update = """UPDATE jobs
+                SET seen = (SELECT total FROM sc_counters WHERE key = left('ab', id / id))
+                WHERE sc_reset('a') >= 0 RETURNING seen"""
+    assert rechecked(hundred, "BEGIN", update) == [(100,)] * 4
+
+
+def rechecked(db, start, update):
+    """The update's rows, where it has had to wait for another of job 4."""
+    first, second = db.connect(), db.connect()
+    first.execute("BEGIN; UPDATE jobs SET seen = -1 WHERE id = 4")
+    second.execute(start)
+
+    def commit():
+        db.wait_until_blocked(second.info.backend_pid)
+        first.execute("COMMIT")
+
+    return concurrently(lambda: second.rows(update), commit)[0]

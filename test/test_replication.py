@@ -105,6 +105,33 @@ def test_publishing_only_the_source(new_server):
         assert subscriber.value("TABLE order_count") == publisher.value("TABLE order_count") == rows
 
 
+@pytest.mark.parametrize("with_key", [False, True], ids=["as_tracked", "with_primary_key"])
+def test_a_tracked_count_of_statistics(new_server, installation, with_key):
+    publisher = new_server({"wal_level": "logical"})
+    subscriber = new_server({"wal_retrieve_retry_interval": "10ms"})
+    for db in (publisher, subscriber):
+        db.execute("CREATE TABLE calls (path text, ms numeric)")
+        db.execute("""CALL sc_track('latency', 'SELECT path, sc_merge(ms::sc_stats) AS ms
+                                                FROM calls GROUP BY path', true)""")
+    if with_key:
+        subscriber.execute(example("docs/tracked-counts.md", "ADD PRIMARY KEY"))
+    subscribe(publisher, subscriber, "ALL TABLES")
+    paths = ["/", "/"] if with_key else ["/", "/", None, None]
+    for path in paths:
+        publisher.execute("INSERT INTO calls VALUES (%s, 1.5)", [path])
+    publisher.execute("CALL sc_compact()")
+    publisher.execute("INSERT INTO calls VALUES ('/', 3)")
+    subscriber.wait_until("SELECT count(*) > %s FROM calls", [len(paths)])
+    subscriber.execute("DROP SUBSCRIPTION s")  # its worker reports its statistics as it leaves
+
+    statistics = "FROM pg_stat_user_tables WHERE relname = 'latency_buckets'"
+    subscriber.wait_until(f"SELECT n_tup_upd > 0 {statistics}")
+    read_without_index = subscriber.value(f"SELECT seq_tup_read {statistics}")
+    assert (read_without_index == 0) == (with_key or installation.version >= 16)
+    assert subscriber.value("SELECT ms FROM latency WHERE path = '/'") == "(3,6.0,13.50,1.5,3)"
+    assert subscriber.rows("TABLE latency ORDER BY 1") == publisher.rows("TABLE latency ORDER BY 1")
+
+
 def test_session_replication_role(db):
     db.execute("SET session_replication_role = replica")
     db.execute("SELECT sc_increment('a')")

@@ -184,3 +184,39 @@ def test_drivers_read_the_base_types(db):
         *("int8", "numeric", "numeric", "numeric", "timestamptz", "timestamptz")
     ]
     assert db.rows("SELECT n, total, stats FROM t") == [(2, Decimal("0.1"), "(1,0.1,0.01,0.1,0.1)")]
+
+
+def test_equality_is_that_of_the_five_figures(db):
+    values = "(VALUES ('1'::sc_stats), ('1.00'), ('(1,1,1,1,1)'), ('(2,2,2,1,1)'), ('2'), ('NaN'))"
+    groups = f"SELECT count(*) FROM {values} v (s) GROUP BY s ORDER BY 1"
+    assert db.rows(groups) == [(1,), (1,), (1,), (3,)]
+    assert db.value(f"SELECT count(*) FROM {values} a (s), {values} b (s) WHERE a.s = b.s") == 12
+
+
+BAD_TEXTS = {
+    "x": "22P02",
+    "(1,2": "22P02",
+    "(x,1,1,1,1)": "22P02",
+    "(1,1,1,1,x)": "22P02",
+    "(0,1,1,1,1)": "22P02",
+    "(99999999999999999999,1,1,1,1)": "22003",
+    "1e100000": "22003",
+    "(999999,1,1,1e131071,1e131071)": "22P02",
+}
+
+
+@pytest.mark.parametrize("text", BAD_TEXTS)
+def test_bad_text_is_a_soft_error(db, installation, text):
+    with raises_sqlstate(BAD_TEXTS[text]):
+        db.execute("SELECT %s::sc_stats", [text])
+    if installation.version >= 16:
+        code = db.value("SELECT sql_error_code FROM pg_input_error_info(%s, 'sc_stats')", [text])
+        assert code == BAD_TEXTS[text]
+
+
+def test_copy_skips_bad_rows(db, need_version):
+    need_version(17)
+    db.execute("CREATE TABLE t (k text PRIMARY KEY, ms sc_stats); SELECT sc_shard('t')")
+    with db.connect().cursor().copy("COPY t FROM STDIN (FORMAT csv, ON_ERROR ignore)") as copy:
+        copy.write("a,1\nb,N/A\na,3\n")
+    assert db.rows("SELECT k, sc_avg(ms) FROM t") == [("a", 2)]

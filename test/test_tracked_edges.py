@@ -122,3 +122,66 @@ def test_an_inserts_only_backfill_keeps_a_commit_that_is_under_way(db):
 
     concurrently(lambda: filler.execute("SELECT sc_repair('v')"), commit)
     assert db.value("TABLE v") == 2
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        """MERGE INTO p USING (VALUES (1), (2)) v (i) ON id = i
+           WHEN MATCHED THEN UPDATE SET g = 2 WHEN NOT MATCHED THEN INSERT VALUES (i, 1)""",
+        """WITH moved AS (UPDATE p SET g = 2 RETURNING id)
+           INSERT INTO p SELECT count(*) + 2, 1 FROM moved""",
+    ],
+    ids=["merge", "with"],
+)
+def test_a_move_that_never_arrives_hides_no_insert(db, statement):
+    db.execute("""
+        CREATE TABLE p (id int, g int) PARTITION BY LIST (g);
+        CREATE TABLE p1 PARTITION OF p FOR VALUES IN (1);
+        CREATE TABLE p2 PARTITION OF p FOR VALUES IN (2);
+        CREATE FUNCTION skip() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+        CREATE TRIGGER skip BEFORE INSERT ON p2 FOR EACH ROW EXECUTE FUNCTION skip();
+        INSERT INTO p VALUES (1, 1)
+    """)
+    db.execute("CALL sc_track('v', 'SELECT count(*) FROM p', inserts_only => true)")
+    db.execute(statement)
+    assert (db.rows("TABLE p"), db.value("TABLE v")) == ([(2, 1)], 2)
+
+
+def test_moves_in_a_source_that_is_itself_a_partition(db):
+    db.execute("""
+        CREATE TABLE top (g int) PARTITION BY RANGE (g);
+        CREATE TABLE p PARTITION OF top FOR VALUES FROM (1) TO (3) PARTITION BY LIST (g);
+        CREATE TABLE p1 PARTITION OF p FOR VALUES IN (1);
+        CREATE TABLE p2 PARTITION OF p FOR VALUES IN (2);
+        CREATE TABLE outside PARTITION OF top DEFAULT;
+        INSERT INTO top VALUES (1), (2), (9)
+    """)
+    db.execute("CALL sc_track('v', 'SELECT count(*) FROM p', inserts_only => true)")
+    db.execute("UPDATE top SET g = CASE g WHEN 1 THEN 2 WHEN 2 THEN 9 ELSE 1 END")
+    assert db.value("TABLE v") == 3  # one moved within, one left and one arrived
+
+
+@pytest.mark.parametrize("ending", ["", "COMMIT"])
+def test_no_condition_sees_an_emptied_group(db, ending):
+    db.execute("CREATE TABLE t (code text); CREATE TABLE wanted AS SELECT 1 AS code")
+    db.execute("CALL sc_track('v', 'SELECT code, count(*) FROM t GROUP BY code')")
+    db.execute("INSERT INTO t VALUES ('1'), ('typo')")
+    db.execute(f"BEGIN; INSERT INTO t VALUES ('slip'); DELETE FROM t WHERE code <> '1'; {ending}")
+    for query in (
+        "SELECT * FROM v WHERE code::int = 1",
+        "SELECT * FROM v WHERE 1 / count = 1",
+        "SELECT v.* FROM wanted, LATERAL (SELECT * FROM v WHERE v.code::int = wanted.code) v",
+    ):
+        assert db.rows(query) == [("1", 1)]
+
+
+def test_an_insert_that_reads_a_moves_returning(db):
+    db.execute("""
+        CREATE TABLE p (g int) PARTITION BY LIST (g);
+        CREATE TABLE p1 PARTITION OF p FOR VALUES IN (1); CREATE TABLE p2 PARTITION OF p DEFAULT;
+        INSERT INTO p VALUES (1), (1)
+    """)
+    db.execute("CALL sc_track('v', 'SELECT g, count(*) FROM p GROUP BY g', inserts_only => true)")
+    db.execute("WITH moved AS (UPDATE p SET g = 2 RETURNING g) INSERT INTO p SELECT 3 FROM moved")
+    assert db.rows("TABLE v ORDER BY g") == [(1, 2), (3, 2)]

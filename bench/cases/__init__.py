@@ -1,9 +1,29 @@
 """Every case, in the order in which they run and are shown."""
 
-from bench.cases import asynchronous, growth, scaling, stock, tracked, transactions, typed, writes
+from bench.cases import (
+    asynchronous,
+    growth,
+    pending,
+    scaling,
+    stock,
+    tracked,
+    transactions,
+    typed,
+    writes,
+)
 
 CASES = {
     case.name: case
-    for module in (writes, transactions, growth, typed, tracked, stock, asynchronous, scaling)
+    for module in (
+        writes,
+        transactions,
+        pending,
+        growth,
+        typed,
+        tracked,
+        stock,
+        asynchronous,
+        scaling,
+    )
     for case in module.CASES
 }

@@ -195,7 +195,8 @@ collect_unreserved(void)
 	}
 }
 
-static void
+/* A CHECK constraint that this runs is run again by the write, which answers for it. */
+static bool
 before_commit(bool preparing)
 {
 	committing = true;
@@ -204,6 +205,7 @@ before_commit(bool preparing)
 	collect_unreserved();
 	if (fallbacks > 0)
 		queue_note_fallbacks(batch_view, fallbacks);
+	return false;
 }
 
 static void
@@ -222,7 +224,7 @@ at_xact_end(XactEvent event, void *arg)
 void
 batch_init(void)
 {
-	commit_collect_late(before_commit);
+	commit_add_step(before_commit);
 	RegisterXactCallback(at_xact_end, NULL);
 	RegisterSubXactCallback(at_subxact_end, NULL);
 }

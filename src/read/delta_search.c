@@ -5,7 +5,8 @@
  * The query's conditions on key columns narrow the search as they would a btree
  * scan: equalities on leading columns, then a range on the next.  If another
  * order of the columns would narrow it further, a second search is planned for
- * a key index in that order (write/key_index.c).
+ * a key index in that order (write/key_index.c).  If the arms of an OR each
+ * narrow it further, each gets searches of its own.
  *
  * A search may find too much, since the merge node tests every condition again.
  */
@@ -297,35 +298,78 @@ make_search(List *order, List *comparisons, List **values)
 	return list_make2(order, steps);
 }
 
+static void
+narrow_by(Narrowing *of, List *conditions)
+{
+	ListCell *cell;
+
+	foreach(cell, conditions)
+	{
+		Comparison *found = find_comparison(of, lfirst(cell));
+
+		if (found != NULL &&
+			worth(found) > worth(of->best[found->position][found->kind]))
+			of->best[found->position][found->kind] = found;
+	}
+}
+
+static int
+best_worth(const Narrowing *of)
+{
+	return total_worth(usable_comparisons(of, narrowest_order(of, false)));
+}
+
+/* A Narrowing for each arm of the OR, or NIL unless every one improves on the rest of the WHERE */
+static List *
+narrow_by_arms(const Narrowing *of, const BoolExpr *alternatives)
+{
+	List *arms = NIL;
+	ListCell *cell;
+
+	foreach(cell, alternatives->args)
+	{
+		Narrowing *arm = memcpy(palloc(sizeof(Narrowing)), of, sizeof(Narrowing));
+
+		narrow_by(arm, make_ands_implicit(lfirst(cell)));
+		if (best_worth(arm) <= best_worth(of))
+			return NIL;
+		arms = lappend(arms, arm);
+	}
+	return arms;
+}
+
+static List *
+plan_arm(const Narrowing *of, bool stops_early, List **values)
+{
+	List *in_key_order = usable_comparisons(of, key_order(of->table));
+	List *order = narrowest_order(of, stops_early);
+	List *by_index = usable_comparisons(of, order);
+	List *searches =
+		list_make1(make_search(key_order(of->table), in_key_order, values));
+
+	if (total_worth(by_index) > total_worth(in_key_order))
+		searches = lappend(searches, make_search(order, by_index, values));
+	return searches;
+}
+
 /*
- * Returns MERGE_PLAN_SEARCHES, and in *values what its steps compare with.  If
- * the query stops early in key order, it gets no key index that needs a sort.
+ * Returns MERGE_PLAN_ARMS, and in *values what their steps compare with.  A
+ * query that stops early in key order gets no OR or key index that needs a sort.
  */
 List *
 plan_delta_searches(PlannerInfo *root, const CounterTable *table, Index rti,
 					List *conditions, bool stops_early, List **values)
 {
 	Narrowing of = {root, table, rti};
-	List *searches;
-	List *in_key_order;
-	List *by_index;
-	List *order;
+	List *arms = NIL;
+	List *planned = NIL;
 	ListCell *cell;
 
+	narrow_by(&of, conditions);
 	foreach(cell, conditions)
-	{
-		Comparison *found = find_comparison(&of, lfirst(cell));
-
-		if (found != NULL &&
-			worth(found) > worth(of.best[found->position][found->kind]))
-			of.best[found->position][found->kind] = found;
-	}
-
-	in_key_order = usable_comparisons(&of, key_order(table));
-	searches = list_make1(make_search(key_order(table), in_key_order, values));
-	order = narrowest_order(&of, stops_early);
-	by_index = usable_comparisons(&of, order);
-	if (total_worth(by_index) > total_worth(in_key_order))
-		searches = lappend(searches, make_search(order, by_index, values));
-	return searches;
+		if (arms == NIL && !stops_early && is_orclause(lfirst(cell)))
+			arms = narrow_by_arms(&of, lfirst(cell));
+	foreach(cell, arms != NIL ? arms : list_make1(&of))
+		planned = lappend(planned, plan_arm(lfirst(cell), stops_early, values));
+	return planned;
 }

@@ -7,7 +7,7 @@
  * store again and resumes after the last key.  Chunks start small and double,
  * so a scan costs what it returns, however much else is pending.
  *
- * A search with a list of values, or with a range in a key index, does not find
+ * A search with a list of values, an OR, or a range in a key index does not find
  * its keys in order.  Its deltas are sorted first.
  */
 #include "postgres.h"
@@ -41,10 +41,25 @@ typedef struct Search
 	KeyRange range;	  /* points to those */
 	int array_column; /* or -1 */
 	bool finds_keys_in_order;
-	bool evaluated;
 	bool finds_nothing;
 	Datum array;
 } Search;
+
+/* Two ways to find the deltas that one arm of an OR, or the whole WHERE, may want */
+typedef struct Arm
+{
+	Search *in_key_order;
+	Search *by_index; /* or NULL */
+} Arm;
+
+/* The way that is open now */
+typedef struct Route
+{
+	const Arm *arm;
+	PendingStore *store;
+	PendingStore *index; /* or NULL */
+	Search *search;
+} Route;
 
 struct DeltaStream
 {
@@ -54,13 +69,13 @@ struct DeltaStream
 	List *unused;
 	List *values; /* ExprStates */
 	ExprContext *econtext;
-	Search *in_key_order;
-	Search *by_index; /* or NULL */
+	List *arms;
 	TupleTableSlot *unsorted;
 	TupleTableSlot *sorted;
 
 	/* These last until the stream is rewound. */
 	MemoryContext pass_context;
+	bool evaluated;
 	Tuplesortstate *sort;
 	NullableDatum *last_key; /* of the chunks so far, or NULL */
 	bool used_index;		 /* for the last chunk */
@@ -132,8 +147,8 @@ delta_stream_begin(CustomScanState *node, CounterTable *table,
 				   const PendingSnapshot *snapshot, TupleDesc row_descriptor)
 {
 	DeltaStream *stream = palloc0(sizeof(DeltaStream));
-	List *searches = merge_plan_item(node, MERGE_PLAN_SEARCHES);
 	EState *estate = node->ss.ps.state;
+	ListCell *cell;
 
 	stream->table = table;
 	stream->snapshot = snapshot;
@@ -144,9 +159,16 @@ delta_stream_begin(CustomScanState *node, CounterTable *table,
 	stream->values =
 		ExecInitExprList(((CustomScan *) node->ss.ps.plan)->custom_exprs, &node->ss.ps);
 	stream->econtext = node->ss.ps.ps_ExprContext;
-	stream->in_key_order = prepare_search(linitial(searches), false);
-	if (list_length(searches) > 1)
-		stream->by_index = prepare_search(lsecond(searches), true);
+	foreach(cell, (List *) merge_plan_item(node, MERGE_PLAN_ARMS))
+	{
+		List *searches = lfirst(cell);
+		Arm *arm = palloc0(sizeof(Arm));
+
+		arm->in_key_order = prepare_search(linitial(searches), false);
+		if (list_length(searches) > 1)
+			arm->by_index = prepare_search(lsecond(searches), true);
+		stream->arms = lappend(stream->arms, arm);
+	}
 	stream->unsorted = ExecInitExtraTupleSlot(estate, row_descriptor, &TTSOpsVirtual);
 	stream->sorted =
 		ExecInitExtraTupleSlot(estate, row_descriptor, &TTSOpsMinimalTuple);
@@ -166,9 +188,7 @@ delta_stream_rewind(DeltaStream *stream)
 	if (stream->sort != NULL)
 		tuplesort_end(stream->sort);
 	MemoryContextReset(stream->pass_context);
-	stream->in_key_order->evaluated = false;
-	if (stream->by_index != NULL)
-		stream->by_index->evaluated = false;
+	stream->evaluated = false;
 	stream->sort = NULL;
 	stream->last_key = NULL;
 	stream->chunk_rows = FIRST_CHUNK_ROWS;
@@ -208,63 +228,80 @@ evaluate_steps(DeltaStream *stream, Search *search)
 		if (kind == STEP_EQUAL || kind == STEP_EQUAL_ANY)
 			equalities++;
 	}
-	search->evaluated = true;
 	MemoryContextSwitchTo(caller);
+}
+
+static void
+evaluate_arms(DeltaStream *stream)
+{
+	ListCell *cell;
+
+	foreach(cell, stream->arms)
+	{
+		Arm *arm = lfirst(cell);
+
+		evaluate_steps(stream, arm->in_key_order);
+		if (arm->by_index != NULL)
+			evaluate_steps(stream, arm->by_index);
+	}
+	stream->evaluated = true;
+}
+
+static Route
+choose_route(const Arm *arm, PendingStore *store, bool may_use_index)
+{
+	PendingStore *index = arm->by_index != NULL && may_use_index
+							  ? key_index_if_worthwhile(store, arm->by_index->order)
+							  : NULL;
+
+	return (Route){arm, store, index,
+				   index != NULL ? arm->by_index : arm->in_key_order};
 }
 
 /* Gives the sink the store's deltas in a range.  False if it stopped before their end. */
 static bool
-read_deltas(DeltaStream *stream, PendingStore *store, const KeyRange *range,
-			DeltaSink sink, int64 *deltas_read)
+read_store(DeltaStream *stream, const Route *route, const KeyRange *range,
+		   DeltaSink sink)
 {
 	PendingScan *scan =
-		pending_scan_begin(store, stream->snapshot, range, stream->direction);
+		pending_scan_begin(route->store, stream->snapshot, range, stream->direction);
 	NullableDatum *delta;
 	bool wanted = true;
 
 	while (wanted && (delta = pending_scan_next(scan)) != NULL)
-	{
 		wanted = sink(stream, delta);
-		(*deltas_read)++;
-	}
+	if (route->index == NULL && route->arm->by_index != NULL)
+		key_index_was_missed(route->store, route->arm->by_index->order,
+							 pending_scan_keys_read(scan));
 	pending_scan_end(scan);
 	return wanted;
 }
 
-/* The same for a range in one of the store's key indexes */
+/* The same for a range in the route's key index, if it has one */
 static bool
-read_deltas_by_index(DeltaStream *stream, PendingStore *store, PendingStore *index,
-					 const KeyRange *range, DeltaSink sink, int64 *deltas_read)
+read_range(DeltaStream *stream, const Route *route, const KeyRange *range,
+		   DeltaSink sink)
 {
-	PendingScan *scan = pending_scan_begin(index, NULL, range, stream->direction);
-	NullableDatum key[INDEX_MAX_KEYS];
+	NullableDatum key[INDEX_MAX_KEYS] = {{0}};
 	KeyRange one_key = range_of_key(stream->table, key);
 	NullableDatum *found;
+	PendingScan *scan;
 	bool wanted = true;
 
+	if (route->search->finds_nothing)
+		return true;
+	if (route->index == NULL)
+		return read_store(stream, route, range, sink);
+
+	scan = pending_scan_begin(route->index, NULL, range, stream->direction);
 	while (wanted && (found = pending_scan_next(scan)) != NULL)
 	{
 		for (int i = 0; i < stream->table->nkeys; i++)
-			key[stream->by_index->order[i]] = found[i];
-		wanted = read_deltas(stream, store, &one_key, sink, deltas_read);
+			key[route->search->order[i]] = found[i];
+		wanted = read_store(stream, route, &one_key, sink);
 	}
 	pending_scan_end(scan);
 	return wanted;
-}
-
-static bool
-read_range(DeltaStream *stream, PendingStore *store, PendingStore *index,
-		   const KeyRange *range, DeltaSink sink)
-{
-	int64 deltas_read = 0;
-	bool finished =
-		index != NULL
-			? read_deltas_by_index(stream, store, index, range, sink, &deltas_read)
-			: read_deltas(stream, store, range, sink, &deltas_read);
-
-	if (index == NULL && stream->by_index != NULL)
-		key_index_was_missed(store, stream->by_index->order, deltas_read);
-	return finished;
 }
 
 static bool
@@ -287,9 +324,9 @@ add_to_chunk(DeltaStream *stream, const NullableDatum *delta)
 
 /* Fills a chunk from a search that finds its keys in order.  True if there are no more. */
 static bool
-resume_search(DeltaStream *stream, PendingStore *store, PendingStore *index,
-			  const Search *search)
+resume_search(DeltaStream *stream, const Route *route)
 {
+	const Search *search = route->search;
 	NullableDatum last_key[INDEX_MAX_KEYS];
 	KeyRange rest = search->range;
 
@@ -301,7 +338,7 @@ resume_search(DeltaStream *stream, PendingStore *store, PendingStore *index,
 			(KeyBound){stream->table->nkeys, last_key, NULL, true};
 		rest.is_one_key = false;
 	}
-	return read_range(stream, store, index, &rest, add_to_chunk);
+	return read_range(stream, route, &rest, add_to_chunk);
 }
 
 static bool
@@ -346,38 +383,41 @@ begin_sort(DeltaStream *stream)
 }
 
 static void
-sort_deltas_of_each_element(DeltaStream *stream, PendingStore *store,
-							PendingStore *index, Search *search)
+sort_deltas_of_arm(DeltaStream *stream, Route route)
 {
-	ArrayIterator elements =
-		array_create_iterator(DatumGetArrayTypeP(search->array), 0, NULL);
+	Search *search = route.search;
+	ArrayIterator elements;
 	NullableDatum element;
 
+	if (search->array_column < 0 || search->finds_nothing)
+	{
+		(void) read_range(stream, &route, &search->range, add_to_sort);
+		return;
+	}
+	elements = array_create_iterator(DatumGetArrayTypeP(search->array), 0, NULL);
 	while (array_iterate(elements, &element.value, &element.isnull))
 	{
 		search->lower.values[search->array_column] = element;
 		search->upper.values[search->array_column] = element;
 		if (!element.isnull)
-			(void) read_range(stream, store, index, &search->range, add_to_sort);
+			(void) read_range(stream, &route, &search->range, add_to_sort);
 	}
 }
 
 static void
-sort_deltas(DeltaStream *stream, PendingStore *store, PendingStore *index,
-			Search *search)
+sort_deltas(DeltaStream *stream, PendingStore *store)
 {
 	MemoryContext caller = MemoryContextSwitchTo(stream->pass_context);
+	ListCell *cell;
 
 	begin_sort(stream);
-	if (search->array_column >= 0)
-		sort_deltas_of_each_element(stream, store, index, search);
-	else
-		(void) read_range(stream, store, index, &search->range, add_to_sort);
+	foreach(cell, stream->arms)
+		sort_deltas_of_arm(stream, choose_route(lfirst(cell), store, true));
 	tuplesort_performsort(stream->sort);
 	MemoryContextSwitchTo(caller);
 }
 
-/* A list can name a key twice. */
+/* A list can name a key twice, and two arms can both find it. */
 static bool
 is_new_key(const DeltaStream *stream, const NullableDatum *key)
 {
@@ -410,29 +450,23 @@ static bool
 fill_chunk(DeltaStream *stream)
 {
 	PendingStore *store;
-	PendingStore *index = NULL;
-	Search *search;
+	Route route;
 
 	if (stream->sort != NULL)
 		return resume_sort(stream);
+	/* This may run a function, so it comes before the store is found. */
+	if (!stream->evaluated)
+		evaluate_arms(stream);
 	if ((store = pending_store(stream->table, stream->snapshot)) == NULL)
 		return true;
+
 	/* A key found without the index may lie outside its range, and is no place to resume at. */
-	if (stream->by_index != NULL && (stream->last_key == NULL || stream->used_index))
-		index = key_index_if_worthwhile(store, stream->by_index->order);
-	stream->used_index = index != NULL;
-	search = index != NULL ? stream->by_index : stream->in_key_order;
-	if (!search->evaluated)
-	{
-		/* The expressions may run a function, so the store is found again afterwards. */
-		evaluate_steps(stream, search);
-		return fill_chunk(stream);
-	}
-	if (search->finds_nothing)
-		return true;
-	if (search->finds_keys_in_order)
-		return resume_search(stream, store, index, search);
-	sort_deltas(stream, store, index, search);
+	route = choose_route(linitial(stream->arms), store,
+						 stream->last_key == NULL || stream->used_index);
+	stream->used_index = route.index != NULL;
+	if (list_length(stream->arms) == 1 && route.search->finds_keys_in_order)
+		return resume_search(stream, &route);
+	sort_deltas(stream, store);
 	return resume_sort(stream);
 }
 

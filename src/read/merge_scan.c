@@ -84,8 +84,10 @@ check_input_columns(const CounterTable *table, const Plan *input)
 	{
 		Node *value = (Node *) list_nth_node(TargetEntry, input->targetlist, i)->expr;
 
+		/* A merged column that nothing reads is a null constant. */
 		if (exprType(value) != table->columns[i].type ||
-			(IsA(value, Var) && ((Var *) value)->varattno != table->columns[i].attnum))
+			(IsA(value, Var) ? ((Var *) value)->varattno != table->columns[i].attnum
+							 : i < table->nkeys))
 			report_redefined(table);
 	}
 }
@@ -146,6 +148,10 @@ begin_merge(CustomScanState *node, EState *estate, int flags)
 
 	check_can_read();
 	refuse_distributed(state->table, "a local scan");
+	/* The planner cannot see the merges.  Any Gather then runs without workers. */
+	if (estate->es_plannedstmt->parallelModeNeeded &&
+		!merges_allow_parallel_mode(state->table))
+		estate->es_plannedstmt->parallelModeNeeded = false;
 	state->backward = boolVal(merge_plan_item(node, MERGE_PLAN_BACKWARD));
 	state->hides_emptied_groups = table_is_tracked(state->table);
 	state->row_context = AllocSetContextCreate(

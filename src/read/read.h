@@ -17,10 +17,10 @@ typedef enum MergePlanItem
 	MERGE_PLAN_BACKWARD, /* Boolean: does the input come in descending order? */
 	MERGE_PLAN_UNUSED,	 /* integer list: positions in a row that nothing reads */
 	MERGE_PLAN_PARAM, /* Integer: the parameter that leads a recheck to the first scan */
-	MERGE_PLAN_SEARCHES /* of the deltas: one in key order, and perhaps one by key index */
+	MERGE_PLAN_ARMS /* for each arm of an OR, or for the whole WHERE, a list of searches */
 } MergePlanItem;
 
-/* A search is a list of these two. */
+/* An arm has a search of the deltas in key order, and perhaps one by key index.  Each lists: */
 typedef enum SearchItem
 {
 	SEARCH_ORDER, /* integer list: the key columns' positions, in the order searched */

@@ -220,6 +220,31 @@ merges_without_user_code(const CounterTable *table)
 	return true;
 }
 
+static bool
+step_is_parallel_unsafe(Oid aggregate, AttrNumber step)
+{
+	Oid function = GetSysCacheOid1(AGGFNOID, step, ObjectIdGetDatum(aggregate));
+
+	return OidIsValid(function) && func_parallel(function) == PROPARALLEL_UNSAFE;
+}
+
+/* Few people label an aggregate, so an unsafe one is judged by its functions. */
+bool
+merges_allow_parallel_mode(const CounterTable *table)
+{
+	for (int i = 0; i < table->nvalues; i++)
+	{
+		Oid aggregate = table->merges[i].aggregate;
+
+		if (table->merges[i].kind == MERGE_AGGREGATE &&
+			func_parallel(aggregate) == PROPARALLEL_UNSAFE &&
+			(step_is_parallel_unsafe(aggregate, Anum_pg_aggregate_aggtransfn) ||
+			 step_is_parallel_unsafe(aggregate, Anum_pg_aggregate_aggfinalfn)))
+			return false;
+	}
+	return true;
+}
+
 /* The name could lead to an overload, which anybody who may create in its schema can add. */
 static void
 check_aggregate_called(MergeRule *rule)

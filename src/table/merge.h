@@ -45,6 +45,7 @@ extern void merge_rule_init(MergeRule *rule, const CounterTable *table,
 							const Column *column, Oid aggregate);
 extern void merge_rule_release(MergeRule *rule);
 extern bool merges_without_user_code(const CounterTable *table);
+extern bool merges_allow_parallel_mode(const CounterTable *table);
 
 extern void row_merge(const CounterTable *table, NullableDatum *merged,
 					  const NullableDatum *delta);

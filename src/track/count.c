@@ -252,7 +252,9 @@ count_row(Tracker *tracker, const NullableDatum *columns, bool removed)
 {
 	Evaluator *evaluator = sound_evaluator(tracker);
 	TupleTableSlot *slot = evaluator->econtext->ecxt_scantuple;
-	bool as_owner = evaluator->needs == NEEDS_OWNER || output_settings_are_unusual();
+	bool as_owner = evaluator->needs == NEEDS_OWNER || output_settings_are_unusual() ||
+					(evaluator->needs == NEEDS_SETTINGS &&
+					 !session_has_settings(tracker->settings));
 	int guc_level = 0;
 	SavedRole saved;
 	bool counts;

@@ -26,7 +26,7 @@ typedef struct Move
 {
 	dlist_node link;
 	Oid view;
-	MemoryContext per_tuple;
+	MemoryContext per_tuple; /* NULL once the row has arrived */
 	MemoryContextCallback forget;
 } Move;
 
@@ -76,10 +76,14 @@ arrival_is_move(Oid view)
 
 	dlist_foreach(iter, &moves)
 	{
-		const Move *move = dlist_container(Move, link, iter.cur);
+		Move *move = dlist_container(Move, link, iter.cur);
 
+		/* An INSERT that reads this UPDATE's RETURNING shares the context. */
 		if (move->view == view && move->per_tuple == CurrentMemoryContext)
+		{
+			move->per_tuple = NULL;
 			return true;
+		}
 	}
 	return false;
 }

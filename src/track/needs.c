@@ -88,27 +88,35 @@ contains_user_code(Node *node, void *arg)
 		   expression_tree_walker(node, contains_user_code, NULL);
 }
 
-/* The leakproof functions are plain comparisons and casts. */
+/*
+ * A leakproof function is a plain comparison or cast.  Of the other immutable
+ * ones, PostgreSQL's may read the time zone, and an extension's anything.
+ */
 static bool
-may_read_time_zone(Oid function, void *arg)
+note_settings_read(Oid function, void *needs)
 {
-	return !get_func_leakproof(function);
+	Needs read = function < FirstUnpinnedObjectId ? NEEDS_TIME_ZONE : NEEDS_SETTINGS;
+
+	if (!get_func_leakproof(function))
+		*(Needs *) needs = Max(*(Needs *) needs, read);
+	return false;
 }
 
 static bool
-contains_time_zone_reader(Node *node, void *arg)
+find_settings_read(Node *node, void *needs)
 {
-	return node != NULL &&
-		   (check_functions_in_node(node, may_read_time_zone, NULL) ||
-			expression_tree_walker(node, contains_time_zone_reader, NULL));
+	return node != NULL && (check_functions_in_node(node, note_settings_read, needs) ||
+							expression_tree_walker(node, find_settings_read, needs));
 }
 
 Needs
 needs_of(Node *expression)
 {
+	Needs needs = NEEDS_NOTHING;
+
 	/* A function that was replaced since may have been inlined as current_user. */
 	if (contains_user_code(expression, NULL) || contain_mutable_functions(expression))
 		return NEEDS_OWNER;
-	return contains_time_zone_reader(expression, NULL) ? NEEDS_TIME_ZONE
-													   : NEEDS_NOTHING;
+	(void) find_settings_read(expression, &needs);
+	return needs;
 }

@@ -17,10 +17,12 @@
 #include "table/owner.h"
 #include "track/track.h"
 
-/* Besides those that pin_session_settings makes the same for every count */
+/* Whatever is recorded, pin_session_settings then makes some the same for every count. */
 static const char *const names[] = {"TimeZone",
 									"timezone_abbreviations",
 									"DateStyle",
+									"IntervalStyle",
+									"array_nulls",
 									"default_text_search_config",
 									"lc_monetary",
 									"lc_numeric",
@@ -152,6 +154,21 @@ resolve_settings(List *recorded)
 	return settings;
 }
 
+static bool
+has_first(const CountSettings *settings, int count)
+{
+	for (int i = 0; settings != NULL && i < count; i++)
+		if (strcmp(current_value(i), settings->values[i]) != 0)
+			return false;
+	return true;
+}
+
+bool
+session_has_settings(const CountSettings *settings)
+{
+	return has_first(settings, lengthof(names));
+}
+
 static void
 pin_first(const CountSettings *settings, int count)
 {
@@ -172,13 +189,11 @@ pin_count_settings(const CountSettings *settings)
 int
 pin_count_time_zone(const CountSettings *settings)
 {
-	for (int i = 0; settings != NULL && i < NUM_ZONE_SETTINGS; i++)
-		if (strcmp(current_value(i), settings->values[i]) != 0)
-		{
-			int guc_level = NewGUCNestLevel();
+	int guc_level;
 
-			pin_first(settings, NUM_ZONE_SETTINGS);
-			return guc_level;
-		}
-	return 0;
+	if (has_first(settings, NUM_ZONE_SETTINGS))
+		return 0;
+	guc_level = NewGUCNestLevel();
+	pin_first(settings, NUM_ZONE_SETTINGS);
+	return guc_level;
 }

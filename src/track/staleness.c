@@ -25,6 +25,7 @@
 #include "utils/syscache.h"
 
 #include "track/track.h"
+#include "write/write.h"
 
 typedef struct StaleCount
 {
@@ -86,6 +87,12 @@ list_as_stale(Oid view)
 
 	if (is_about_to_be_stale(view) || !read_parts(view, &parts) || parts.inserts_only)
 		return;
+	/* ON COMMIT DROP, which comes after the last chance to write a state row */
+	if (commit_has_begun())
+		ereport(
+			ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			errmsg("cannot change a type that tracked count \"%s\" reads during commit",
+				   get_rel_name(view)));
 	caller = MemoryContextSwitchTo(TopTransactionContext);
 	count = palloc(sizeof(StaleCount));
 	*count = (StaleCount){.view = view, .since = GetCurrentSubTransactionId()};
@@ -219,12 +226,18 @@ on_object_access(ObjectAccessType access, Oid class, Oid object, int subobject,
 		on_attribute_change(object, access == OAT_DROP);
 }
 
-static void
-at_xact_event(XactEvent event, void *arg)
+static bool
+before_commit(bool preparing)
 {
-	if (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE)
-		write_stale_states();
-	else
+	write_stale_states();
+	return stale_counts != NIL;
+}
+
+static void
+at_xact_end(XactEvent event, void *arg)
+{
+	if (event == XACT_EVENT_COMMIT || event == XACT_EVENT_ABORT ||
+		event == XACT_EVENT_PREPARE)
 		stale_counts = NIL;
 }
 
@@ -251,7 +264,8 @@ at_subxact_event(SubXactEvent event, SubTransactionId subxact, SubTransactionId 
 void
 staleness_init(void)
 {
-	RegisterXactCallback(at_xact_event, NULL);
+	commit_add_step(before_commit);
+	RegisterXactCallback(at_xact_end, NULL);
 	RegisterSubXactCallback(at_subxact_event, NULL);
 	next_object_access_hook = object_access_hook;
 	object_access_hook = on_object_access;

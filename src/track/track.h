@@ -104,7 +104,8 @@ typedef enum Needs
 {
 	NEEDS_NOTHING,
 	NEEDS_TIME_ZONE,
-	NEEDS_OWNER /* and all the count's settings */
+	NEEDS_SETTINGS,
+	NEEDS_OWNER
 } Needs;
 
 typedef struct CountSettings CountSettings;
@@ -154,6 +155,7 @@ extern Needs needs_of(Node *expression);
 /* settings.c */
 extern char *settings_to_record(void);
 extern CountSettings *resolve_settings(List *recorded);
+extern bool session_has_settings(const CountSettings *settings);
 extern void pin_count_settings(const CountSettings *settings);
 extern int pin_count_time_zone(const CountSettings *settings);
 

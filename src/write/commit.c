@@ -3,37 +3,44 @@
  *		Writing the pending deltas as the transaction commits, or prepares.
  *
  * That happens in a pre-commit callback, after deferred triggers, and an error
- * there aborts the whole transaction.  Two things are late by then:
+ * there aborts the whole transaction.  PostgreSQL has closed the transaction's
+ * cursors by then.  The write can run a user's function, which can leave another
+ * open, so we close them again.
  *
- *	- PostgreSQL has closed the transaction's cursors.  The write can run a
- *	  user's function, which can leave another open, so we close them again.
- *	- A foreign data wrapper commits its remote transaction in a callback of
- *	  its own, and callbacks run newest first.  So after a statement that used
- *	  a foreign table we register once more, which puts us ahead of it.
+ * Callbacks run newest first, and can only be added at the front.  To get ahead
+ * of another library's, we register again; the first of ours to run does the work.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "executor/executor.h"
 #include "utils/memutils.h"
 #include "utils/portal.h"
 
 #include "write/pending.h"
 #include "write/write.h"
 
-static ExecutorStart_hook_type next_executor_start_hook;
-static ExecutorEnd_hook_type next_executor_end_hook;
+#define MAX_STEPS 2
 
-static LateCollector late_collector;
+static CommitStep steps[MAX_STEPS];
+static int nsteps;
 static bool committing;
-static uint64 extra_registrations;
 
-/* Lets one feature collect increments at the last moment before they are written. */
+/* The extra registrations that exist are numbered from oldest to newest. */
+static uintptr_t oldest_registration = 1;
+static uintptr_t newest_registration;
+
+/* Lets a feature do its last work of a transaction, just before the deltas are written. */
 void
-commit_collect_late(LateCollector collector)
+commit_add_step(CommitStep step)
 {
-	Assert(late_collector == NULL);
-	late_collector = collector;
+	Assert(nsteps < MAX_STEPS);
+	steps[nsteps++] = step;
+}
+
+bool
+commit_has_begun(void)
+{
+	return committing;
 }
 
 static void
@@ -43,12 +50,11 @@ write_deltas(bool preparing)
 	bool ran_user_code = false;
 	ListCell *cell;
 
-	if (late_collector != NULL)
-		late_collector(preparing);
-	pending_close();
-
-	/* The increments were made before any SET TRANSACTION READ ONLY. */
+	/* The changes were made before any SET TRANSACTION READ ONLY. */
 	XactReadOnly = false;
+	for (int i = 0; i < nsteps; i++)
+		ran_user_code |= steps[i](preparing);
+	pending_close();
 	foreach(cell, pending_tables())
 		ran_user_code |= write_pending(lfirst_oid(cell), WRITE_AT_COMMIT);
 	XactReadOnly = read_only;
@@ -80,88 +86,22 @@ at_xact_event(XactEvent event, void *arg)
 	if (event != XACT_EVENT_COMMIT && event != XACT_EVENT_ABORT &&
 		event != XACT_EVENT_PREPARE)
 		return;
-	for (; extra_registrations > 0; extra_registrations--)
-		UnregisterXactCallback(before_commit, NULL);
 	committing = false;
+	for (uintptr_t number = newest_registration; number > oldest_registration; number--)
+		UnregisterXactCallback(before_commit, (void *) (number - 1));
+	oldest_registration = Max(oldest_registration, newest_registration);
 }
 
-/* Call after a statement that may have made a foreign data wrapper register. */
+/* Puts the write ahead of every callback so far, for the rest of the session. */
 void
-commit_before_foreign_servers(void)
+commit_before_other_callbacks(void)
 {
-	if (committing)
-		return;
-	RegisterXactCallback(before_commit, NULL);
-	extra_registrations++;
-}
-
-static bool
-names_foreign_table(const PlannedStmt *statement)
-{
-	ListCell *cell;
-
-	foreach(cell, statement->rtable)
-		if (lfirst_node(RangeTblEntry, cell)->relkind == RELKIND_FOREIGN_TABLE)
-			return true;
-	return false;
-}
-
-static bool
-routed_to_foreign_table(const EState *estate)
-{
-	ListCell *cell;
-
-	foreach(cell, estate->es_tuple_routing_result_relations)
-		if (lfirst_node(ResultRelInfo, cell)->ri_FdwRoutine != NULL)
-			return true;
-	return false;
-}
-
-/* Would a remote transaction that began now miss its wrapper's callback?  That is a PANIC. */
-static bool
-is_too_late_for_foreign_tables(void)
-{
-	return committing && extra_registrations == 0;
-}
-
-static void
-refuse_foreign_table(void)
-{
-	ereport(
-		ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-		errmsg("cannot begin to use a foreign table while counters are being written"),
-		errdetail("The transaction is already committing."));
-}
-
-static void
-before_execution(QueryDesc *query, int flags)
-{
-	if (is_too_late_for_foreign_tables() && names_foreign_table(query->plannedstmt))
-		refuse_foreign_table();
-	next_executor_start_hook(query, flags);
-}
-
-static void
-after_execution(QueryDesc *query)
-{
-	if (names_foreign_table(query->plannedstmt) ||
-		routed_to_foreign_table(query->estate))
-	{
-		if (is_too_late_for_foreign_tables())
-			refuse_foreign_table();
-		commit_before_foreign_servers();
-	}
-	next_executor_end_hook(query);
+	if (!committing)
+		RegisterXactCallback(before_commit, (void *) ++newest_registration);
 }
 
 void
 commit_init(void)
 {
 	RegisterXactCallback(at_xact_event, NULL);
-	next_executor_start_hook =
-		ExecutorStart_hook != NULL ? ExecutorStart_hook : standard_ExecutorStart;
-	ExecutorStart_hook = before_execution;
-	next_executor_end_hook =
-		ExecutorEnd_hook != NULL ? ExecutorEnd_hook : standard_ExecutorEnd;
-	ExecutorEnd_hook = after_execution;
 }

@@ -15,6 +15,7 @@
 #include "catalog/objectaccess.h"
 #include "catalog/pg_class.h"
 #include "tcop/utility.h"
+#include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
 #include "table/merge.h"
@@ -106,15 +107,6 @@ flush_table(Oid relid)
 			flush_leaf(lfirst_oid(cell));
 }
 
-/* A domain's new constraint is checked against stored keys only, and so on. */
-static bool
-changes_a_type(Node *statement)
-{
-	return IsA(statement, AlterDomainStmt) ||
-		   (IsA(statement, AlterTableStmt) &&
-			((AlterTableStmt *) statement)->objtype == OBJECT_TYPE);
-}
-
 static RangeVar *
 table_to_be_reshaped(Node *statement)
 {
@@ -130,15 +122,23 @@ static void
 before_ddl(Node *statement)
 {
 	RangeVar *target = table_to_be_reshaped(statement);
+	bool alters_domain = IsA(statement, AlterDomainStmt);
+	Oid relid;
 	ListCell *cell;
 
-	if (XactReadOnly)
+	if (XactReadOnly || (target == NULL && !alters_domain) || pending_tables() == NIL)
 		return;
-	if (changes_a_type(statement))
+	relid = alters_domain ? InvalidOid : RangeVarGetRelid(target, NoLock, true);
+
+	/*
+	 * A domain's new constraint is checked against stored keys only.  And the
+	 * attributes of a composite type decide how its values sort and hash.
+	 */
+	if (alters_domain || pending_keys_hold(relid))
 		foreach(cell, pending_tables())
 			flush_leaf(lfirst_oid(cell));
-	else if (target != NULL && pending_tables() != NIL)
-		flush_table(RangeVarGetRelid(target, NoLock, true));
+	else
+		flush_table(relid);
 }
 
 static void
@@ -152,7 +152,8 @@ on_utility(PlannedStmt *planned, const char *text, bool read_only_tree,
 	bool may_write_remotely = IsA(statement, CopyStmt) || IsA(statement, TruncateStmt);
 
 	if (inside_counter() &&
-		(IsA(statement, TruncateStmt) || GetCommandLogLevel(statement) == LOGSTMT_DDL))
+		(IsA(statement, TruncateStmt) || IsA(statement, VacuumStmt) ||
+		 GetCommandLogLevel(statement) == LOGSTMT_DDL))
 		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				errmsg("cannot execute %s in a function that a counter calls",
 					   CreateCommandName(statement)));
@@ -160,7 +161,7 @@ on_utility(PlannedStmt *planned, const char *text, bool read_only_tree,
 	next_utility_hook(planned, text, read_only_tree, context, params, environment, dest,
 					  completion);
 	if (may_write_remotely)
-		commit_before_foreign_servers();
+		commit_before_other_callbacks();
 }
 
 static void
@@ -169,9 +170,18 @@ on_object_access(ObjectAccessType access, Oid class, Oid object, int subobject,
 {
 	if (next_object_access_hook != NULL)
 		next_object_access_hook(access, class, object, subobject, arg);
-	if ((access == OAT_DROP || access == OAT_TRUNCATE) && class == RelationRelationId &&
-		subobject == 0)
+	if (class != RelationRelationId)
+		return;
+	if ((access == OAT_DROP || access == OAT_TRUNCATE) && subobject == 0)
 		pending_discard(object);
+	/* By CASCADE or by inheritance, since before_ddl has seen to a direct change. */
+	if ((access == OAT_DROP || access == OAT_POST_CREATE) && subobject > 0 &&
+		pending_keys_hold(object))
+		ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
+				errmsg("cannot change the columns of \"%s\" because pending increments "
+					   "have keys of that type",
+					   get_rel_name(object)),
+				errhint("Change them in a transaction of their own."));
 }
 
 void

@@ -18,7 +18,7 @@
 #include "write/pending_store.h"
 
 #define SCANS_BEFORE_BUILDING 3
-#define MIN_DELTAS_BEFORE_BUILDING 1000
+#define MIN_KEYS_BEFORE_BUILDING 1000
 
 /* The one version of every entry, which is older than any savepoint */
 static Version is_present = {.erased_by = InvalidCommandId, .has_delta = true};
@@ -131,14 +131,14 @@ key_index_if_worthwhile(PendingStore *store, const int *order)
 
 	/* The caller of a merge function may have a scan open, which a spill would break. */
 	if (!index->complete && !inside_counter() &&
-		index->deltas_read >
-			Max(SCANS_BEFORE_BUILDING * count_keys(store), MIN_DELTAS_BEFORE_BUILDING))
+		index->keys_read >
+			Max(SCANS_BEFORE_BUILDING * count_keys(store), MIN_KEYS_BEFORE_BUILDING))
 		build(store, index);
 	return index->complete ? index->keys : NULL;
 }
 
 void
-key_index_was_missed(PendingStore *store, const int *order, int64 deltas_read)
+key_index_was_missed(PendingStore *store, const int *order, int64 keys_read)
 {
-	find_index(store, order)->deltas_read += deltas_read;
+	find_index(store, order)->keys_read += keys_read;
 }

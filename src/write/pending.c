@@ -322,6 +322,24 @@ pending_tables(void)
 	return relids;
 }
 
+/* Can any pending key hold a value of the composite type with this pg_class entry? */
+bool
+pending_keys_hold(Oid row_type)
+{
+	ListCell *cell;
+
+	foreach(cell, stores)
+	{
+		const PendingStore *store = lfirst(cell);
+
+		for (int i = 0; store->discarded == EPOCH_NEVER && i < store->table->nkeys; i++)
+			if (list_member_oid(add_row_types(NIL, store->table->columns[i].type),
+								row_type))
+				return true;
+	}
+	return false;
+}
+
 /* Refuses further changes, which nothing would write any more. */
 void
 pending_close(void)

@@ -46,6 +46,7 @@ extern void pending_erase(CounterTable *table, const NullableDatum *key,
 						  CommandId command);
 extern void pending_discard(Oid relid);
 extern List *pending_tables(void);
+extern bool pending_keys_hold(Oid row_type);
 extern void pending_close(void);
 extern PendingStore *pending_store(CounterTable *table,
 								   const PendingSnapshot *snapshot);
@@ -58,6 +59,7 @@ extern PendingScan *pending_scan_begin(PendingStore *store,
 									   const PendingSnapshot *snapshot,
 									   const KeyRange *range, ScanDirection direction);
 extern NullableDatum *pending_scan_next(PendingScan *scan);
+extern int64 pending_scan_keys_read(const PendingScan *scan);
 extern void pending_scan_end(PendingScan *scan);
 extern NullableDatum *pending_find(CounterTable *table, const NullableDatum *key,
 								   CommandId *erased_by);
@@ -67,7 +69,7 @@ extern DeltaAge pending_age(CounterTable *table, const NullableDatum *key,
 /* key_index.c */
 extern PendingStore *key_index_if_worthwhile(PendingStore *store, const int *order);
 extern void key_index_was_missed(PendingStore *store, const int *order,
-								 int64 deltas_read);
+								 int64 keys_read);
 
 static inline KeyRange
 range_of_key(const CounterTable *table, const NullableDatum *key)

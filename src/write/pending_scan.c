@@ -16,6 +16,7 @@ struct PendingScan
 	EntryScan *entries;
 	uint64 before_epoch;
 	bool passed_later; /* was a version left out as too new? */
+	int64 keys_read;
 	MemoryContext context;
 	MemoryContext row_context;
 	NullableDatum *delta;
@@ -89,12 +90,20 @@ pending_scan_next(PendingScan *scan)
 		MemoryContextReset(scan->row_context);
 		if ((entry = entry_scan_next(scan->entries)) == NULL)
 			break;
+		scan->keys_read++;
 		scan->erased_by = InvalidCommandId;
 		for (; entry != NULL; entry = entry->later)
 			fold_entry(scan, entry);
 	}
 	MemoryContextSwitchTo(caller);
 	return fold_result(&scan->fold);
+}
+
+/* What the scan has cost.  That includes keys which had no delta for its snapshot. */
+int64
+pending_scan_keys_read(const PendingScan *scan)
+{
+	return scan->keys_read;
 }
 
 void

@@ -78,7 +78,7 @@ struct PendingStore
 typedef struct KeyIndex
 {
 	int order[INDEX_MAX_KEYS]; /* the positions in the store's keys */
-	int64 deltas_read;		   /* by the searches that had to do without it */
+	int64 keys_read;		   /* by the searches that had to do without it */
 	PendingStore *keys;		   /* NULL until it is begun */
 	bool complete;
 } KeyIndex;

@@ -39,10 +39,15 @@ extern bool write_pending(Oid relid, WriteMode mode);
 extern void flush_table(Oid relid);
 
 /* commit.c */
-typedef void (*LateCollector)(bool preparing);
+/* Returns whether it may have run a user's function. */
+typedef bool (*CommitStep)(bool preparing);
 
 extern void commit_init(void);
-extern void commit_collect_late(LateCollector collector);
-extern void commit_before_foreign_servers(void);
+extern void commit_add_step(CommitStep step);
+extern bool commit_has_begun(void);
+extern void commit_before_other_callbacks(void);
+
+/* foreign.c */
+extern void foreign_init(void);
 
 #endif /* SC_WRITE_H */

@@ -1,0 +1,111 @@
+"""Scans and pending deltas that outlive a savepoint, or the cursor that made them."""
+
+import pytest
+
+from support import raises_sqlstate
+
+# A SQL function's query starts at its first row, and so inside the savepoint of that FETCH.
+FUNCTIONS = """
+    CREATE FUNCTION totals() RETURNS SETOF bigint LANGUAGE sql STABLE AS $$
+        SELECT (SELECT total::bigint FROM sc_counters WHERE key = k) FROM unnest('{a,d}'::text[]) k
+    $$;
+    CREATE FUNCTION scan(descending boolean) RETURNS SETOF text LANGUAGE sql STABLE AS $$
+        (SELECT key || total FROM sc_counters WHERE NOT descending ORDER BY key) UNION ALL
+        (SELECT key || total FROM sc_counters WHERE descending ORDER BY key DESC)
+    $$
+"""
+WRITE_EARLY = "ALTER DOMAIN unrelated SET NOT NULL"
+
+
+@pytest.fixture
+def hundreds(db):
+    db.execute(f"{FUNCTIONS}; CREATE DOMAIN unrelated AS int")
+    db.execute("SELECT sc_increment(k, 100) FROM unnest('{a,b,c,d}'::text[]) k")
+    return db
+
+
+def fetch(db, count):
+    return [value for (value,) in db.rows(f"FETCH {count} c")]
+
+
+@pytest.mark.parametrize(
+    ("before", "inside", "expected"),
+    [
+        ("", "SELECT sc_increment('other')", 100),
+        ("", "SELECT sc_increment('d', 5)", 100),
+        ("SELECT sc_increment('d', 5)", WRITE_EARLY, 105),
+        ("SELECT sc_increment('d', 5)", "SELECT sc_reset('d')", 105),
+    ],
+)
+def test_a_probe_after_its_savepoint_is_rolled_back(hundreds, before, inside, expected):
+    hundreds.execute(
+        f"BEGIN; {before}; DECLARE c CURSOR FOR SELECT totals() FROM unnest('{{1,2}}'::int[])"
+    )
+    assert fetch(hundreds, 2) == [100, expected]
+    hundreds.execute(f"SAVEPOINT s; {inside}")
+    assert fetch(hundreds, 1) == [100]
+    hundreds.execute("ROLLBACK TO s; SELECT count(*) FROM pg_class")  # which reuses the memory
+    assert fetch(hundreds, 1) == [expected]
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("inside", [WRITE_EARLY, "SELECT sc_reset('b'), sc_reset('c')"])
+@pytest.mark.parametrize("ending", ["", "RELEASE inner_one"])
+def test_a_scan_after_its_savepoint_is_rolled_back(hundreds, descending, inside, ending):
+    rows = sorted(["a100", "b105", "c105", "d100"], reverse=descending)
+    hundreds.execute(f"""
+        BEGIN; SELECT sc_increment('b', 5), sc_increment('c', 5);
+        DECLARE c CURSOR FOR SELECT scan({descending}) FROM generate_series(1, 2)
+    """)
+    assert fetch(hundreds, 4) == rows
+    hundreds.execute(f"SAVEPOINT outer_one; SAVEPOINT inner_one; {inside}")
+    assert fetch(hundreds, 1) == rows[:1]
+    hundreds.execute(f"{ending}; ROLLBACK TO outer_one")
+    assert fetch(hundreds, "ALL") == rows[1:]
+
+
+def test_a_scan_that_caught_up_sees_no_later_write(hundreds):
+    hundreds.execute("""
+        BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT sc_increment('d', 5);
+        DECLARE c CURSOR FOR SELECT scan(false); SELECT sc_reset('a')
+    """)
+    assert fetch(hundreds, 1) == ["b100"]
+    hundreds.execute(f"{WRITE_EARLY}; SELECT sc_increment('d', 1000)")
+    assert fetch(hundreds, "ALL") == ["c100", "d105"]
+
+
+LOCKS = """SELECT count(*) FROM pg_locks WHERE pid = pg_backend_pid()
+           AND (relation = ANY (%s::regclass[]) AND mode = 'RowExclusiveLock'
+                OR locktype = 'advisory')"""
+
+
+@pytest.mark.parametrize(
+    ("write", "tables", "advisory", "read"),
+    [
+        ("INSERT INTO m VALUES (1, 1)", ["m", "m_buckets", "m_1"], 0, "SELECT n FROM m"),
+        ("PERFORM sc_increment('a')", ["sc_counters", "sc_buckets"], 0, "SELECT sc_total('a')"),
+        ("INSERT INTO t VALUES (1)", ["v", "v_buckets"], 0, "TABLE v"),
+        (
+            "PERFORM sc_stock_add('a', 1)",
+            ["sc_stock", "sc_stock_buckets"],
+            1,
+            "SELECT sc_stock_left('a')",
+        ),
+    ],
+)
+def test_a_failed_fetch_leaves_pending_deltas_their_locks(db, write, tables, advisory, read):
+    db.execute(f"""
+        CREATE TABLE m (k int PRIMARY KEY, n sc_count) PARTITION BY LIST (k);
+        CREATE TABLE m_1 PARTITION OF m DEFAULT; SELECT sc_shard('m'); CREATE TABLE t (k int);
+        CREATE FUNCTION hit(g int) RETURNS int LANGUAGE plpgsql
+            AS $$BEGIN {write}; RETURN 1 / (2 - g); END$$
+    """)
+    db.execute("CALL sc_track('v', 'SELECT count(*) FROM t')")
+    db.execute("BEGIN; DECLARE c CURSOR FOR SELECT hit(g) FROM generate_series(1, 2) g")
+    db.execute("FETCH c; SAVEPOINT s")
+    with raises_sqlstate("22012"):
+        db.execute("FETCH c")
+    db.execute("ROLLBACK TO s")
+    assert db.value(LOCKS, [tables]) == len(tables) + advisory
+    db.execute("COMMIT")
+    assert db.value(read) == 1
