@@ -7,7 +7,11 @@ def indexes(table):
 
 
 class ShardedTable:
-    """The oracle is a plain table that merges by ON CONFLICT."""
+    """The oracle is a plain table.
+
+    It is written by MERGE: ON CONFLICT locks its rows, which between savepoints fails an
+    assertion in PostgreSQL's heap_update.
+    """
 
     has_null_keys = False
     can_delete = True
@@ -30,10 +34,12 @@ class ShardedTable:
 
     def add_to_oracle(self, rows):
         return f"""
-            INSERT INTO oracle AS o (a, b, c, n, total)
-            SELECT a, b, c, count(*), sum(x) FROM {rows} GROUP BY a, b, c
-            ON CONFLICT (a, b, c) DO UPDATE SET n = o.n + excluded.n,
-                total = coalesce(o.total + excluded.total, o.total, excluded.total)"""
+            MERGE INTO oracle o
+            USING (SELECT a, b, c, count(*), sum(x) FROM {rows} GROUP BY a, b, c) r
+            ON (o.a, o.b, o.c) = (r.a, r.b, r.c)
+            WHEN MATCHED THEN
+                UPDATE SET n = n + count, total = coalesce(total + sum, total, sum)
+            WHEN NOT MATCHED THEN INSERT (a, b, c, n, total) VALUES (r.a, r.b, r.c, count, sum)"""
 
     def remove(self, condition):
         return "; ".join(
