@@ -141,14 +141,15 @@ class Session:
             self.execute(SPILL_AND_UNDO)
 
     def spill_many_runs(self):
-        """Enough of like size that the keyed read which follows merges them."""
+        """Enough of like size, and enough keyed reads afterwards, that they are merged."""
         for _ in range(self.random.randint(4, 7)):
             self.add(self.new_rows(5))
             if self.random.random() < 0.5:
                 others = [self.remove_hot_key, self.savepoint, self.leave_savepoint, self.declare]
                 self.random.choice(others)()
             self.execute(SPILL_AND_UNDO)
-        self.compare(f"SELECT {SHOWN} FROM {{t}} t WHERE {self.is_hot_key()}")
+        for _ in range(6):
+            self.compare(f"SELECT {SHOWN} FROM {{t}} t WHERE {self.is_hot_key()}")
         self.compare_everything()
 
     def is_hot_key(self):

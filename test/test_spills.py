@@ -150,21 +150,25 @@ def test_a_long_list(pairs, order):
     assert keys == sorted(((a,) for a in range(1, KEYS // 2 + 1)), reverse=order == "DESC")
 
 
+# Runs are merged once searching them has cost as much as that does.
+READ_UNTIL_MERGED = "SELECT DISTINCT sc_total(left('ab', i / i)) FROM generate_series(1, 300) i"
+
+
 def test_a_failed_merge_of_runs_loses_nothing(small):
     small.execute("BEGIN")
     for _ in range(6):
         small.execute(f"SELECT sc_increment('a'); {SPILL_AND_UNDO}")
     small.execute("SAVEPOINT s; SET LOCAL temp_file_limit = 1")
     with raises_sqlstate("53400"):
-        small.execute("SELECT sc_total('a')")
+        small.execute(READ_UNTIL_MERGED)
     small.execute("ROLLBACK TO s")
-    assert small.value("SELECT sc_total('a')") == 6
+    assert small.rows(READ_UNTIL_MERGED) == [(6,)]
 
 
 def test_runs_that_overflow_only_on_the_way(db, small):
     small.execute("BEGIN")
     for delta in (2**63 - 1, 2**63 - 1, 5, 1 - 2**63, 1 - 2**63):
         small.execute(f"SELECT sc_increment('a', {delta}); {SPILL_AND_UNDO}")
-    assert small.value("SELECT sc_total('a')") == 5
+    assert small.rows(READ_UNTIL_MERGED) == [(5,)]
     small.execute("COMMIT")
     assert db.rows("SELECT key, total FROM sc_counters") == [("a", 5)]

@@ -30,6 +30,7 @@ struct EntryScan
 	ScanDirection direction;
 	Start end; /* the start of a scan the other way */
 	bool is_one_key;
+	int runs_read;
 	binaryheap *by_key; /* of Sources, which lie in memory oldest first */
 	Source *used;		/* those that gave the last key, and have yet to move on */
 };
@@ -141,6 +142,7 @@ entry_scan_begin(const PendingStore *store, int first_run, bool with_tree,
 		run_begin_read(&source->reader, lfirst(cell), &start);
 		offer(scan, source, next_in_source(source));
 		source++;
+		scan->runs_read++;
 	}
 	if (with_tree)
 	{
@@ -148,6 +150,13 @@ entry_scan_begin(const PendingStore *store, int first_run, bool with_tree,
 		offer(scan, source, tree_seek(store, &start, &source->iterator));
 	}
 	return scan;
+}
+
+/* Those that their filters did not rule out */
+int
+entry_scan_runs_read(const EntryScan *scan)
+{
+	return scan->runs_read;
 }
 
 static Source *

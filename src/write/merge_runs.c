@@ -2,19 +2,24 @@
  * merge_runs.c
  *		Keeping a store's runs few, for a transaction that searches them.
  *
- * A search looks at every run.  So before one, the newest runs are merged until
- * each run is at least half the size of all later ones together.  That leaves
- * O(log n) runs, and rewrites a delta O(log n) times.  A transaction that only
- * adds never merges.
+ * A search looks at every run.  Once searches have lost as much time to that as
+ * a merge would take, the newest runs are merged, so that each run is at least
+ * half the size of all later ones together.  That leaves O(log n) runs, and
+ * rewrites a delta O(log n) times.  A transaction that seldom reads never merges.
  */
 #include "postgres.h"
 
+#include "utils/float.h"
 #include "utils/memutils.h"
 
 #include "table/merge.h"
 #include "write/pending_store.h"
 
 #define MIN_RUNS_TO_MERGE 4
+
+/* Against that of rewriting one key */
+#define COST_OF_READING_A_RUN 10.0
+#define COST_OF_TESTING_A_FILTER 0.05
 
 /* The oldest run that is too small for its place, or -1.  *nkeys is the size from there on. */
 static int
@@ -129,22 +134,38 @@ write_merged_run(const PendingStore *store, int first, int64 most_keys)
 	return run;
 }
 
+void
+note_search_of_runs(PendingStore *store, int runs_read)
+{
+	store->search_cost += Max(runs_read - 1, 0) * COST_OF_READING_A_RUN +
+						  (list_length(store->runs) - 1) * COST_OF_TESTING_A_FILTER;
+}
+
 /* No scan of the store may be open.  After an error the store is as it was. */
 void
-merge_runs(PendingStore *store)
+merge_runs_if_worthwhile(PendingStore *store)
 {
 	int64 nkeys = 0;
-	int first = first_run_to_merge(store, &nkeys);
+	ListCell *cell;
+	Run *merged;
+	int first;
 
-	if (first >= 0 && list_length(store->runs) >= MIN_RUNS_TO_MERGE)
+	if (store->search_cost < store->merge_cost)
+		return;
+	first = first_run_to_merge(store, &nkeys);
+	if (first < 0 || list_length(store->runs) < MIN_RUNS_TO_MERGE)
 	{
-		Run *merged = write_merged_run(store, first, nkeys);
-		ListCell *cell;
-
-		for_each_from(cell, store->runs, first)
-			run_free(lfirst(cell), store->table);
-		lfirst(list_nth_cell(store->runs, first)) = merged;
-		store->runs = list_truncate(store->runs, merged != NULL ? first + 1 : first);
+		store->merge_cost = get_float8_infinity();
+		return;
 	}
-	store->has_new_run = false;
+	store->merge_cost = (double) nkeys;
+	if (store->search_cost < store->merge_cost)
+		return;
+
+	merged = write_merged_run(store, first, nkeys);
+	for_each_from(cell, store->runs, first)
+		run_free(lfirst(cell), store->table);
+	lfirst(list_nth_cell(store->runs, first)) = merged;
+	store->runs = list_truncate(store->runs, merged != NULL ? first + 1 : first);
+	store->search_cost = store->merge_cost = 0;
 }

@@ -37,8 +37,8 @@ pending_scan_begin(PendingStore *store, const PendingSnapshot *snapshot,
 	PendingScan *scan;
 
 	/* The caller of a merge function may have a scan of these runs open. */
-	if (unlikely(store->has_new_run) && range != NULL && !inside_counter())
-		merge_runs(store);
+	if (unlikely(store->runs != NIL) && range != NULL && !inside_counter())
+		merge_runs_if_worthwhile(store);
 
 	context = AllocSetContextCreate(
 		CurrentMemoryContext, "sharded_counter pending scan", ALLOCSET_DEFAULT_SIZES);
@@ -46,6 +46,8 @@ pending_scan_begin(PendingStore *store, const PendingSnapshot *snapshot,
 	scan = palloc0(sizeof(PendingScan));
 	scan->table = store->table;
 	scan->entries = entry_scan_begin(store, 0, true, range, direction);
+	if (unlikely(store->runs != NIL))
+		note_search_of_runs(store, entry_scan_runs_read(scan->entries));
 	scan->before_epoch = snapshot != NULL ? snapshot->epoch : EPOCH_NEVER;
 	scan->context = context;
 	scan->row_context = AllocSetContextCreate(context, "sharded_counter pending row",

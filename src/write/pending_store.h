@@ -62,7 +62,8 @@ struct PendingStore
 	Oid added_by; /* the role of the last pending_add */
 	MemoryContext context;
 	List *runs; /* oldest first */
-	bool has_new_run;
+	double search_cost; /* what having several runs has cost, in keys rewritten */
+	double merge_cost;	/* what merging would; 0 if that has to be worked out */
 	List *key_indexes;
 	NullableDatum *scratch; /* one row */
 
@@ -145,10 +146,12 @@ extern bool is_before_start(const Start *start, const NullableDatum *key);
 extern EntryScan *entry_scan_begin(const PendingStore *store, int first_run,
 								   bool with_tree, const KeyRange *range,
 								   ScanDirection direction);
+extern int entry_scan_runs_read(const EntryScan *scan);
 extern Entry *entry_scan_next(EntryScan *scan);
 
 /* merge_runs.c */
-extern void merge_runs(PendingStore *store);
+extern void note_search_of_runs(PendingStore *store, int runs_read);
+extern void merge_runs_if_worthwhile(PendingStore *store);
 
 /* key_index.c */
 extern void key_indexes_add(PendingStore *store, const NullableDatum *key);

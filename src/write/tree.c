@@ -180,6 +180,6 @@ tree_spill(PendingStore *store)
 	if (run != NULL)
 		store->runs = lappend(store->runs, run);
 	MemoryContextSwitchTo(caller);
-	store->has_new_run = true;
+	store->merge_cost = 0;
 	tree_empty(store);
 }
