@@ -241,3 +241,20 @@ def test_wide_transactions_never_wait_or_fail(db, level):
     committed = pgbench(db, script, clients=8, transactions=40, level=level, settings=settings)
     assert db.rows("SELECT total, count(*) FROM sc_counters GROUP BY total") == [(committed, 100)]
     assert waits(db) == []
+
+
+def test_a_width_past_the_setting_shrinks_again(db):
+    writer = db.connect(settings={"sharded_counter.buckets": 1})
+    db.execute("INSERT INTO sc_buckets SELECT 'a', generate_series(0, 3), 0")
+    db.execute("BEGIN; SELECT FROM sc_buckets FOR UPDATE")
+    writer.execute("SELECT sc_increment('a')")
+    db.execute("COMMIT")
+    writer.execute(
+        "DO $$BEGIN FOR i IN 1..600 LOOP PERFORM sc_increment('a'); COMMIT; END LOOP; END$$"
+    )
+    first = "SELECT total FROM sc_buckets WHERE bucket = 0"
+    before = db.value(first)
+    writer.execute(
+        "DO $$BEGIN FOR i IN 1..50 LOOP PERFORM sc_increment('a'); COMMIT; END LOOP; END$$"
+    )
+    assert db.value(first) == before + 50

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import raises_sqlstate
+from support import concurrently, raises_sqlstate
 
 REDEFINED = "was redefined while this transaction was using it"
 LINK = """CREATE CONSTRAINT TRIGGER sc_counter AFTER DELETE ON m_buckets FROM m
@@ -114,10 +114,11 @@ def test_a_kept_plan_outlives_the_choice_of_key(owner):
 
 
 def test_a_trigger_retypes_the_counts_table_in_the_middle_of_a_write(owner):
+    """The count's WHEN leaves out the first row, so the table is first opened after the change."""
     owner.execute("CREATE TABLE t (k int)")
-    owner.execute("CALL sc_track('m', 'SELECT k, count(*) FROM t GROUP BY k')")
+    owner.execute("CALL sc_track('m', 'SELECT k, count(*) FROM t WHERE k > 1 GROUP BY k')")
     owner.execute("""
-        ALTER TABLE m_buckets ADD CHECK (k IS NOT NULL);
+        ALTER TABLE m_buckets ADD CHECK (k::text <> '');
         CREATE FUNCTION retype() RETURNS trigger LANGUAGE plpgsql AS $$
         BEGIN
             CREATE OR REPLACE VIEW m AS SELECT 1 AS k, 1::bigint AS count;
@@ -127,8 +128,57 @@ def test_a_trigger_retypes_the_counts_table_in_the_middle_of_a_write(owner):
         CREATE TRIGGER retype BEFORE INSERT ON t FOR EACH ROW WHEN (NEW.k = 2)
             EXECUTE FUNCTION retype()
     """)
-    with raises_sqlstate("42809", "is not the bucket table"):
-        owner.execute("INSERT INTO t VALUES (1), (2), (3)")
+    with raises_sqlstate("55000", REDEFINED):
+        owner.execute("INSERT INTO t VALUES (1), (2)")
+
+
+@pytest.mark.parametrize(
+    "key", ["(k text_pattern_ops, j, bucket)", '(k COLLATE "POSIX", j, bucket)', "(j, k, bucket)"]
+)
+def test_the_key_changes_while_a_delta_is_pending(owner, key):
+    owner.execute(f"""
+        CREATE TABLE m_buckets (k text, j text, bucket int, n sc_count);
+        CREATE UNIQUE INDEX old_key ON m_buckets (k, j, bucket);
+        {view("k, j, n")}; {LINK.format("typed")};
+        CREATE TRIGGER w INSTEAD OF INSERT ON m FOR EACH ROW EXECUTE FUNCTION _sc_view_write()
+    """)
+    owner.execute("BEGIN; INSERT INTO m VALUES ('a', 'b', 1)")
+    owner.execute(f"DROP INDEX old_key; CREATE UNIQUE INDEX ON m_buckets {key}")
+    with raises_sqlstate("55000", REDEFINED):
+        owner.execute("COMMIT")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "DROP VIEW m",
+        *(
+            f"""CREATE OR REPLACE VIEW m AS SELECT 1 AS k, 1::sc_count AS n;
+                ALTER TABLE m_buckets {alteration}; {view("1 AS k, n")}"""
+            for alteration in (
+                "ALTER k TYPE text",
+                "ADD j int DEFAULT 0, DROP CONSTRAINT m_pkey, ADD PRIMARY KEY (k, j, bucket)",
+            )
+        ),
+    ],
+    ids=["dropped", "retyped", "widened"],
+)
+def test_ddl_between_the_batches_of_a_compaction(db, change):
+    db.execute("""
+        CREATE TABLE m (k int PRIMARY KEY, n sc_count); SELECT sc_shard('m');
+        INSERT INTO m_buckets SELECT 1, 1, generate_series(0, 1);
+        ALTER EVENT TRIGGER sc_after_ddl DISABLE
+    """)
+    compactor, changer = db.connect(), db.connect()
+    changer.execute("BEGIN; LOCK m IN SHARE MODE")  # which lets it list the keys, and no more
+
+    def redefine():
+        db.wait_until_blocked(compactor.info.backend_pid)
+        changer.execute(f"{change}; COMMIT")
+
+    concurrently(lambda: compactor.execute("CALL sc_compact('m')"), redefine)
+    if change != "DROP VIEW m":
+        assert db.rows("SELECT count(*), sum(n) FROM m_buckets") == [(2, 2)]
 
 
 def test_the_query_view_is_replaced_and_the_source_retyped(owner):

@@ -191,6 +191,7 @@ def test_equality_is_that_of_the_five_figures(db):
     groups = f"SELECT count(*) FROM {values} v (s) GROUP BY s ORDER BY 1"
     assert db.rows(groups) == [(1,), (1,), (1,), (3,)]
     assert db.value(f"SELECT count(*) FROM {values} a (s), {values} b (s) WHERE a.s = b.s") == 12
+    assert not db.value("SELECT '1'::sc_stats = '2'::sc_stats")
 
 
 BAD_TEXTS = {

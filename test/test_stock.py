@@ -253,3 +253,41 @@ def test_stock_survives_a_crash_and_a_dump(new_server, new_database):
     copy.run("psql", "--set=ON_ERROR_STOP=1", input=db.run("pg_dump").stdout)
     for each in db, copy:
         assert each.rows("SELECT sc_stock_take('k', 70), sc_stock_take('k', 69)") == [(False, True)]
+
+
+def test_a_small_add_to_a_huge_item(db):
+    db.execute(f"SELECT sc_stock_add('a', {2**63 - 3})")
+    db.execute("BEGIN; SELECT sc_stock_add('a', 2)")
+    assert db.rows("SELECT mode FROM pg_locks WHERE locktype = 'advisory'") == [("ExclusiveLock",)]
+    with raises_sqlstate("22003"):
+        db.execute("SELECT sc_stock_add('a', 1)")
+
+
+def test_a_purse_that_is_written_before_ddl(db, level):
+    session = db.connect(level=level)
+    session.execute("BEGIN; SELECT sc_stock_add('a', 100)")
+    session.execute("ALTER TABLE sc_stock_buckets SET (fillfactor = 90)")
+    assert session.value("SELECT sum(available) FROM sc_stock_buckets") == 100
+
+
+def test_a_join_withdraws_an_item_once(db):
+    db.execute("SELECT sc_stock_add('a', 5)")
+    twice = "DELETE FROM sc_stock USING generate_series(1, 2) RETURNING available"
+    assert db.rows(twice) == [(5,)]
+
+
+def test_withdrawing_what_the_same_statement_took_from(db):
+    db.execute("SELECT sc_stock_add('a', 5)")
+    other, session = db.connect(), db.connect()
+    other.execute("SELECT pg_advisory_lock(1)")
+
+    def restock():
+        db.wait_until_blocked(session.info.backend_pid)
+        other.execute("UPDATE sc_stock_buckets SET available = 9")
+        other.execute("SELECT pg_advisory_unlock(1)")
+
+    withdraw = """DELETE FROM sc_stock
+                  WHERE CASE WHEN pg_advisory_xact_lock(1) IS NOT NULL THEN sc_stock_take(key) END
+                  RETURNING available"""
+    assert concurrently(lambda: session.rows(withdraw), restock)[0] == [(5,)]
+    assert db.value("SELECT sc_stock_left('a')") == 3

@@ -27,8 +27,9 @@ def addresses(db):
         CREATE DOMAIN code AS text;
         CREATE TYPE address AS (city text, zip code); CREATE DOMAIN home AS address;
         CREATE TABLE person (name text); CREATE TYPE visit AS (place address);
-        CREATE TABLE t (a address, h home, many address[], p person, v visit);
-        INSERT INTO t VALUES ('(x,)', '(x,1)', '{"(x,1)"}', '(x)', '("(x,1)")')
+        CREATE TYPE street AS RANGE (subtype = address, multirange_type_name = streets);
+        CREATE TABLE t (a address, h home, many address[], p person, v visit, spans streets);
+        INSERT INTO t VALUES ('(x,)', '(x,1)', '{"(x,1)"}', '(x)', '("(x,1)")', '{["(x,1)",)}')
     """)
     return db
 
@@ -44,6 +45,7 @@ ADD = "ALTER TYPE address ADD ATTRIBUTE street text"
         ("h IS NOT NULL", ADD),
         ("many[1] IS NOT NULL", ADD),
         ("(v).place IS NOT NULL", ADD),
+        ("lower(spans) IS NOT NULL", ADD),
         ("p IS NOT NULL", "ALTER TABLE person ADD age int"),
     ],
 )

@@ -138,3 +138,38 @@ def test_a_nodes_number_is_not_part_of_the_schema(db):
     """)
     assert db.value("SELECT bucket FROM t_buckets") == 65536
     assert "65536" not in db.run("pg_dump", "--schema-only").stdout
+
+
+@pytest.mark.parametrize(("stored", "arriving"), [("NaN", "1"), ("Infinity", "1"), ("1", "NULL")])
+def test_a_delete_that_cannot_tell_what_arrived(db, stored, arriving):
+    db.execute("CREATE TABLE t (k int PRIMARY KEY, n sc_count, total sc_sum); SELECT sc_shard('t')")
+    db.execute(f"INSERT INTO t VALUES (1, 1, '{stored}')")
+    writer, deleter = db.connect(), db.connect()
+    writer.execute(f"BEGIN; UPDATE t_buckets SET n = 2, total = total + {arriving}")
+
+    def commit():
+        db.wait_until_blocked(deleter.info.backend_pid)
+        writer.execute("COMMIT")
+
+    with raises_sqlstate("40001", "cannot separate them"):
+        concurrently(lambda: deleter.execute("DELETE FROM t"), commit)
+
+
+def test_a_delete_of_counts_keeps_what_its_statement_adds_to_a_pending_key(db):
+    db.execute("CREATE TABLE t (k int PRIMARY KEY, n sc_count); SELECT sc_shard('t')")
+    db.execute("BEGIN; INSERT INTO t VALUES (1, 5)")
+    db.execute("WITH gone AS (DELETE FROM t) INSERT INTO t VALUES (1, 2)")
+    assert db.rows("TABLE t") == [(1, 2)]
+
+
+def test_the_keys_tablespace_and_a_replica_identity(db):
+    db.execute("SET allow_in_place_tablespaces = on")
+    db.execute(f"CREATE TABLESPACE {db.name} LOCATION ''")
+    db.execute(f"""
+        CREATE TABLE t (k int PRIMARY KEY USING INDEX TABLESPACE {db.name}, n sc_count);
+        ALTER TABLE t REPLICA IDENTITY USING INDEX t_pkey; SELECT sc_shard('t')
+    """)
+    assert db.rows("""SELECT tablespace, relreplident FROM pg_indexes, pg_class
+                      WHERE indexname = 't_pkey' AND relname = 't_buckets'""") == [(db.name, "d")]
+    db.execute("DROP VIEW t")
+    db.execute(f"DROP TABLESPACE {db.name}")

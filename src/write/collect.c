@@ -8,7 +8,6 @@
 #include "postgres.h"
 
 #include "access/detoast.h"
-#include "utils/datum.h"
 #include "utils/lsyscache.h"
 
 #include "citus/citus.h"
@@ -42,8 +41,6 @@ value_bytes(const Column *column, Datum value)
 
 	if (column->len > 0)
 		return column->len;
-	if (column->len != -1)
-		return datumGetSize(value, false, column->len);
 	if (VARATT_IS_EXTERNAL(stored) || VARATT_IS_COMPRESSED(stored))
 		return toast_raw_datum_size(value) - VARHDRSZ;
 	return VARSIZE_ANY_EXHDR(stored);

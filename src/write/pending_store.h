@@ -61,7 +61,7 @@ struct PendingStore
 	uint64 discarded;
 	Oid added_by; /* the role of the last pending_add */
 	MemoryContext context;
-	List *runs; /* oldest first */
+	List *runs;			/* oldest first */
 	double search_cost; /* what having several runs has cost, in keys rewritten */
 	double merge_cost;	/* what merging would; 0 if that has to be worked out */
 	List *key_indexes;
