@@ -63,7 +63,8 @@ def test_a_merge_function_runs_ddl(merged_by_function, ddl):
     owner.execute("INSERT INTO m VALUES (1, 'x', 1)")
     owner.execute("BEGIN; INSERT INTO m SELECT g, 'y' FROM generate_series(1, 20000) g")
     owner.execute("SELECT set_config('test.ddl', %s, true)", [ddl])
-    for statement in ("INSERT INTO m VALUES (15000, 'z')", "TABLE m", "DELETE FROM m"):
+    add = "INSERT INTO m SELECT 15000, 'z' FROM generate_series(1, 3)"
+    for statement in (add, "TABLE m", "DELETE FROM m"):
         owner.execute("SAVEPOINT s")
         with raises_sqlstate("0A000", "in a function that a counter calls"):
             owner.execute(statement)

@@ -83,6 +83,7 @@ put(uint64 hash, int64 amount, int64 calls, SubTransactionId subxact)
 		}
 	}
 
+	Assert(count == 0 || origins[count - 1].subxact <= subxact);
 	if (count == MAX_INCREMENTS)
 		return false;
 	increments[count] = (Increment){.key = key, .hash = hash, .amount = amount};

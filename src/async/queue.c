@@ -186,6 +186,7 @@ queue_serves(const Queue *queue, Oid view)
 static Queue *
 find_queue(Oid view)
 {
+	Assert(LWLockHeldByMe(directory_lock()));
 	for (int i = 0; i < shared.nqueues; i++)
 		if (queue_serves(&shared.queues[i], view))
 			return &shared.queues[i];
@@ -206,6 +207,8 @@ find_or_assign_queue(Oid view)
 				(queue == NULL || other->used_at < queue->used_at))
 				queue = other;
 		Assert(queue != NULL); /* there are more queues than workers */
+		for (int stripe = 0; stripe < NUM_STRIPES; stripe++)
+			Assert(!queue->lanes[stripe].open && queue->lanes[stripe].nkeys == 0);
 		queue->database = MyDatabaseId;
 		queue->view = view;
 		queue->flushed_at = 0;
@@ -267,6 +270,8 @@ find_or_add_key(Queue *queue, int stripe, const Increment *increment)
 	QueuedKey *key;
 	slist_iter iter;
 
+	Assert(LWLockHeldByMeInMode(stripe_lock(stripe), LW_EXCLUSIVE));
+	Assert(!LWLockHeldByMe(directory_lock()));
 	slist_foreach(iter, chain)
 	{
 		key = slist_container(QueuedKey, in_chain, iter.cur);
@@ -343,6 +348,8 @@ queue_resolve(Increment *increments, int count, bool committed)
 
 		if (key == NULL)
 			continue;
+		Assert(key->reservations > 0 &&
+			   key->reserved >= magnitude(increments[i].amount));
 		increments[i].reservation = NULL;
 		key->reserved -= magnitude(increments[i].amount);
 		key->reservations--;

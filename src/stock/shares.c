@@ -149,6 +149,7 @@ purse_units(const StockItem *item)
 void
 purse_add(const StockItem *item, int64 units)
 {
+	Assert(units >= 0 || purse_units(item) >= -units);
 	if (units != 0)
 		pending_add(item->table, make_row(item, units));
 }

@@ -97,6 +97,8 @@ forget(Oid relid, const CounterTable *table)
 static void
 free_table(CounterTable *table)
 {
+	/* Callers may keep a pointer until the transaction ends. */
+	Assert(!IsTransactionState());
 	forget(table->relid, table);
 	forget(table->view, table);
 	for (int i = 0; i < NUM_TABLE_STATEMENTS; i++)

@@ -261,12 +261,13 @@ start_afresh(Tracker *tracker)
 int64
 repair(Oid view)
 {
-	TrackedParts parts = lock_source_first(view, AccessShareLock);
 	MemoryContext row_context = AllocSetContextCreate(
 		CurrentMemoryContext, "sharded_counter repair", ALLOCSET_SMALL_SIZES);
 	Tracker *tracker;
+	TrackedParts parts;
 	int64 corrected;
 
+	(void) lock_source_first(view, AccessShareLock);
 	lock_relation_until_end(view, ShareUpdateExclusiveLock);
 	tracker = tracker_open(view, RowExclusiveLock);
 	/* The view may have been replaced while we waited for it. */
@@ -279,6 +280,7 @@ repair(Oid view)
 
 	/* The pending store is about to hold the difference, and nothing else. */
 	flush_table(tracker->table->relid);
+	Assert(pending_store(tracker->table, NULL) == NULL);
 	if (parts.inserts_only)
 		start_afresh(tracker);
 	else

@@ -34,6 +34,7 @@
 #include "storage/procarray.h"
 #include "utils/snapmgr.h"
 
+#include "table/node.h"
 #include "write/claim.h"
 
 /* Where this backend last found some rows.  Only a guess, which spares it the index. */
@@ -97,6 +98,17 @@ lock_whole_key(const CounterTable *table, uint32 hash, Claim *claim)
 	(void) LockAcquire(&claim->lock, ExclusiveLock, false, false);
 	claim->locked = true;
 }
+
+#ifdef USE_ASSERT_CHECKING
+static bool
+holds_whole_key(const CounterTable *table, uint32 hash)
+{
+	LOCKTAG lock;
+
+	SET_LOCKTAG_ADVISORY(lock, MyDatabaseId, table->relid, hash, KEY_LOCK_CLASS);
+	return holds_lock(&lock, ExclusiveLock);
+}
+#endif
 
 void
 probe_begin(Probe *probe, CounterTable *table, Snapshot reader)
@@ -219,6 +231,7 @@ claim_and_wait(CounterTable *table, const NullableDatum *key, uint32 hash, int32
 {
 	Probe probe;
 
+	Assert(holds_whole_key(table, hash));
 	(void) take_claim(claim, table, hash, bucket, true);
 	probe_begin(&probe, table, NULL);
 	bucket_scan_seek(&probe.scan, key, bucket);
@@ -258,6 +271,7 @@ lock_scanned_row(BucketScan *scan, uint32 hash, bool wait, TupleTableSlot *locke
 	TM_Result result;
 	Claim claim;
 
+	Assert(is_own_bucket(bucket) && (!wait || holds_whole_key(scan->table, hash)));
 	if (!take_claim(&claim, scan->table, hash, bucket, wait))
 		return TM_WouldBlock;
 	result = table_tuple_lock(

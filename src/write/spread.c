@@ -159,6 +159,7 @@ spread_settle(const Spread *spread)
 
 	if (heat == NULL)
 		return;
+	Assert(spread->slot >= 0 && spread->slot < spread->width);
 	heat->slot = spread->slot;
 	if (heat->width > clock_buckets && ++heat->easy_writes >= EASY_STREAK)
 	{

@@ -31,6 +31,7 @@
 #include "utils/snapmgr.h"
 #include "utils/tuplestore.h"
 
+#include "table/node.h"
 #include "table/owner.h"
 #include "write/changes.h"
 #include "write/upsert.h"
@@ -203,6 +204,8 @@ execute(CounterTable *table, TableStatement statement, const Inputs *parameters)
 		check_target(table, table->plans[statement]);
 	}
 
+	/* Or PostgreSQL would parse it again, as the owner; see owner.c. */
+	Assert(inside_counter() && SPI_plan_is_valid(table->plans[statement]));
 	session = swap_planner_settings(for_tid_scans);
 	PG_TRY();
 	{
@@ -366,6 +369,7 @@ upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
 		/* Without the claim, the statement could have to wait for another writer. */
 		Assert(writes[i].claim.locked ? holds_lock(&writes[i].claim.lock, ExclusiveLock)
 									  : writes[i].claim.has_row);
+		Assert(is_own_bucket(writes[i].claim.bucket));
 		writes[i].missed = false;
 		if (writes[i].claim.has_row)
 			updates = lappend(updates, &writes[i]);
