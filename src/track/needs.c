@@ -88,17 +88,40 @@ contains_user_code(Node *node, void *arg)
 		   expression_tree_walker(node, contains_user_code, NULL);
 }
 
+/* A JSON path can parse a time. */
+static bool
+has_time_zone(Oid type)
+{
+	return type == TIMESTAMPTZOID || type == TIMETZOID || type == JSONPATHOID;
+}
+
+static bool
+handles_time_zones(Oid function)
+{
+	Oid *types;
+	int nargs;
+	bool handles = has_time_zone(get_func_signature(function, &types, &nargs));
+
+	for (int i = 0; i < nargs; i++)
+		handles |= has_time_zone(types[i]);
+	return handles;
+}
+
 /*
  * A leakproof function is a plain comparison or cast.  Of the other immutable
  * ones, PostgreSQL's may read the time zone, and an extension's anything.
  */
 static bool
-note_settings_read(Oid function, void *needs)
+note_settings_read(Oid function, void *arg)
 {
-	Needs read = function < FirstUnpinnedObjectId ? NEEDS_TIME_ZONE : NEEDS_SETTINGS;
+	Needs *needs = arg;
 
-	if (!get_func_leakproof(function))
-		*(Needs *) needs = Max(*(Needs *) needs, read);
+	if (get_func_leakproof(function))
+		return false;
+	if (function >= FirstUnpinnedObjectId)
+		*needs = NEEDS_SETTINGS;
+	else if (handles_time_zones(function))
+		*needs = Max(*needs, NEEDS_TIME_ZONE);
 	return false;
 }
 

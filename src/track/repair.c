@@ -118,6 +118,7 @@ count_existing_rows(Tracker *tracker, Oid relid, Oid role)
 	check_row_security(relid, role);
 	progress_start(&counter.progress);
 	become_owner(role, true, &saved);
+	pin_count_settings(tracker->settings);
 	/* Not in parallel: the planner cannot see the functions that the receiver runs. */
 	spi_read_into(source_scan_sql(tracker, relid), 0, &counter.receiver);
 	restore_role(&saved);

@@ -182,7 +182,7 @@ refuse_read(const State *state)
 		ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 		errmsg("tracked count \"%s\" is stale", name),
 		errdetail(
-			"Its table's rows changed without a trigger firing, as with a partition."),
+			"Its table changed without a row trigger firing, as by DDL on a partition, column or type."),
 		errhint("Run: SELECT sc_repair(%s);", literal));
 }
 
