@@ -91,14 +91,15 @@ check_row(CounterTable *root, const NullableDatum *row)
 				errdetail("Failing key has %s.", key_as_condition(root, row)),
 				errhint("Create a partition of %s that holds it.", root->name));
 	if (unlikely(!leaf->writable))
+	{
+		(void) first_own_bucket(); /* an error, if the session has no node_id */
 		table_prepare_for_writes(leaf);
+	}
 	if (unlikely(leaf->distributed))
 		remote_admit_writer(leaf);
 	check_not_null(leaf, row, leaf->nkeys, leaf->ncolumns);
 	if (leaf->checks != NULL)
 		check_constraints(leaf, row);
-	/* This raises the error for a session that has no node_id. */
-	(void) first_own_bucket();
 	return leaf;
 }
 

@@ -144,7 +144,7 @@ pending_store(CounterTable *table, const PendingSnapshot *snapshot)
 	return store;
 }
 
-/* A role that was allowed to add to the store, or InvalidOid if it has only erasures */
+/* For a distributed table, which is written as a role that was allowed to add to it */
 Oid
 pending_added_by(const PendingStore *store)
 {
@@ -275,7 +275,8 @@ pending_add(CounterTable *table, const NullableDatum *row)
 	for (int i = 0; i < table->nvalues; i++)
 		version->values[i] = values[i];
 	version->has_delta = true;
-	store->added_by = GetUserId();
+	if (table->distributed)
+		store->added_by = GetUserId();
 	if (copied)
 		tree_account(store);
 }

@@ -145,8 +145,8 @@ tree_account(PendingStore *store)
 bool
 trees_exceed(int percent_of_limit)
 {
-	return all_tree_bytes >
-		   (uint64) maintenance_work_mem * 1024 * percent_of_limit / 100;
+	return (uint64) all_tree_bytes * 100 >
+		   (uint64) maintenance_work_mem * 1024 * percent_of_limit;
 }
 
 void

@@ -37,7 +37,7 @@ struct Writer
 
 /*
  * The table is locked against DDL, and each key is to be added at most once.
- * The caller is the role whose right to add was checked.
+ * A distributed table is written as the caller, whose right to add was checked.
  */
 Writer *
 writer_begin(CounterTable *table, WriteMode mode, Oid caller)
