@@ -2,7 +2,7 @@
 
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import partial
 
@@ -129,10 +129,14 @@ def notices(connection):
 def concurrently(*jobs):
     """Call each function in a thread of its own, and return their results."""
     pool = ThreadPoolExecutor(len(jobs))
+    futures = [pool.submit(job) for job in jobs]
     try:
-        return [future.result() for future in [pool.submit(job) for job in jobs]]
+        return [future.result() for future in futures]
     finally:
-        pool.shutdown(wait=False)  # after a failure the rest may be stuck behind it
+        # Closing a connection that a thread is using crashes libpq.  But after a failure
+        # the rest may be stuck behind it, so this wait has an end.
+        wait(futures, timeout=10)
+        pool.shutdown(wait=False)
 
 
 def pgbench(db, script, *, clients, transactions, level=LEVELS[0], settings=None):
