@@ -3,9 +3,9 @@
 # The least that every supported version accepts.
 LEAST_MEMORY = {"maintenance_work_mem": "1MB", "work_mem": "64kB"}
 
-# This many keys of this length outgrow it, since each is rounded up to 2 kB in memory.
+# This many keys of this length outgrow it by their text alone, however the server allocates.
 FILLER_KEYS = 600
-FILLER_LENGTH = 1030
+FILLER_LENGTH = 1800
 
 SPILL_AND_UNDO = f"""
     SAVEPOINT filler;
