@@ -146,14 +146,6 @@ add_trigger(CommandEffects *effects, Oid trigger)
 	}
 }
 
-static List *
-distinct_oids(List *oids)
-{
-	list_sort(oids, list_oid_cmp);
-	list_deduplicate_oid(oids);
-	return list_delete_oid(oids, InvalidOid);
-}
-
 /*
  * For ddl_command_end, and a caller that is connected to SPI.  This runs after
  * everybody's DDL, so it probes the catalogs' indexes itself: a join would be

@@ -162,6 +162,15 @@ catalog_oids(Oid catalog, Oid index, AttrNumber by, Oid value, AttrNumber wanted
 	return oids;
 }
 
+/* Sorts the list in place, and removes repeats and InvalidOid. */
+List *
+distinct_oids(List *oids)
+{
+	list_sort(oids, list_oid_cmp);
+	list_deduplicate_oid(oids);
+	return list_delete_oid(oids, InvalidOid);
+}
+
 /* The objects that keep this one from being dropped: those of one class, or of any. */
 List *
 dependents_of(Oid class, Oid object, Oid dependent_class, Snapshot snapshot)
@@ -187,9 +196,7 @@ dependents_of(Oid class, Oid object, Oid dependent_class, Snapshot snapshot)
 	}
 	systable_endscan(scan);
 	table_close(catalog, AccessShareLock);
-	list_sort(oids, list_oid_cmp);
-	list_deduplicate_oid(oids);
-	return oids;
+	return distinct_oids(oids);
 }
 
 /*

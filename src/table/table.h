@@ -147,6 +147,7 @@ extern Query *query_of_view(Oid view);
 extern Oid linked_view(Oid relid, char **kind);
 extern List *catalog_oids(Oid catalog, Oid index, AttrNumber by, Oid value,
 						  AttrNumber wanted, Snapshot snapshot);
+extern List *distinct_oids(List *oids);
 extern List *dependents_of(Oid class, Oid object, Oid dependent_class,
 						   Snapshot snapshot);
 

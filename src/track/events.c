@@ -84,12 +84,14 @@ partition_detached(Oid parent, Oid partition, bool concurrent)
 static Oid
 count_claimed_by(Oid relid)
 {
+	Oid view;
 	ListCell *cell;
 
 	foreach(cell, count_triggers_on(relid))
 		if (((CountTrigger *) lfirst(cell))->job == LINKS_QUERY)
 			return ((CountTrigger *) lfirst(cell))->view;
-	return OidIsValid(linked_view(relid, NULL)) ? linked_view(relid, NULL) : relid;
+	view = linked_view(relid, NULL);
+	return OidIsValid(view) ? view : relid;
 }
 
 /*
