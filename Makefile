@@ -18,8 +18,7 @@ SQL_PARTS = \
 	src/track/track.sql \
 	src/stock/stock.sql \
 	src/admin/status.sql \
-	src/admin/events.sql \
-	src/track/events.sql
+	src/admin/events.sql
 EXTVERSION := $(shell sed -n "s/^default_version = '\(.*\)'$$/\1/p" $(EXTENSION).control)
 DATA_built = $(EXTENSION)--$(EXTVERSION).sql
 DATA = $(wildcard src/$(EXTENSION)--*--*.sql)

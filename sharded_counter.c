@@ -6,6 +6,7 @@
  * memory (src/write/collect.c); at commit it claims a free bucket picked by the
  * clock (claim.c, spread.c) and is upserted there through SPI (upsert.c).  A
  * read merges the key's rows with what is still pending (src/read).
+ * src/README.md has the whole account.
  */
 #include "postgres.h"
 
@@ -21,9 +22,11 @@
 #include "remove/remove.h"
 #include "stock/stock.h"
 #include "table/node.h"
-#include "table/owner.h"
+#include "table/privileges.h"
+#include "table/storage.h"
 #include "track/track.h"
-#include "write/changes.h"
+#include "transaction/transaction.h"
+#include "typed/typed.h"
 #include "write/pending.h"
 #include "write/spread.h"
 #include "write/write.h"
@@ -39,22 +42,27 @@ PGDLLEXPORT void _PG_init(void);
 void
 _PG_init(void)
 {
+	register_kind(&named_kind);
+	register_kind(&typed_kind);
+	register_kind(&tracked_kind);
+	register_kind(&stock_kind);
+
+	register_storage(&citus_storage);
+	register_storage(&local_storage);
+
+	/* These define settings and set hooks, in any order. */
 	table_cache_init();
 	node_init();
 	pending_init();
-	changes_init();
 	spread_init();
-	flush_init();
-	commit_init();
-	foreign_init();
 	merge_plan_init();
-	remote_write_init();
-	remote_read_init();
+	ddl_hooks_init();
 	view_writes_init();
-	builtin_init();
+	remote_read_init();
 	async_init();
-	staleness_init();
-	stock_init();
+	transaction_init();
+	foreign_init();
+
 	MarkGUCPrefixReserved("sharded_counter");
 }
 

@@ -113,9 +113,6 @@ CREATE TRIGGER sc_write INSTEAD OF INSERT ON forged FOR EACH ROW EXECUTE FUNCTIO
 SELECT * FROM forged;
 INSERT INTO forged VALUES ('k', 100);
 CALL sc_compact('forged');
-CREATE OR REPLACE TRIGGER sc_write INSTEAD OF INSERT ON forged
-FOR EACH ROW EXECUTE FUNCTION _sc_stock_write();
-INSERT INTO forged VALUES ('k', 100);
 RESET ROLE;
 SELECT sc_total('k'), sc_stock_left('k');
 

@@ -21,3 +21,45 @@ CREATE OPERATOR CLASS sc_stats_ops DEFAULT FOR TYPE @extschema@.sc_stats USING h
     OPERATOR 1 @extschema@.=, FUNCTION 1 @extschema@._sc_stats_hash(@extschema@.sc_stats);
 COMMENT ON OPERATOR CLASS sc_stats_ops USING hash IS 'makes = the equality of sc_stats';
 COMMENT ON OPERATOR FAMILY sc_stats_ops USING hash IS 'holds the operator class sc_stats_ops';
+
+-- One set of event triggers, and one function for writes to views, serve every kind.
+DROP EVENT TRIGGER sc_track_before_ddl;
+DROP EVENT TRIGGER sc_track_after_ddl;
+DROP EVENT TRIGGER sc_track_after_drop;
+DROP FUNCTION @extschema@._sc_track_event();
+
+DROP EVENT TRIGGER sc_before_ddl;
+CREATE EVENT TRIGGER sc_before_ddl ON ddl_command_start
+    EXECUTE FUNCTION @extschema@._sc_before_ddl();
+ALTER EVENT TRIGGER sc_before_ddl ENABLE ALWAYS;
+COMMENT ON EVENT TRIGGER sc_before_ddl IS 'prepares counters for DDL';
+COMMENT ON FUNCTION _sc_before_ddl() IS 'internal: prepares counters for DDL';
+
+CREATE OR REPLACE TRIGGER sc_write INSTEAD OF INSERT OR UPDATE OR DELETE ON @extschema@.sc_stock
+    FOR EACH ROW EXECUTE FUNCTION @extschema@._sc_view_write();
+CREATE OR REPLACE TRIGGER sc_refuse_update BEFORE UPDATE ON @extschema@.sc_stock
+    FOR EACH STATEMENT EXECUTE FUNCTION @extschema@._sc_view_write();
+DROP FUNCTION @extschema@._sc_stock_write();
+
+COMMENT ON PROCEDURE sc_compact(regclass) IS
+    'brings each key back to one row, in one counter or in all that the caller may DELETE from';
+
+CREATE FUNCTION _sc_kinds() RETURNS text[]
+    AS 'MODULE_PATHNAME', 'sc_kinds' LANGUAGE c STABLE;
+COMMENT ON FUNCTION _sc_kinds() IS 'internal: the kinds of counter';
+
+SET LOCAL search_path = pg_catalog, pg_temp;
+CREATE OR REPLACE VIEW @extschema@.sc_status AS
+SELECT counters,
+       kind,
+       @extschema@._sc_track_state(counters) AS state,
+       @extschema@._sc_bucket_rows(counters) AS bucket_rows,
+       (SELECT sum(pg_stat_get_dead_tuples(part)) FROM unnest(parts) part)::bigint AS dead_rows,
+       (SELECT sum(pg_total_relation_size(part)) FROM unnest(parts) part)::bigint AS bytes
+FROM (SELECT tgconstrrelid::regclass AS counters,
+             split_part(encode(tgargs, 'escape'), E'\\000', 1) AS kind,
+             ARRAY(SELECT tgrelid UNION SELECT relid::oid FROM pg_partition_tree(tgrelid)) AS parts
+      FROM pg_trigger
+      WHERE tgname = 'sc_counter' AND tgparentid = 0 AND tgconstrrelid <> 0) links
+WHERE kind = ANY (@extschema@._sc_kinds()) AND has_table_privilege(counters, 'SELECT');
+SET LOCAL search_path = @extschema@, pg_temp;

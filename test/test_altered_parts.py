@@ -23,7 +23,6 @@ def add_trigger(when, timing="AFTER INSERT ON t"):
 CASES = [
     ("", "SELECT _sc_per_key(1, '{}')", "0A000", "only be merged by reading"),
     ("", "SELECT _sc_view_write()", "39P01", "must be fired INSTEAD OF"),
-    ("", "SELECT _sc_stock_write()", "39P01", "must be fired by a trigger"),
     ("", "SELECT _sc_track_truncate()", "39P01", "must be called by a trigger"),
     ("", "SELECT _sc_track_refuse()", "39P01", "must be called by a trigger"),
     ("", "SELECT _sc_after_ddl()", "39P03", "must be fired by an event trigger"),

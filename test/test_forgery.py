@@ -203,7 +203,7 @@ def test_the_query_view_cannot_belong_to_a_stranger(victim, owner, own_count):
     owners = "SELECT DISTINCT relowner::regrole::text FROM pg_class WHERE relname ~ '^v(_|$)'"
     assert victim.rows(owners) == [("heir",)]
 
-    victim.execute("ALTER EVENT TRIGGER sc_track_after_ddl DISABLE")
+    victim.execute("ALTER EVENT TRIGGER sc_after_ddl DISABLE")
     victim.execute("ALTER VIEW v_query OWNER TO owner")
     with raises_sqlstate("42501", "without the rights of the owner") as caught:
         owner.execute("INSERT INTO t VALUES (1)")

@@ -57,4 +57,4 @@ def test_a_long_compaction_reports_progress(db):
         holder.execute("COMMIT")
 
     concurrently(hold_it_up, lambda: compactor.execute("CALL sc_compact()"))
-    assert notices == ["compacting public.sc_buckets: 1 of 1 keys folded"]
+    assert notices == ["compacting public.sc_buckets: 1 of 1 keys done"]

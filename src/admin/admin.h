@@ -17,6 +17,29 @@ typedef struct CommandEffects
 	List *linked_tables; /* those that were given a link trigger */
 } CommandEffects;
 
+/* A DDL command that has just run.  An OID that does not apply is invalid. */
+typedef struct DdlCommand
+{
+	Node *statement;
+	Oid altered; /* what ALTER TABLE or its like names */
+	Oid attached;
+	Oid detached;
+	bool detached_concurrently;
+	Oid reowned;
+	Oid new_owner;
+	CommandEffects effects;
+} DdlCommand;
+
+/* The states that sc_status shows for every kind */
+#define STATE_READY "ready"
+#define STATE_BROKEN "broken"
+
+#define INSERT_THE_DIFFERENCE \
+	"INSERT the difference, which is added to the key, or DELETE the key."
+
+/* ddl_hooks.c */
+extern void ddl_hooks_init(void);
+
 /* define.c */
 extern int begin_ddl(const char *command);
 extern void end_ddl(int guc_level);
@@ -28,6 +51,9 @@ extern void create_link(Oid table, Oid view, const char *kind);
 extern void set_owner(Oid relid, Oid owner);
 extern void drop_relation(Oid relid, DropBehavior behavior);
 
+/* events.c */
+extern PGDLLEXPORT Datum sc_before_ddl(PG_FUNCTION_ARGS);
+
 /* health.c */
 extern bool error_is_lasting(const ErrorData *error);
 extern ErrorData *attempt_on_counter(void (*action)(Oid view), Oid view);
@@ -37,20 +63,28 @@ extern const char *counter_fault(Oid view);
 extern bool connect_procedure(FunctionCallInfo fcinfo);
 extern void finish_procedure(bool can_commit);
 
-/* status.c */
-extern bool check_may_read_status(Oid view);
+/* local_storage.c */
+extern const struct Storage local_storage;
 
 /* statements.c */
 extern Node *event_statement(FunctionCallInfo fcinfo);
 extern Oid altered_relation(Node *statement);
-extern Oid attached_partition(Node *statement);
 extern Oid detached_partition(Node *statement, bool *concurrent);
 extern bool regenerates_column(Node *statement);
-extern Oid reowned_relation(Node *statement, Oid *owner);
+extern DdlCommand describe_command(Node *statement);
 extern CommandEffects command_effects(void);
 
 /* view_writes.c */
 extern void view_writes_init(void);
-extern NullableDatum *row_of_view(const CounterTable *table, TupleTableSlot *slot);
+extern PGDLLEXPORT Datum sc_view_write(PG_FUNCTION_ARGS);
+
+static inline NullableDatum
+required_argument(FunctionCallInfo fcinfo, int position, const char *name)
+{
+	if (unlikely(PG_ARGISNULL(position)))
+		ereport(ERROR, errcode(ERRCODE_NULL_VALUE_NOT_ALLOWED),
+				errmsg("%s must not be null", name));
+	return fcinfo->args[position];
+}
 
 #endif /* SC_ADMIN_H */

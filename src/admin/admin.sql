@@ -9,5 +9,5 @@ COMMENT ON FUNCTION _sc_view_write() IS 'internal: INSERT and DELETE on a counte
 CREATE PROCEDURE sc_compact(counters regclass DEFAULT NULL)
     AS 'MODULE_PATHNAME' LANGUAGE c;
 COMMENT ON PROCEDURE sc_compact(regclass) IS
-    'folds each key back into one row, in one counter or in all that the caller may DELETE from';
+    'brings each key back to one row, in one counter or in all that the caller may DELETE from';
 

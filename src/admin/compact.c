@@ -1,6 +1,6 @@
 /*
  * compact.c
- *		The procedure sc_compact: which tables to fold, and packing a partition.
+ *		The procedure sc_compact: which tables to compact, and packing a partition.
  */
 #include "postgres.h"
 
@@ -12,9 +12,12 @@
 #include "utils/snapmgr.h"
 
 #include "admin/admin.h"
-#include "citus/citus.h"
 #include "remove/remove.h"
-#include "table/owner.h"
+#include "table/pinning.h"
+#include "table/privileges.h"
+#include "table/role.h"
+#include "table/sql.h"
+#include "table/storage.h"
 
 PG_FUNCTION_INFO_V1(sc_compact);
 
@@ -51,12 +54,12 @@ permitted_counter(Oid relid)
 }
 
 static void
-fold_leaves(Oid view, Oid top, FoldMode mode, Progress *progress)
+compact_leaves(Oid view, Oid top, CompactMode mode, Progress *progress)
 {
 	ListCell *cell;
 
 	foreach(cell, leaf_tables(top, NoLock))
-		fold_table(view, lfirst_oid(cell), mode, progress);
+		compact_table(view, lfirst_oid(cell), mode, progress);
 }
 
 /* Rewrites a partition in key order, under the exclusive lock that CLUSTER takes. */
@@ -79,19 +82,19 @@ pack(Oid view, Oid leaf)
 }
 
 static void
-compact_one(Oid relid, FoldMode mode, Progress *progress)
+compact_one(Oid relid, CompactMode mode, Progress *progress)
 {
 	Oid view = permitted_counter(relid);
 	bool is_partition = get_rel_relispartition(relid);
 	bool is_leaf = get_rel_relkind(relid) == RELKIND_RELATION;
 
-	fold_leaves(view, is_partition ? relid : bucket_table_of(view), mode, progress);
+	compact_leaves(view, is_partition ? relid : bucket_table_of(view), mode, progress);
 	if (is_partition && is_leaf)
 		pack(view, relid);
 }
 
 static void
-compact_all(FoldMode mode, Progress *progress)
+compact_all(CompactMode mode, Progress *progress)
 {
 	ListCell *cell;
 
@@ -106,7 +109,7 @@ compact_all(FoldMode mode, Progress *progress)
 					errmsg("skipping broken counter \"%s\": %s", get_rel_name(view),
 						   fault));
 		else if ((root = counter_try_open(view, AccessShareLock)) != NULL)
-			fold_leaves(root->view, root->relid, mode, progress);
+			compact_leaves(root->view, root->relid, mode, progress);
 	}
 }
 
@@ -114,15 +117,15 @@ Datum
 sc_compact(PG_FUNCTION_ARGS)
 {
 	Progress progress;
-	FoldMode mode;
+	CompactMode mode;
 
 	check_can_write("sc_compact()");
 	progress_start(&progress);
-	mode = connect_procedure(fcinfo) ? FOLD_COMMITTING : FOLD_IN_TRANSACTION;
+	mode = connect_procedure(fcinfo) ? COMPACT_COMMITTING : COMPACT_IN_TRANSACTION;
 	if (PG_ARGISNULL(0))
 		compact_all(mode, &progress);
 	else
 		compact_one(PG_GETARG_OID(0), mode, &progress);
-	finish_procedure(mode == FOLD_COMMITTING);
+	finish_procedure(mode == COMPACT_COMMITTING);
 	PG_RETURN_VOID();
 }

@@ -17,8 +17,10 @@
 #include "utils/regproc.h"
 
 #include "admin/admin.h"
-#include "citus/citus.h"
-#include "table/owner.h"
+#include "table/pinning.h"
+#include "table/privileges.h"
+#include "table/sql.h"
+#include "table/storage.h"
 
 /* Provides what the rest of this file needs, and returns what end_ddl does. */
 int
@@ -132,7 +134,7 @@ drop_relation(Oid relid, DropBehavior behavior)
 	LockRelationOid(relid, AccessExclusiveLock);
 	if (get_rel_name(relid) == NULL)
 		return;
-	/* Citus would not hear of it, and keep the shards. */
+	/* Its storage would not hear of it, and keep the shards. */
 	if (is_distributed(relid))
 		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				errmsg("cannot drop a distributed counter by its view"),

@@ -1,6 +1,9 @@
 /*
  * events.c
  *		Keeping counters sound through DDL that PostgreSQL would allow.
+ *
+ * These are the extension's event triggers.  Each does what every counter needs,
+ * and then gives each kind its turn.
  */
 #include "postgres.h"
 
@@ -20,8 +23,11 @@
 #include "utils/rel.h"
 
 #include "admin/admin.h"
-#include "citus/citus.h"
-#include "table/owner.h"
+#include "table/kind.h"
+#include "table/pinning.h"
+#include "table/privileges.h"
+#include "table/sql.h"
+#include "table/storage.h"
 
 PG_FUNCTION_INFO_V1(sc_link);
 PG_FUNCTION_INFO_V1(sc_before_ddl);
@@ -67,15 +73,30 @@ before_index(const IndexStmt *statement)
 				errhint("To rebuild its key, use REINDEX CONCURRENTLY."));
 }
 
+/* This also loads the library, in time for ddl_hooks.c to see the command's side effects. */
 Datum
 sc_before_ddl(PG_FUNCTION_ARGS)
 {
 	Node *statement = event_statement(fcinfo);
+	ListCell *cell;
 
 	if (IsA(statement, IndexStmt))
 		before_index((IndexStmt *) statement);
-	else if (IsA(statement, CreateTrigStmt))
-		loosen_link_on_worker((CreateTrigStmt *) statement);
+
+	foreach(cell, storages)
+	{
+		const Storage *storage = lfirst(cell);
+
+		if (storage->before_ddl != NULL)
+			storage->before_ddl(statement);
+	}
+	foreach(cell, counter_kinds)
+	{
+		const CounterKind *kind = lfirst(cell);
+
+		if (kind->before_ddl != NULL)
+			kind->before_ddl(statement);
+	}
 	PG_RETURN_VOID();
 }
 
@@ -83,7 +104,7 @@ sc_before_ddl(PG_FUNCTION_ARGS)
 static void
 refuse_hidden_columns(const CounterTable *table)
 {
-	if (strcmp(table->kind, KIND_TYPED) != 0 && strcmp(table->kind, KIND_NAMED) != 0)
+	if (table->kind->insert == NULL)
 		return;
 	for (int i = 0; i < table->ncolumns; i++)
 		if (table->columns[i].view_attnum == InvalidAttrNumber)
@@ -167,36 +188,49 @@ follow_owner(Oid relid, Oid owner)
 		set_owner(table, owner); /* its partitions */
 }
 
-Datum
-sc_after_ddl(PG_FUNCTION_ARGS)
+static void
+follow_command(const DdlCommand *command)
 {
-	Node *statement = event_statement(fcinfo);
-	Oid attached = attached_partition(statement);
-	bool concurrent;
-	Oid detached = detached_partition(statement, &concurrent);
-	Oid owner = InvalidOid;
-	Oid reowned = reowned_relation(statement, &owner);
-	int guc_level = pin_session_settings();
-	CommandEffects effects;
+	const Node *statement = command->statement;
+	bool attaches = OidIsValid(command->attached);
 	ListCell *cell;
 
-	spi_connect();
-	effects = command_effects();
 	/* Otherwise the TRIGGER privilege would be enough to have a table dropped. */
-	foreach(cell, effects.linked_tables)
+	foreach(cell, command->effects.linked_tables)
 		check_owner(lfirst_oid(cell));
-	if (OidIsValid(detached))
-		release_partition(detached);
-	if (OidIsValid(reowned))
-		follow_owner(reowned, owner);
-	foreach(cell, effects.touched_tables)
+
+	if (OidIsValid(command->detached))
+		release_partition(command->detached);
+	if (OidIsValid(command->reowned))
+		follow_owner(command->reowned, command->new_owner);
+
+	foreach(cell, command->effects.touched_tables)
 		if (OidIsValid(linked_view(lfirst_oid(cell), NULL)))
 			check_bucket_table(lfirst_oid(cell),
 							   IsA(statement, IndexStmt) &&
-								   ((IndexStmt *) statement)->concurrent);
-	foreach(cell,
-			OidIsValid(attached) ? list_make1_oid(attached) : effects.new_partitions)
-		adopt_partition(lfirst_oid(cell), OidIsValid(attached));
+								   ((const IndexStmt *) statement)->concurrent);
+	foreach(cell, attaches ? list_make1_oid(command->attached)
+						   : command->effects.new_partitions)
+		adopt_partition(lfirst_oid(cell), attaches);
+}
+
+Datum
+sc_after_ddl(PG_FUNCTION_ARGS)
+{
+	DdlCommand command = describe_command(event_statement(fcinfo));
+	int guc_level = pin_session_settings();
+	ListCell *cell;
+
+	spi_connect();
+	command.effects = command_effects();
+	follow_command(&command);
+	foreach(cell, counter_kinds)
+	{
+		const CounterKind *kind = lfirst(cell);
+
+		if (kind->after_ddl != NULL)
+			kind->after_ddl(&command);
+	}
 	spi_finish();
 	AtEOXact_GUC(false, guc_level);
 	PG_RETURN_VOID();
@@ -265,6 +299,13 @@ sc_after_drop(PG_FUNCTION_ARGS)
 		refuse_dropping_a_part(orphans);
 	foreach(cell, orphans)
 		drop_relation(lfirst_oid(cell), behavior);
+	foreach(cell, counter_kinds)
+	{
+		const CounterKind *kind = lfirst(cell);
+
+		if (kind->after_drop != NULL)
+			kind->after_drop();
+	}
 	spi_finish();
 	AtEOXact_GUC(false, guc_level);
 	PG_RETURN_VOID();

@@ -1,10 +1,10 @@
 CREATE FUNCTION _sc_before_ddl() RETURNS event_trigger
     AS 'MODULE_PATHNAME', 'sc_before_ddl' LANGUAGE c;
-COMMENT ON FUNCTION _sc_before_ddl() IS 'internal: vets new indexes and triggers of bucket tables';
+COMMENT ON FUNCTION _sc_before_ddl() IS 'internal: prepares counters for DDL';
 
-CREATE EVENT TRIGGER sc_before_ddl ON ddl_command_start WHEN TAG IN ('CREATE INDEX', 'CREATE TRIGGER')
+CREATE EVENT TRIGGER sc_before_ddl ON ddl_command_start
     EXECUTE FUNCTION @extschema@._sc_before_ddl();
-COMMENT ON EVENT TRIGGER sc_before_ddl IS 'vets new indexes and triggers of bucket tables';
+COMMENT ON EVENT TRIGGER sc_before_ddl IS 'prepares counters for DDL';
 
 CREATE FUNCTION _sc_after_ddl() RETURNS event_trigger
     AS 'MODULE_PATHNAME', 'sc_after_ddl' LANGUAGE c;

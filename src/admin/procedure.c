@@ -9,7 +9,7 @@
 #include "utils/guc.h"
 
 #include "admin/admin.h"
-#include "table/owner.h"
+#include "table/sql.h"
 
 /*
  * Connects to SPI, and returns whether the procedure may commit.  If so it is

@@ -20,7 +20,7 @@
 #include "utils/lsyscache.h"
 
 #include "admin/admin.h"
-#include "table/owner.h"
+#include "table/sql.h"
 
 /* Every event trigger starts here. */
 Node *
@@ -65,7 +65,7 @@ altered_relation(Node *statement)
 }
 
 /* The partition that ATTACH PARTITION names, or InvalidOid */
-Oid
+static Oid
 attached_partition(Node *statement)
 {
 	AlterTableCmd *command = find_subcommand(statement, AT_AttachPartition);
@@ -97,7 +97,7 @@ regenerates_column(Node *statement)
 }
 
 /* The relation whose owner was set, or InvalidOid */
-Oid
+static Oid
 reowned_relation(Node *statement, Oid *owner)
 {
 	AlterTableCmd *command = find_subcommand(statement, AT_ChangeOwner);
@@ -108,8 +108,22 @@ reowned_relation(Node *statement, Oid *owner)
 	return altered_relation(statement);
 }
 
+/* All but the effects */
+DdlCommand
+describe_command(Node *statement)
+{
+	DdlCommand command = {.statement = statement};
+
+	command.altered = altered_relation(statement);
+	command.attached = attached_partition(statement);
+	command.detached = detached_partition(statement, &command.detached_concurrently);
+	command.reowned = reowned_relation(statement, &command.new_owner);
+	return command;
+}
+
+/* catalog_oids, for the catalogs as they are now */
 static List *
-one_hop(Oid catalog, Oid index, AttrNumber from, Oid object, AttrNumber to)
+linked_oids(Oid catalog, Oid index, AttrNumber from, Oid object, AttrNumber to)
 {
 	return catalog_oids(catalog, index, from, object, to, NULL);
 }
@@ -117,14 +131,14 @@ one_hop(Oid catalog, Oid index, AttrNumber from, Oid object, AttrNumber to)
 static void
 add_relation(CommandEffects *effects, Oid relid, bool created)
 {
-	effects->tables = list_concat(lappend_oid(effects->tables, relid),
-								  one_hop(InheritsRelationId, InheritsRelidSeqnoIndexId,
-										  Anum_pg_inherits_inhrelid, relid,
-										  Anum_pg_inherits_inhparent));
+	effects->tables = list_concat(
+		lappend_oid(effects->tables, relid),
+		linked_oids(InheritsRelationId, InheritsRelidSeqnoIndexId,
+					Anum_pg_inherits_inhrelid, relid, Anum_pg_inherits_inhparent));
 	effects->touched_tables = list_concat(
 		lappend_oid(effects->touched_tables, IndexGetRelation(relid, true)),
-		one_hop(ConstraintRelationId, ConstraintRelidTypidNameIndexId,
-				Anum_pg_constraint_conrelid, relid, Anum_pg_constraint_confrelid));
+		linked_oids(ConstraintRelationId, ConstraintRelidTypidNameIndexId,
+					Anum_pg_constraint_conrelid, relid, Anum_pg_constraint_confrelid));
 	if (created && get_rel_relispartition(relid))
 		effects->new_partitions =
 			list_append_unique_oid(effects->new_partitions, relid);
@@ -135,8 +149,8 @@ add_trigger(CommandEffects *effects, Oid trigger)
 {
 	ListCell *cell;
 
-	foreach(cell, one_hop(TriggerRelationId, TriggerOidIndexId, Anum_pg_trigger_oid,
-						  trigger, Anum_pg_trigger_tgrelid))
+	foreach(cell, linked_oids(TriggerRelationId, TriggerOidIndexId, Anum_pg_trigger_oid,
+							  trigger, Anum_pg_trigger_tgrelid))
 	{
 		effects->touched_tables =
 			lappend_oid(effects->touched_tables, lfirst_oid(cell));
@@ -174,8 +188,9 @@ command_effects(void)
 		else if (class == TriggerRelationId)
 			add_trigger(&effects, object);
 		else if (class == RewriteRelationId)
-			touched = one_hop(RewriteRelationId, RewriteOidIndexId, Anum_pg_rewrite_oid,
-							  object, Anum_pg_rewrite_ev_class);
+			touched =
+				linked_oids(RewriteRelationId, RewriteOidIndexId, Anum_pg_rewrite_oid,
+							object, Anum_pg_rewrite_ev_class);
 		else if (class == TypeRelationId)
 			touched = dependents_of(TypeRelationId, object, RelationRelationId, NULL);
 		effects.touched_tables = list_concat(effects.touched_tables, touched);

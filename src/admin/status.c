@@ -4,38 +4,36 @@
  */
 #include "postgres.h"
 
-#include "access/table.h"
-#include "access/tableam.h"
-#include "access/xlog.h"
+#include "catalog/pg_type.h"
 #include "miscadmin.h"
-#include "storage/lmgr.h"
-#include "utils/lsyscache.h"
-#include "utils/snapmgr.h"
+#include "utils/array.h"
+#include "utils/builtins.h"
 
 #include "admin/admin.h"
-#include "citus/citus.h"
-#include "table/owner.h"
+#include "table/kind.h"
+#include "table/privileges.h"
+#include "table/storage.h"
 
+PG_FUNCTION_INFO_V1(sc_kinds);
+PG_FUNCTION_INFO_V1(sc_track_state);
 PG_FUNCTION_INFO_V1(sc_bucket_rows);
 
-static int64
-count_rows(Oid relid)
+/* _sc_kinds() returns text[] */
+Datum
+sc_kinds(PG_FUNCTION_ARGS)
 {
-	Relation heap = table_open(relid, NoLock);
-	TupleTableSlot *slot = table_slot_create(heap, NULL);
-	TableScanDesc scan = table_beginscan(heap, GetActiveSnapshot(), 0, NULL);
-	int64 rows = 0;
+	ArrayBuildState *names = initArrayResult(TEXTOID, CurrentMemoryContext, false);
+	ListCell *cell;
 
-	for (; table_scan_getnextslot(scan, ForwardScanDirection, slot); rows++)
-		CHECK_FOR_INTERRUPTS();
-	table_endscan(scan);
-	ExecDropSingleTupleTableSlot(slot);
-	table_close(heap, NoLock);
-	return rows;
+	foreach(cell, counter_kinds)
+		accumArrayResult(
+			names, CStringGetTextDatum(((const CounterKind *) lfirst(cell))->name),
+			false, TEXTOID, CurrentMemoryContext);
+	return makeArrayResult(names, CurrentMemoryContext);
 }
 
 /* Comes before any lock.  False if the counter has just been dropped. */
-bool
+static bool
 check_may_read_status(Oid view)
 {
 	bool dropped = false;
@@ -46,30 +44,36 @@ check_may_read_status(Oid view)
 	return !dropped;
 }
 
+/* The state of a counter of any kind, or NULL if it has just been dropped */
+Datum
+sc_track_state(PG_FUNCTION_ARGS)
+{
+	Oid view = PG_GETARG_OID(0);
+	const CounterTable *table;
+	const char *state;
+
+	if (!check_may_read_status(view))
+		PG_RETURN_NULL();
+	if (counter_fault(view) != NULL)
+		PG_RETURN_TEXT_P(cstring_to_text(STATE_BROKEN));
+	if ((table = counter_try_open(view, AccessShareLock)) == NULL)
+		PG_RETURN_NULL();
+
+	state = table->kind->state != NULL ? table->kind->state(table) : NULL;
+	PG_RETURN_TEXT_P(cstring_to_text(state != NULL ? state : STATE_READY));
+}
+
 /* NULL if the counter is broken or has just been dropped, or its rows cannot be read from here */
 Datum
 sc_bucket_rows(PG_FUNCTION_ARGS)
 {
 	Oid view = PG_GETARG_OID(0);
-	CounterTable *root;
-	int64 rows = 0;
-	ListCell *cell;
+	const CounterTable *root;
+	int64 rows;
 
 	if (!check_may_read_status(view) || counter_fault(view) != NULL ||
-		(root = counter_try_open(view, AccessShareLock)) == NULL)
+		(root = counter_try_open(view, AccessShareLock)) == NULL ||
+		(rows = root->storage->count_rows(root)) < 0)
 		PG_RETURN_NULL();
-	if (root->distributed)
-	{
-		if (pg_class_aclcheck(root->relid, GetUserId(), ACL_SELECT) != ACLCHECK_OK)
-			PG_RETURN_NULL();
-		PG_RETURN_INT64(remote_count(root));
-	}
-	foreach(cell, leaf_tables(root->relid, AccessShareLock))
-	{
-		if (RecoveryInProgress() &&
-			get_rel_persistence(lfirst_oid(cell)) != RELPERSISTENCE_PERMANENT)
-			PG_RETURN_NULL();
-		rows += count_rows(lfirst_oid(cell));
-	}
 	PG_RETURN_INT64(rows);
 }

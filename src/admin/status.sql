@@ -1,3 +1,11 @@
+CREATE FUNCTION _sc_kinds() RETURNS text[]
+    AS 'MODULE_PATHNAME', 'sc_kinds' LANGUAGE c STABLE;
+COMMENT ON FUNCTION _sc_kinds() IS 'internal: the kinds of counter';
+
+CREATE FUNCTION _sc_track_state(counters regclass) RETURNS text
+    AS 'MODULE_PATHNAME', 'sc_track_state' LANGUAGE c STABLE STRICT;
+COMMENT ON FUNCTION _sc_track_state(regclass) IS 'internal: ready, broken, backfilling or stale';
+
 CREATE FUNCTION _sc_bucket_rows(counters regclass) RETURNS bigint
     AS 'MODULE_PATHNAME', 'sc_bucket_rows' LANGUAGE c STABLE STRICT;
 COMMENT ON FUNCTION _sc_bucket_rows(regclass) IS 'internal: counts a counter''s stored rows';
@@ -15,7 +23,7 @@ FROM (SELECT tgconstrrelid::regclass AS counters,
              ARRAY(SELECT tgrelid UNION SELECT relid::oid FROM pg_partition_tree(tgrelid)) AS parts
       FROM pg_trigger
       WHERE tgname = 'sc_counter' AND tgparentid = 0 AND tgconstrrelid <> 0) links
-WHERE kind IN ('named', 'typed', 'tracked', 'stock') AND has_table_privilege(counters, 'SELECT');
+WHERE kind = ANY (@extschema@._sc_kinds()) AND has_table_privilege(counters, 'SELECT');
 SET LOCAL search_path = @extschema@, pg_temp;
 COMMENT ON VIEW sc_status IS 'the counters that the caller may read, with their state and size';
 COMMENT ON COLUMN sc_status.counters IS 'the counter''s view';

@@ -1,6 +1,6 @@
 /*
  * view_writes.c
- *		INSERT, COPY and DELETE on the view of a named or typed counter.
+ *		INSERT, COPY and DELETE on a counter's view.
  *
  * PostgreSQL has checked the caller's privileges on the view, and locked it.
  */
@@ -15,8 +15,8 @@
 
 #include "admin/admin.h"
 #include "remove/remove.h"
-#include "table/owner.h"
-#include "write/write.h"
+#include "table/kind.h"
+#include "table/privileges.h"
 
 PG_FUNCTION_INFO_V1(sc_view_write);
 
@@ -32,9 +32,9 @@ open_for_statement(FunctionCallInfo fcinfo, Relation view)
 		return table;
 
 	table = counter_open(RelationGetRelid(view), RowExclusiveLock);
-	if (strcmp(table->kind, KIND_NAMED) != 0 && strcmp(table->kind, KIND_TYPED) != 0)
+	if (table->kind->insert == NULL)
 		ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
-				errmsg("cannot write to %s counter \"%s\" directly", table->kind,
+				errmsg("cannot write to %s counter \"%s\" directly", table->kind->name,
 					   RelationGetRelationName(view)));
 	for (int i = 0; i < table->ncolumns; i++)
 		if (table->columns[i].view_attnum == InvalidAttrNumber)
@@ -45,7 +45,7 @@ open_for_statement(FunctionCallInfo fcinfo, Relation view)
 	return fcinfo->flinfo->fn_extra = table;
 }
 
-NullableDatum *
+static NullableDatum *
 row_of_view(const CounterTable *table, TupleTableSlot *slot)
 {
 	NullableDatum *row = row_alloc(table);
@@ -54,6 +54,14 @@ row_of_view(const CounterTable *table, TupleTableSlot *slot)
 		row[i].value =
 			slot_getattr(slot, table->columns[i].view_attnum, &row[i].isnull);
 	return row;
+}
+
+static void
+refuse_update(const CounterTable *table)
+{
+	ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			errmsg("cannot update counter \"%s\"", get_rel_name(table->view)),
+			errhint("%s", table->kind->update_hint));
 }
 
 /* INSTEAD OF each row, and BEFORE an UPDATE so that even an empty one is refused */
@@ -65,12 +73,7 @@ sc_view_write(PG_FUNCTION_ARGS)
 	NullableDatum *row;
 
 	if (CALLED_AS_TRIGGER(fcinfo) && TRIGGER_FIRED_BY_UPDATE(trigger->tg_event))
-		ereport(
-			ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-			errmsg("cannot update counter \"%s\"",
-				   RelationGetRelationName(trigger->tg_relation)),
-			errhint(
-				"INSERT the difference, which is added to the key, or DELETE the key."));
+		refuse_update(open_for_statement(fcinfo, trigger->tg_relation));
 	if (!CALLED_AS_TRIGGER(fcinfo) || !TRIGGER_FIRED_INSTEAD(trigger->tg_event))
 		ereport(ERROR, errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
 				errmsg("function \"%s\" must be fired INSTEAD OF a write",
@@ -80,7 +83,7 @@ sc_view_write(PG_FUNCTION_ARGS)
 	table = open_for_statement(fcinfo, trigger->tg_relation);
 	row = row_of_view(table, trigger->tg_trigslot);
 	if (TRIGGER_FIRED_BY_INSERT(trigger->tg_event))
-		collect(table, row);
+		table->kind->insert(table, row);
 	else if (!delete_scanned_key(table, row, trigger->tg_trigslot->tts_mcxt))
 		return PointerGetDatum(NULL);
 	return PointerGetDatum(trigger->tg_trigtuple);

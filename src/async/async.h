@@ -23,8 +23,11 @@ typedef enum DrainResult
 extern void async_init(void);
 
 /* batch.c */
-extern void batch_init(void);
 extern bool batch_add(Oid view, const text *key, int64 amount);
+extern void batch_before_commit(bool preparing);
+extern void batch_at_xact_end(bool committed);
+extern void batch_at_subxact_end(bool committed, SubTransactionId subxact,
+								 SubTransactionId parent);
 
 /* worker.c */
 extern void worker_init(void);
@@ -34,6 +37,7 @@ extern PGDLLEXPORT void sc_async_worker(Datum queue_number);
 
 /* drain.c */
 extern void drain_init(void);
+extern void drain_at_xact_end(bool committed);
 extern DrainResult drain(Queue *queue);
 extern void abandon(Queue *queue, const char *reason);
 

@@ -127,16 +127,13 @@ batch_add(Oid view, const text *key, int64 amount)
 	return false;
 }
 
-static void
-at_subxact_end(SubXactEvent event, SubTransactionId subxact, SubTransactionId parent,
-			   void *arg)
+void
+batch_at_subxact_end(bool committed, SubTransactionId subxact, SubTransactionId parent)
 {
 	int end = count;
 
-	if (event != SUBXACT_EVENT_COMMIT_SUB && event != SUBXACT_EVENT_ABORT_SUB)
-		return;
 	pop(subxact);
-	if (event == SUBXACT_EVENT_ABORT_SUB)
+	if (!committed)
 		return;
 
 	/* Each goes back no higher than it was, so there is room. */
@@ -196,9 +193,12 @@ collect_unreserved(void)
 	}
 }
 
-/* A CHECK constraint that this runs is run again by the write, which answers for it. */
-static bool
-before_commit(bool preparing)
+/*
+ * A fallback may run a user's function, in a CHECK constraint.  The write runs
+ * that again, and so is the one to report that cursors may have been opened.
+ */
+void
+batch_before_commit(bool preparing)
 {
 	committing = true;
 	if (count > 0 && !preparing)
@@ -206,26 +206,14 @@ before_commit(bool preparing)
 	collect_unreserved();
 	if (fallbacks > 0)
 		queue_note_fallbacks(batch_view, fallbacks);
-	return false;
-}
-
-static void
-at_xact_end(XactEvent event, void *arg)
-{
-	if (event != XACT_EVENT_COMMIT && event != XACT_EVENT_ABORT &&
-		event != XACT_EVENT_PREPARE)
-		return;
-	if (count > 0)
-		queue_resolve(increments, count, event == XACT_EVENT_COMMIT);
-	pop(InvalidSubTransactionId);
-	fallbacks = 0;
-	committing = false;
 }
 
 void
-batch_init(void)
+batch_at_xact_end(bool committed)
 {
-	commit_add_step(before_commit);
-	RegisterXactCallback(at_xact_end, NULL);
-	RegisterSubXactCallback(at_subxact_end, NULL);
+	if (count > 0)
+		queue_resolve(increments, count, committed);
+	pop(InvalidSubTransactionId);
+	fallbacks = 0;
+	committing = false;
 }

@@ -23,10 +23,11 @@
 #include "utils/syscache.h"
 #include "utils/timestamp.h"
 
+#include "admin/admin.h"
 #include "async/async.h"
-#include "citus/citus.h"
 #include "named/named.h"
-#include "table/owner.h"
+#include "table/privileges.h"
+#include "table/storage.h"
 #include "write/write.h"
 
 PG_FUNCTION_INFO_V1(sc_increment_async);
@@ -50,7 +51,6 @@ async_init(void)
 	if (!process_shared_preload_libraries_in_progress)
 		return;
 	queue_init();
-	batch_init();
 	CacheRegisterRelcacheCallback(relation_changed, 0);
 }
 
@@ -101,7 +101,7 @@ check_call(const text *key, const NullableDatum *row)
 	}
 
 	table = builtin_open(&access);
-	if (table->distributed)
+	if (table_is_distributed(table))
 		return InvalidOid;
 	if (check_row(table, row)->checks == NULL && !table->partitioned &&
 		table_is_current(table))

@@ -2,7 +2,7 @@
  * drain.c
  *		The worker's transactions, which give a queue to the write path.
  *
- * Deltas are settled in the commit callback, where no interrupt can come
+ * Taken deltas are cleared in the commit callback, where no interrupt can come
  * between the commit and our knowing of it.  After an error they are still
  * taken, and are tried again.  An error that one key can cause is pursued by
  * halving the batch; that key's delta is then logged and dropped.
@@ -36,13 +36,12 @@ static MemoryContext drain_context;
 /* What the current transaction writes */
 static Batch *writing;
 
-static void
-settle_at_commit(XactEvent event, void *arg)
+void
+drain_at_xact_end(bool committed)
 {
-	if (event == XACT_EVENT_COMMIT && writing != NULL)
-		queue_settle(writing->keys, writing->count);
-	if (event == XACT_EVENT_COMMIT || event == XACT_EVENT_ABORT)
-		writing = NULL;
+	if (committed && writing != NULL)
+		queue_clear_taken(writing->keys, writing->count);
+	writing = NULL;
 }
 
 void
@@ -50,7 +49,6 @@ drain_init(void)
 {
 	drain_context = AllocSetContextCreate(TopMemoryContext, "sharded_counter drain",
 										  ALLOCSET_DEFAULT_SIZES);
-	RegisterXactCallback(settle_at_commit, NULL);
 }
 
 static bool
@@ -173,7 +171,7 @@ drop_delta(Queue *queue, QueuedKey *key, int sqlstate, const char *reason)
 	pfree(literal);
 	pfree(name);
 	queue_note_error(queue);
-	queue_settle(&key, 1);
+	queue_clear_taken(&key, 1);
 }
 
 static DrainResult

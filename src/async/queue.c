@@ -446,7 +446,7 @@ queue_take(Queue *queue, int *count)
 
 /* Forgets the keys' taken deltas.  Cannot fail. */
 void
-queue_settle(QueuedKey **keys, int count)
+queue_clear_taken(QueuedKey **keys, int count)
 {
 	for (int i = 0; i < count;)
 	{

@@ -93,7 +93,7 @@ extern void queue_detach(Queue *queue);
 extern void queue_set_open(Queue *queue, bool open);
 extern int queue_size(Queue *queue);
 extern QueuedKey **queue_take(Queue *queue, int *count);
-extern void queue_settle(QueuedKey **keys, int count);
+extern void queue_clear_taken(QueuedKey **keys, int count);
 extern void queue_sweep(Queue *queue);
 extern void queue_note_flush(Queue *queue);
 extern void queue_note_error(Queue *queue);

@@ -10,23 +10,23 @@
 #define SC_CITUS_H
 
 #include "nodes/parsenodes.h"
-#include "utils/tuplestore.h"
 
-#include "table/merge.h"
-#include "write/spread.h"
+#include "remove/remove.h"
+#include "table/storage.h"
+#include "write/write.h"
+
+/* storage.c */
+extern const Storage citus_storage;
 
 /* metadata.c */
-extern bool is_distributed(Oid relid);
+extern bool citus_has_distributed(Oid relid);
 extern void refuse_distribution_by(Oid relid, AttrNumber bucket);
 extern Oid table_of_shard(Relation rel);
-extern List *views_on_table(Oid table, Oid owner);
 extern void loosen_link_on_worker(CreateTrigStmt *statement);
-extern void refuse_distributed(const CounterTable *table, const char *what);
 
 /* statements.c */
 extern bool remote_statement_is_running(void);
-extern void remote_read(const CounterTable *table, const NullableDatum *key,
-						Fold *fold);
+extern void remote_read(CounterTable *table, const NullableDatum *key, Fold *fold);
 extern void remote_delete(const CounterTable *table, const NullableDatum *key,
 						  const int32 *bucket, Fold *fold);
 extern void remote_upsert(const CounterTable *table, NullableDatum **rows,
@@ -35,10 +35,14 @@ extern int64 remote_count(const CounterTable *table);
 extern int64 remote_list_wide_keys(const CounterTable *table, Tuplestorestate *keys);
 
 /* write.c */
-extern void remote_write_init(void);
+extern void citus_at_xact_end(void);
 extern void remote_admit_writer(const CounterTable *table);
-extern void remote_write(CounterTable *table, Oid role, NullableDatum **deltas,
-						 int count, Spreading spreading);
+extern void remote_write(CounterTable *table, const WriteBatch *batch);
+
+/* remove.c */
+extern NullableDatum *remote_reset_key(CounterTable *table, const NullableDatum *key);
+extern void remote_list_keys(Compaction *compaction, CounterTable *table);
+extern void remote_compact_key(Compaction *compaction, CounterTable *table);
 
 /* read.c */
 extern void remote_read_init(void);

@@ -17,7 +17,6 @@
 #include "utils/rel.h"
 
 #include "citus/citus.h"
-#include "table/owner.h"
 
 /* A search of a catalog by an indexed column, for the value of another */
 typedef struct Search
@@ -69,7 +68,7 @@ look_up(const Search *search, Datum value, NullableDatum *result)
 
 /* Are its rows in shards?  A reference table's are too. */
 bool
-is_distributed(Oid relid)
+citus_has_distributed(Oid relid)
 {
 	NullableDatum column;
 
@@ -116,28 +115,6 @@ table_of_shard(Relation rel)
 	return InvalidOid;
 }
 
-/* The owner's views that read a table, oldest first */
-List *
-views_on_table(Oid table, Oid owner)
-{
-	MemoryContext caller = CurrentMemoryContext;
-	List *views;
-	int guc_level = pin_session_settings();
-
-	spi_connect();
-	spi_read_latest(psprintf(
-		"SELECT DISTINCT c.oid FROM pg_depend JOIN pg_rewrite r"
-		" ON (classid, objid) = (r.tableoid, r.oid) JOIN pg_class c ON c.oid = ev_class"
-		" WHERE (refclassid, refobjid) = ('pg_class'::regclass, '%u') AND relowner = '%u'"
-		" ORDER BY 1",
-		table, owner));
-	MemoryContextSwitchTo(caller);
-	views = spi_oids();
-	spi_finish();
-	AtEOXact_GUC(false, guc_level);
-	return views;
-}
-
 /*
  * Citus copies a table's triggers to a worker before the views on that table,
  * so there a link may have no view to name.
@@ -151,14 +128,4 @@ loosen_link_on_worker(CreateTrigStmt *statement)
 		(strcmp(statement->trigname, LINK_TRIGGER) == 0 &&
 		 !OidIsValid(RangeVarGetRelid(statement->constrrel, NoLock, true))))
 		statement->constrrel = NULL;
-}
-
-void
-refuse_distributed(const CounterTable *table, const char *what)
-{
-	if (table->distributed)
-		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-				errmsg("%s is not supported for distributed counter \"%s\"", what,
-					   get_rel_name(table->view)),
-				errdetail("Citus keeps the rows of %s in shards.", table->name));
 }

@@ -63,7 +63,7 @@ before_execution(QueryDesc *query, int flags)
 		{
 			CounterTable *table = table_get(lfirst_oid(cell));
 
-			if (table->distributed &&
+			if (table->storage == &citus_storage &&
 				reads_table(query->plannedstmt, table->root->relid))
 				flush_for_query(table->relid, query->snapshot);
 		}

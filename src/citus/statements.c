@@ -19,7 +19,8 @@
 #include "utils/syscache.h"
 
 #include "citus/citus.h"
-#include "table/owner.h"
+#include "table/pinning.h"
+#include "table/sql.h"
 
 typedef struct Statement
 {
@@ -138,7 +139,7 @@ execute_into_fold(const Statement *statement, Fold *fold)
 }
 
 void
-remote_read(const CounterTable *table, const NullableDatum *key, Fold *fold)
+remote_read(CounterTable *table, const NullableDatum *key, Fold *fold)
 {
 	Statement statement;
 

@@ -6,19 +6,17 @@
  * the transaction has ended there too.  A transaction claims a bucket for each
  * of its first keys, and comes back to those.  All further keys share one
  * bucket number from the upper half of the node's range, under a single claim.
- *
- * Resets and compaction take no claims, so a writer may wait for their rows.
  */
 #include "postgres.h"
 
-#include "access/xact.h"
 #include "miscadmin.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 
 #include "citus/citus.h"
-#include "table/owner.h"
+#include "table/kind.h"
+#include "table/role.h"
 #include "write/claim.h"
 
 #define MAX_KEY_CLAIMS 32
@@ -35,18 +33,10 @@ typedef struct KeyClaim
 static KeyClaim key_claims[MAX_KEY_CLAIMS];
 static int nclaims;
 
-static void
-at_xact_end(XactEvent event, void *arg)
-{
-	if (event == XACT_EVENT_COMMIT || event == XACT_EVENT_ABORT ||
-		event == XACT_EVENT_PREPARE)
-		nclaims = 0;
-}
-
 void
-remote_write_init(void)
+citus_at_xact_end(void)
 {
-	RegisterXactCallback(at_xact_end, NULL);
+	nclaims = 0;
 }
 
 /* Checks at the call that the current role will be able to write at commit. */
@@ -56,8 +46,8 @@ remote_admit_writer(const CounterTable *table)
 	AclMode needed = ACL_SELECT | ACL_INSERT |
 					 (merges_without_user_code(table) ? ACL_UPDATE : ACL_DELETE);
 
-	if (strcmp(table->kind, KIND_NAMED) != 0 && strcmp(table->kind, KIND_TYPED) != 0)
-		refuse_distributed(table, psprintf("%s counting", table->kind));
+	if (!table->kind->runs_on_any_storage)
+		refuse_distributed(table, psprintf("%s counting", table->kind->name));
 	if (pg_class_aclmask(table->root->relid, GetUserId(), needed, ACLMASK_ALL) !=
 		needed)
 		ereport(
@@ -95,7 +85,7 @@ claim_for_key(const CounterTable *table, uint32 hash, Spreading spreading)
 	bucket = spread_first(&spread, table->relid, hash, spreading);
 	while (!claim_until_commit(table, hash, bucket))
 		bucket = spread_next(&spread);
-	spread_settle(&spread);
+	spread_taken(&spread);
 	key_claims[nclaims++] = (KeyClaim){table->relid, hash, bucket};
 	return bucket;
 }
@@ -114,22 +104,23 @@ merge_here(const CounterTable *table, const NullableDatum *delta, int32 bucket)
 
 /* Adds a batch of deltas, as a role that remote_admit_writer has admitted. */
 void
-remote_write(CounterTable *table, Oid role, NullableDatum **deltas, int count,
-			 Spreading spreading)
+remote_write(CounterTable *table, const WriteBatch *batch)
 {
-	int32 *buckets = palloc(count * sizeof(int32));
+	NullableDatum *rows[WRITE_BATCH_ROWS];
+	int32 buckets[WRITE_BATCH_ROWS];
 	SavedRole saved;
 
-	Assert(OidIsValid(role));
-	become_owner(role, false, &saved);
+	Assert(OidIsValid(batch->caller));
+	become_owner(batch->caller, false, &saved);
 	PushActiveSnapshot(GetTransactionSnapshot());
-	for (int i = 0; i < count; i++)
+	for (int i = 0; i < batch->count; i++)
 	{
-		buckets[i] = claim_for_key(table, key_hash(table, deltas[i]), spreading);
+		rows[i] = batch->deltas[i];
+		buckets[i] = claim_for_key(table, key_hash(table, rows[i]), batch->spreading);
 		if (!merges_without_user_code(table))
-			deltas[i] = merge_here(table, deltas[i], buckets[i]);
+			rows[i] = merge_here(table, rows[i], buckets[i]);
 	}
-	remote_upsert(table, deltas, buckets, count);
+	remote_upsert(table, rows, buckets, batch->count);
 	PopActiveSnapshot();
 	restore_role(&saved);
 }

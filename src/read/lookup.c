@@ -15,10 +15,10 @@
 #include "access/xact.h"
 #include "utils/snapmgr.h"
 
-#include "citus/citus.h"
 #include "read/read.h"
 #include "table/buckets.h"
 #include "table/merge.h"
+#include "table/storage.h"
 #include "write/changes.h"
 #include "write/pending.h"
 
@@ -49,8 +49,9 @@ must_catch_up(const CounterTable *table, Snapshot snapshot)
 	return changed_since(table, snapshot->curcid);
 }
 
-static void
-read_stored_rows(CounterTable *table, const NullableDatum *key, Fold *fold)
+/* The local storage's read_key */
+void
+read_local_key(CounterTable *table, const NullableDatum *key, Fold *fold)
 {
 	NullableDatum *row = row_alloc(table);
 	SnapshotData snapshot = with_own_changes(GetActiveSnapshot());
@@ -83,10 +84,7 @@ read_key(CounterTable *root, const NullableDatum *key)
 	if (catching_up)
 		PushActiveSnapshot(GetTransactionSnapshot());
 	fold_init(&fold, table);
-	if (table->distributed)
-		remote_read(table, key, &fold);
-	else
-		read_stored_rows(table, key, &fold);
+	table->storage->read_key(table, key, &fold);
 	if (catching_up)
 		PopActiveSnapshot();
 

@@ -35,6 +35,8 @@
 #include "utils/lsyscache.h"
 
 #include "read/read.h"
+#include "table/kind.h"
+#include "table/storage.h"
 
 static set_rel_pathlist_hook_type next_pathlist_hook;
 
@@ -89,8 +91,8 @@ reads_only_key(const CounterTable *table, Index rti, Node *expression)
 }
 
 /*
- * May the scan below test a condition too?  There it sees the keys of emptied
- * groups, and those that a barrier hides on merged columns, which the query must
+ * May the scan below test a condition too?  There it sees keys that the kind
+ * hides, and those that a barrier hides on merged columns, which the query must
  * not learn of by an error or a side effect.
  */
 static bool
@@ -99,7 +101,7 @@ can_test_before_merging(const PlannerInfo *root, const CounterTable *table, Inde
 {
 	return keys_are_uniform(table) && reads_only_key(table, rti, condition) &&
 		   can_evaluate_twice(condition) &&
-		   !((table_is_tracked(table) || root->qual_security_level > 0) &&
+		   !((table->kind->hides_row != NULL || root->qual_security_level > 0) &&
 			 contain_leaked_vars(condition));
 }
 
@@ -268,11 +270,11 @@ is_to_be_merged(RelOptInfo *rel, const RangeTblEntry *rte)
 	return false;
 }
 
-/* Citus would fail in words that do not help. */
+/* The storage would fail later, in words that do not help. */
 static void
 refuse_distributed_delete(const Query *query, const CounterTable *table)
 {
-	if (table->distributed && query->commandType == CMD_DELETE &&
+	if (table_is_distributed(table) && query->commandType == CMD_DELETE &&
 		rt_fetch(query->resultRelation, query->rtable)->relid == table->view)
 		ereport(
 			ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),

@@ -30,10 +30,11 @@
 #include "utils/snapmgr.h"
 #include "utils/typcache.h"
 
-#include "citus/citus.h"
 #include "read/read.h"
 #include "table/buckets.h"
+#include "table/kind.h"
 #include "table/merge.h"
+#include "table/storage.h"
 #include "write/changes.h"
 #include "write/pending.h"
 
@@ -50,7 +51,6 @@ typedef struct MergeScanState
 	CustomScanState base;
 	CounterTable *table;
 	bool backward;
-	bool hides_emptied_groups;
 	Fold fold;
 	MemoryContext row_context;
 	Stream stored;
@@ -153,7 +153,6 @@ begin_merge(CustomScanState *node, EState *estate, int flags)
 		!merges_allow_parallel_mode(state->table))
 		estate->es_plannedstmt->parallelModeNeeded = false;
 	state->backward = boolVal(merge_plan_item(node, MERGE_PLAN_BACKWARD));
-	state->hides_emptied_groups = table_is_tracked(state->table);
 	state->row_context = AllocSetContextCreate(
 		CurrentMemoryContext, "sharded_counter merge", ALLOCSET_SMALL_SIZES);
 	fold_init(&state->fold, state->table);
@@ -288,7 +287,7 @@ read_again(MergeScanState *state)
 	MemoryContextSwitchTo(caller);
 }
 
-/* An emptied group must reach none of the query's conditions, which could fail on its key. */
+/* A hidden row must reach none of the query's conditions, which could fail on its key. */
 static bool
 is_passed_over(MergeScanState *state, const NullableDatum *row)
 {
@@ -298,7 +297,7 @@ is_passed_over(MergeScanState *state, const NullableDatum *row)
 			return true;
 		state->resume_after = NULL;
 	}
-	return state->hides_emptied_groups && group_has_no_rows(state->table, row);
+	return row_is_hidden(state->table, row);
 }
 
 static TupleTableSlot *

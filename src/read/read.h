@@ -8,7 +8,7 @@
 #include "nodes/extensible.h"
 #include "utils/snapshot.h"
 
-#include "table/table.h"
+#include "table/merge.h"
 #include "write/pending.h"
 
 /* The items of the plan node's custom_private */
@@ -50,6 +50,7 @@ typedef struct DeltaStream DeltaStream;
 extern void check_can_read(void);
 extern SnapshotData with_own_changes(Snapshot snapshot);
 extern bool must_catch_up(const CounterTable *table, Snapshot snapshot);
+extern void read_local_key(CounterTable *table, const NullableDatum *key, Fold *fold);
 extern NullableDatum *read_key(CounterTable *root, const NullableDatum *key);
 
 /* merge_plan.c */

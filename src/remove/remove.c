@@ -17,9 +17,10 @@
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 
-#include "citus/citus.h"
 #include "read/read.h"
 #include "remove/remove.h"
+#include "table/kind.h"
+#include "table/storage.h"
 #include "write/changes.h"
 #include "write/pending.h"
 #include "write/upsert.h"
@@ -97,44 +98,14 @@ remove_locked_key(CounterTable *table, const NullableDatum *key, const LockedRow
 	CommandCounterIncrement();
 }
 
-/* The key's lock keeps compaction from moving the amount out of the DELETE's sight. */
-static NullableDatum *
-reset_distributed_key(CounterTable *table, const NullableDatum *key)
-{
-	NullableDatum *delta = pending_find(table, key, NULL);
-	Claim key_lock;
-	Fold fold;
-
-	fold_init(&fold, table);
-	lock_whole_key(table, key_hash(table, key), &key_lock);
-	remote_delete(table, key, NULL, &fold);
-	claim_release(&key_lock);
-	if (delta != NULL)
-	{
-		fold_add(&fold, delta);
-		pending_erase(table, key, GetCurrentCommandId(true));
-	}
-	CommandCounterIncrement();
-	return fold_result(&fold);
-}
-
-/*
- * Removes a key, and returns its row or NULL.  The caller has checked
- * privileges and opened the counter with RowExclusiveLock.
- */
+/* The local storage's reset_key */
 NullableDatum *
-reset_key(CounterTable *root, const NullableDatum *key)
+reset_local_key(CounterTable *table, const NullableDatum *key)
 {
-	CounterTable *table = table_for_key(root, key, RowExclusiveLock);
 	NullableDatum *delta;
 	NullableDatum *removed;
 	LockedRows rows;
 	Claim key_lock;
-
-	if (table == NULL)
-		return NULL;
-	if (table->distributed)
-		return reset_distributed_key(table, key);
 
 	lock_whole_key(table, key_hash(table, key), &key_lock);
 	CommandCounterIncrement();
@@ -161,6 +132,18 @@ reset_key(CounterTable *root, const NullableDatum *key)
 	remove_locked_key(table, key, &rows, GetActiveSnapshot());
 	PopActiveSnapshot();
 	return removed;
+}
+
+/*
+ * Removes a key, and returns its row or NULL.  The caller has checked
+ * privileges and opened the counter with RowExclusiveLock.
+ */
+NullableDatum *
+reset_key(CounterTable *root, const NullableDatum *key)
+{
+	CounterTable *table = table_for_key(root, key, RowExclusiveLock);
+
+	return table != NULL ? table->storage->reset_key(table, key) : NULL;
 }
 
 static bool
@@ -192,14 +175,8 @@ arrivals(const CounterTable *table, NullableDatum *current,
 					get_rel_name(table->view), key_for_reader(table, scanned),
 					inseparable->name),
 				errhint("The transaction might succeed if retried."));
-	if (table_is_stock(table) && DatumGetInt64(current[table->nkeys].value) < 0)
-		ereport(
-			ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
-			errmsg("could not serialize access due to concurrent update"),
-			errdetail(
-				"Units were taken from counter \"%s\" where %s after DELETE read it.",
-				get_rel_name(table->view), key_for_reader(table, scanned)),
-			errhint("Retry, or hold off takes with LOCK TABLE first."));
+	if (table->kind->check_remainder != NULL)
+		table->kind->check_remainder(table, current);
 	return current;
 }
 

@@ -5,6 +5,8 @@
 #ifndef SC_REMOVE_H
 #define SC_REMOVE_H
 
+#include "utils/tuplestore.h"
+
 #include "progress.h"
 #include "table/merge.h"
 
@@ -24,22 +26,36 @@ extern void lock_rows_of_key(CounterTable *table, const NullableDatum *key,
 							 Snapshot snapshot, bool wait, LockedRows *rows);
 extern void report_concurrent_change(const CounterTable *table,
 									 const NullableDatum *key);
+extern NullableDatum *reset_local_key(CounterTable *table, const NullableDatum *key);
 extern NullableDatum *reset_key(CounterTable *root, const NullableDatum *key);
 extern bool delete_scanned_key(CounterTable *root, const NullableDatum *scanned,
 							   MemoryContext query);
 
-/* fold_table.c */
-typedef enum FoldMode
+typedef enum CompactMode
 {
-	FOLD_COMMITTING,	 /* commit after each batch; pass over what is in use */
-	FOLD_IN_TRANSACTION, /* the same, without the commits */
-	FOLD_COMPLETELY		 /* leave one row a key, or fail */
-} FoldMode;
+	COMPACT_COMMITTING,		/* commit after each batch; pass over what is in use */
+	COMPACT_IN_TRANSACTION, /* the same, without the commits */
+	COMPACT_COMPLETELY		/* leave one row a key, or fail */
+} CompactMode;
 
-/* Compacts one key without waiting, and returns the number of rows it had. */
-typedef int (*KeyFolder)(CounterTable *table, const NullableDatum *key);
+/* The compaction of one leaf table.  It outlasts transactions. */
+typedef struct Compaction
+{
+	Oid view;
+	Oid leaf;
+	CompactMode mode;
+	Progress *progress;
+	MemoryContext scratch;
+	Tuplestorestate *keys; /* those worth compacting */
+	TupleTableSlot *key_slot;
+	int64 keys_listed;
+	int64 keys_done;
+} Compaction;
 
-extern void fold_delegate(const char *kind, KeyFolder fold_key);
-extern void fold_table(Oid view, Oid leaf, FoldMode mode, Progress *progress);
+/* compaction.c */
+extern void compact_table(Oid view, Oid leaf, CompactMode mode, Progress *progress);
+extern bool next_listed_key(Compaction *compaction, NullableDatum *key);
+extern void list_local_keys(Compaction *compaction, CounterTable *table);
+extern void compact_local_batch(Compaction *compaction, CounterTable *table);
 
 #endif /* SC_REMOVE_H */

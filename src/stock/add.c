@@ -47,8 +47,7 @@ check_headroom(const StockItem *item, int64 amount)
 	int64 purse = purse_units(item);
 	LOCKTAG lock;
 
-	SET_LOCKTAG_ADVISORY(lock, MyDatabaseId, item->table->relid, 0,
-						 HEADROOM_LOCK_CLASS);
+	SET_LOCKTAG_ADVISORY(lock, MyDatabaseId, item->table->relid, 0, KIND_LOCK_CLASS);
 	if (add_units(purse, amount) <= ORDINARY_PURSE)
 	{
 		(void) lock_until_end(&lock, ShareLock, true);
@@ -190,7 +189,7 @@ try_deposit(const StockItem *item, int64 units, Snapshot reader, Survey *survey)
 
 /* Writes one key's purse, without waiting. */
 void
-stock_deposit(CounterTable *table, const NullableDatum *purse, WriteMode mode)
+stock_deposit(CounterTable *table, const NullableDatum *purse, bool at_commit)
 {
 	StockItem item = item_of(table, purse[STOCK_KEY]);
 	int64 units = units_of(purse);
@@ -205,7 +204,6 @@ stock_deposit(CounterTable *table, const NullableDatum *purse, WriteMode mode)
 		/* A new key that sold out at once still gets its row. */
 		if (units == 0 && survey.count > 0)
 			return;
-		units = try_deposit(&item, units,
-							mode == WRITE_AT_COMMIT ? NULL : stock_reader(), &survey);
+		units = try_deposit(&item, units, at_commit ? NULL : stock_reader(), &survey);
 	} while (units > 0);
 }

@@ -1,33 +1,23 @@
 /*
  * stock.c
- *		The SQL functions of stock, and writes to its view.
+ *		The SQL functions of stock, and its kind.
  */
 #include "postgres.h"
 
 #include "catalog/pg_type.h"
-#include "commands/trigger.h"
-#include "utils/rel.h"
 
 #include "admin/admin.h"
-#include "named/named.h"
+#include "admin/builtin.h"
 #include "read/read.h"
-#include "remove/remove.h"
 #include "stock/stock.h"
-#include "table/owner.h"
+#include "table/privileges.h"
+#include "utils/lsyscache.h"
 
 PG_FUNCTION_INFO_V1(sc_stock_add);
 PG_FUNCTION_INFO_V1(sc_stock_take);
 PG_FUNCTION_INFO_V1(sc_stock_left);
-PG_FUNCTION_INFO_V1(sc_stock_write);
 
-static const BuiltinCounter stock_counter = {"sc_stock", 1, {INT8OID}};
-
-void
-stock_init(void)
-{
-	flush_delegate(KIND_STOCK, stock_deposit);
-	fold_delegate(KIND_STOCK, stock_sweep);
-}
+static const BuiltinCounter stock_counter = {&stock_kind, "sc_stock", 1, {INT8OID}};
 
 /* Raises an error unless a row is fit to be added or taken. */
 static StockItem
@@ -86,49 +76,42 @@ sc_stock_left(PG_FUNCTION_ARGS)
 	PG_RETURN_INT64(units_of(read_key(table, &key)));
 }
 
-/* PostgreSQL has checked the privileges, perhaps as those of an outer view's owner. */
-static CounterTable *
-open_triggering_view(const TriggerData *trigger)
+static bool
+has_form(const CounterTable *table)
 {
-	static BuiltinAccess access = {&stock_counter, ACL_NO_RIGHTS, RowExclusiveLock};
-	CounterTable *table = builtin_open(&access);
-
-	if (RelationGetRelid(trigger->tg_relation) != table->view ||
-		!TRIGGER_FIRED_INSTEAD(trigger->tg_event))
-		ereport(ERROR, errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
-				errmsg("function \"%s\" must be fired INSTEAD OF a write to \"%s\"",
-					   "_sc_stock_write", stock_counter.view));
-	return table;
+	return table->ncolumns == STOCK_COLUMNS &&
+		   table->columns[STOCK_KEY].type == TEXTOID &&
+		   table->merges[0].kind == MERGE_COUNT;
 }
 
-/* INSTEAD OF each row, and BEFORE an UPDATE so that even an empty one is refused */
-Datum
-sc_stock_write(PG_FUNCTION_ARGS)
+static void
+insert_row(CounterTable *root, const NullableDatum *row)
 {
-	TriggerData *trigger = (TriggerData *) fcinfo->context;
-	CounterTable *table;
-	NullableDatum *row;
+	StockItem item = check_request(root, row);
 
-	if (!CALLED_AS_TRIGGER(fcinfo))
+	stock_add(&item, units_of(row));
+}
+
+/* A remainder goes into the purse, which is never negative. */
+static void
+check_remainder(const CounterTable *table, const NullableDatum *remainder)
+{
+	if (units_of(remainder) < 0)
 		ereport(
-			ERROR, errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
-			errmsg("function \"%s\" must be fired by a trigger", "_sc_stock_write"));
-	if (TRIGGER_FIRED_BY_UPDATE(trigger->tg_event))
-		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-				errmsg("cannot update counter \"%s\"",
-					   RelationGetRelationName(trigger->tg_relation)),
-				errhint("Use sc_stock_take() or sc_stock_add(), or DELETE the key."));
-
-	check_can_write(TRIGGER_FIRED_BY_INSERT(trigger->tg_event) ? "INSERT" : "DELETE");
-	table = open_triggering_view(trigger);
-	row = row_of_view(table, trigger->tg_trigslot);
-	if (TRIGGER_FIRED_BY_INSERT(trigger->tg_event))
-	{
-		StockItem item = check_request(table, row);
-
-		stock_add(&item, units_of(row));
-	}
-	else if (!delete_scanned_key(table, row, trigger->tg_trigslot->tts_mcxt))
-		return PointerGetDatum(NULL);
-	return PointerGetDatum(trigger->tg_trigtuple);
+			ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+			errmsg("could not serialize access due to concurrent update"),
+			errdetail(
+				"Units were taken from counter \"%s\" where %s after DELETE read it.",
+				get_rel_name(table->view), key_for_reader(table, remainder)),
+			errhint("Retry, or hold off takes with LOCK TABLE first."));
 }
+
+const CounterKind stock_kind = {
+	.name = "stock",
+	.has_form = has_form,
+	.write_delta = stock_deposit,
+	.check_remainder = check_remainder,
+	.compact_key = stock_sweep,
+	.insert = insert_row,
+	.update_hint = "Use sc_stock_take() or sc_stock_add(), or DELETE the key.",
+};

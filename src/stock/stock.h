@@ -10,6 +10,7 @@
 #ifndef SC_STOCK_H
 #define SC_STOCK_H
 
+#include "table/kind.h"
 #include "write/upsert.h"
 #include "write/write.h"
 
@@ -71,13 +72,13 @@ extern bool stock_take(const StockItem *item, int64 amount);
 /* add.c */
 extern void stock_add(const StockItem *item, int64 amount);
 extern void stock_deposit(CounterTable *table, const NullableDatum *purse,
-						  WriteMode mode);
+						  bool at_commit);
 
 /* sweep.c */
 extern int stock_sweep(CounterTable *table, const NullableDatum *key);
 
 /* stock.c */
-extern void stock_init(void);
+extern const CounterKind stock_kind;
 
 static inline int64
 units_of(const NullableDatum *row)

@@ -22,15 +22,11 @@ COMMENT ON VIEW sc_stock IS 'stock, one row a key; INSERT adds and DELETE remove
 COMMENT ON COLUMN sc_stock.key IS 'the item''s name';
 COMMENT ON COLUMN sc_stock.available IS 'the units added and not yet taken';
 
-CREATE FUNCTION _sc_stock_write() RETURNS trigger
-    AS 'MODULE_PATHNAME', 'sc_stock_write' LANGUAGE c;
-COMMENT ON FUNCTION _sc_stock_write() IS 'internal: INSERT and DELETE on sc_stock';
-
 CREATE TRIGGER sc_write INSTEAD OF INSERT OR UPDATE OR DELETE ON sc_stock
-    FOR EACH ROW EXECUTE FUNCTION @extschema@._sc_stock_write();
+    FOR EACH ROW EXECUTE FUNCTION @extschema@._sc_view_write();
 COMMENT ON TRIGGER sc_write ON sc_stock IS 'adds what is inserted, and removes what is deleted';
 CREATE TRIGGER sc_refuse_update BEFORE UPDATE ON sc_stock
-    FOR EACH STATEMENT EXECUTE FUNCTION @extschema@._sc_stock_write();
+    FOR EACH STATEMENT EXECUTE FUNCTION @extschema@._sc_view_write();
 COMMENT ON TRIGGER sc_refuse_update ON sc_stock IS 'refuses UPDATE';
 CREATE CONSTRAINT TRIGGER sc_counter AFTER DELETE ON sc_stock_buckets FROM sc_stock
     FOR EACH ROW WHEN (false) EXECUTE FUNCTION @extschema@._sc_link('stock');

@@ -12,10 +12,10 @@
 #include "stock/stock.h"
 
 /* Well below a full row, so that a few sales do not bring a rewrite. */
-#define CRUMB_UNITS (UNITS_PER_ROW / 2)
+#define SMALL_ROW_UNITS (UNITS_PER_ROW / 2)
 
 static int
-claim_crumbs(const StockItem *item, const Survey *survey, BucketWrite *crumbs)
+claim_small_rows(const StockItem *item, const Survey *survey, BucketWrite *small_rows)
 {
 	int count = 0;
 	Probe probe;
@@ -23,12 +23,12 @@ claim_crumbs(const StockItem *item, const Survey *survey, BucketWrite *crumbs)
 	probe_begin(&probe, item->table, stock_reader());
 	for (int i = 0; i < survey->count; i++)
 	{
-		BucketWrite *write = &crumbs[count];
+		BucketWrite *write = &small_rows[count];
 
-		if (survey->shares[i].units >= CRUMB_UNITS ||
+		if (survey->shares[i].units >= SMALL_ROW_UNITS ||
 			!claim_share(item, &probe, &survey->shares[i], write))
 			continue;
-		if (write->claim.has_row && units_of(write->row) < CRUMB_UNITS)
+		if (write->claim.has_row && units_of(write->row) < SMALL_ROW_UNITS)
 			count++;
 		else
 			claim_release(&write->claim);
@@ -37,23 +37,23 @@ claim_crumbs(const StockItem *item, const Survey *survey, BucketWrite *crumbs)
 	return count;
 }
 
-/* Leaves the crumbs' units in the first so many of their rows, and deletes the rest. */
+/* Leaves the units of the small rows in the first so many of them, and deletes the rest. */
 static void
-merge_crumbs(const StockItem *item, BucketWrite *crumbs, int count, int64 units,
-			 int keep)
+merge_small_rows(const StockItem *item, BucketWrite *small_rows, int count, int64 units,
+				 int keep)
 {
 	List *tids = NIL;
 
 	for (int i = keep; i < count; i++)
-		tids = lappend(tids, &crumbs[i].claim.tid);
+		tids = lappend(tids, &small_rows[i].claim.tid);
 	delete_locked_rows(item->table, tids);
-	release_claims(crumbs + keep, count - keep);
+	release_claims(small_rows + keep, count - keep);
 
 	for (int i = 0; i < keep; i++)
-		set_units(crumbs[i].row, even_part(units, keep, i));
-	upsert_buckets(item->table, crumbs, keep);
+		set_units(small_rows[i].row, even_part(units, keep, i));
+	upsert_buckets(item->table, small_rows, keep);
 	for (int i = 0; i < keep; i++)
-		if (crumbs[i].missed)
+		if (small_rows[i].missed)
 			report_concurrent_change(item->table, &item->key);
 }
 
@@ -62,25 +62,25 @@ int
 stock_sweep(CounterTable *table, const NullableDatum *key)
 {
 	StockItem item = item_of(table, key[STOCK_KEY]);
-	BucketWrite *crumbs;
+	BucketWrite *small_rows;
 	Survey survey;
 	int64 units = 0;
 	int count;
 	int keep;
 
 	survey_item(&item, NULL, &survey);
-	crumbs = palloc(survey.count * sizeof(BucketWrite));
-	count = claim_crumbs(&item, &survey, crumbs);
+	small_rows = palloc(survey.count * sizeof(BucketWrite));
+	count = claim_small_rows(&item, &survey, small_rows);
 	for (int i = 0; i < count; i++)
-		units += units_of(crumbs[i].row);
+		units += units_of(small_rows[i].row);
 
 	if (units == 0 && survey.units > 0 && count < survey.count)
 		keep = 0;
 	else
 		keep = (int) Max(units / UNITS_PER_ROW, 1);
 	if (keep < count)
-		merge_crumbs(&item, crumbs, count, units, keep);
+		merge_small_rows(&item, small_rows, count, units, keep);
 	else
-		release_claims(crumbs, count);
+		release_claims(small_rows, count);
 	return survey.count;
 }

@@ -19,8 +19,8 @@
 #include "utils/fmgroids.h"
 #include "utils/rel.h"
 
-#include "citus/citus.h"
 #include "table/buckets.h"
+#include "table/storage.h"
 
 #define VISITS_PER_PRUNE 16
 
@@ -36,8 +36,7 @@ void
 bucket_scan_begin(BucketScan *scan, CounterTable *table, Snapshot snapshot,
 				  ScanScope scope)
 {
-	if (unlikely(table->distributed))
-		refuse_distributed(table, "this operation");
+	refuse_distributed(table, "this operation");
 	Assert(!table->partitioned);
 	*scan = (BucketScan){.table = table, .snapshot = snapshot, .scope = scope};
 	scan->heap = open_bucket_table(table);

@@ -110,11 +110,11 @@ free_table(CounterTable *table)
 	MemoryContextDelete(table->context);
 }
 
-static void
-free_stale_tables(XactEvent event, void *arg)
+/* When the transaction has ended */
+void
+free_stale_tables(void)
 {
-	if (!any_stale || (event != XACT_EVENT_COMMIT && event != XACT_EVENT_ABORT &&
-					   event != XACT_EVENT_PREPARE))
+	if (!any_stale)
 		return;
 
 	/* Backwards, so that a partition goes before the root it points to. */
@@ -147,7 +147,6 @@ table_cache_init(void)
 	CacheRegisterSyscacheCallback(AUTHOID, catalog_changed, 0);
 	/* Checks and merges are compiled from functions. */
 	CacheRegisterSyscacheCallback(PROCOID, catalog_changed, 0);
-	RegisterXactCallback(free_stale_tables, NULL);
 }
 
 static void
@@ -212,7 +211,11 @@ build(Oid relid, bool missing_index_ok)
 	if (table->root == table)
 		enter(table->view, table);
 
-	/* The caller's locks keep it right for now, but it may have missed news. */
+	/*
+	 * An invalidation that arrived while we read the catalogs found no entry to
+	 * mark.  The caller's locks keep the columns as described, so it may use
+	 * this description; the next lookup builds another.
+	 */
 	if (invalidations != invalidations_before)
 		table->stale = any_stale = true;
 	return table;

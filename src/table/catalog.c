@@ -27,6 +27,8 @@
 #include "utils/rel.h"
 #include "utils/syscache.h"
 
+#include "table/pinning.h"
+#include "table/sql.h"
 #include "table/table.h"
 
 /* InvalidOid if the extension is not installed in this database */
@@ -231,4 +233,26 @@ linked_view(Oid relid, char **kind)
 	systable_endscan(scan);
 	table_close(catalog, AccessShareLock);
 	return view;
+}
+
+/* The owner's views that read a table, oldest first */
+List *
+views_on_table(Oid table, Oid owner)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	List *views;
+	int guc_level = pin_session_settings();
+
+	spi_connect();
+	spi_read_latest(psprintf(
+		"SELECT DISTINCT c.oid FROM pg_depend JOIN pg_rewrite r"
+		" ON (classid, objid) = (r.tableoid, r.oid) JOIN pg_class c ON c.oid = ev_class"
+		" WHERE (refclassid, refobjid) = ('pg_class'::regclass, '%u') AND relowner = '%u'"
+		" ORDER BY 1",
+		table, owner));
+	MemoryContextSwitchTo(caller);
+	views = spi_oids();
+	spi_finish();
+	AtEOXact_GUC(false, guc_level);
+	return views;
 }

@@ -32,8 +32,9 @@
 #include "utils/rel.h"
 #include "utils/typcache.h"
 
-#include "citus/citus.h"
+#include "table/kind.h"
 #include "table/merge.h"
+#include "table/storage.h"
 #include "table/table.h"
 
 /* What a counter's view says */
@@ -216,20 +217,6 @@ open_key_index(Relation rel, const CounterTable *table)
 	return NULL;
 }
 
-/* The link names the kind, and that kind's code takes this much for granted. */
-static bool
-suits_kind(const CounterTable *table)
-{
-	if (table->nvalues == 0)
-		return false;
-	if (table_is_stock(table))
-		return table->ncolumns == 2 && table->columns[0].type == TEXTOID &&
-			   table->merges[0].kind == MERGE_COUNT;
-	if (table_is_tracked(table))
-		return table->merges[0].kind == MERGE_COUNT && !table->partitioned;
-	return strcmp(table->kind, KIND_NAMED) == 0 || strcmp(table->kind, KIND_TYPED) == 0;
-}
-
 static bool
 describe_root(CounterTable *table, Relation rel, const ViewShape *shape)
 {
@@ -277,11 +264,21 @@ describe_root(CounterTable *table, Relation rel, const ViewShape *shape)
 	table->ncolumns = table->nkeys + table->nvalues;
 	FreeTupleDesc(tupdesc);
 
-	if (!suits_kind(table))
+	return true;
+}
+
+/* The link trigger's argument names the kind. */
+static void
+describe_kind(CounterTable *table, const char *name)
+{
+	const CounterKind *kind = find_kind(name);
+
+	if (kind == NULL || table->nvalues == 0 ||
+		(kind->has_form != NULL && !kind->has_form(table)))
 		ereport(ERROR, errcode(ERRCODE_INVALID_TABLE_DEFINITION),
 				errmsg("bucket table %s does not have the form of a \"%s\" counter",
-					   table->name, table->kind));
-	return true;
+					   table->name, name));
+	table->kind = kind;
 }
 
 /* A partition has its root's columns, perhaps in another order. */
@@ -329,11 +326,15 @@ read_view_over(Oid table, Oid owner, ViewShape *shape)
 	return false;
 }
 
-/* A shard is only ever read.  It stands alone, as if it were its own view. */
+/* A shard is only ever read, which needs nothing from a kind. */
+static const CounterKind shard_kind = {.name = "shard"};
+
+/* A shard stands alone, as if it were its own view. */
 static bool
-describe_shard(CounterTable *table, Relation rel)
+describe_shard(CounterTable *table, Relation rel, const Storage *storage)
 {
-	Oid distributed = table_of_shard(rel);
+	Oid distributed =
+		storage->table_of_shard != NULL ? storage->table_of_shard(rel) : InvalidOid;
 	ViewShape shape;
 
 	if (!OidIsValid(distributed))
@@ -342,35 +343,51 @@ describe_shard(CounterTable *table, Relation rel)
 		distributed = llast_oid(get_partition_ancestors(distributed));
 	if (!read_view_over(distributed, table->owner, &shape))
 		return false;
-	refuse_distribution_by(distributed, shape.bucket);
+	storage->check_sharding(distributed, shape.bucket);
 
 	table->is_shard = true;
 	table->view = table->relid;
-	table->kind = KIND_TYPED;
+	table->kind = &shard_kind;
 	shape.bucket =
 		get_attnum(table->relid, get_attname(distributed, shape.bucket, false));
 	shape.targets = NIL;
-	return shape.bucket > 0 && describe_root(table, rel, &shape);
+	return shape.bucket > 0 && describe_root(table, rel, &shape) && table->nvalues > 0;
+}
+
+static bool
+describe_unlinked_table(CounterTable *table, Relation rel)
+{
+	ListCell *cell;
+
+	foreach(cell, storages)
+		if (describe_shard(table, rel, lfirst(cell)))
+			return true;
+	return false;
 }
 
 static bool
 describe_open_table(CounterTable *table, Relation rel, bool missing_index_ok)
 {
 	ViewShape shape;
+	char *kind = NULL;
 	bool has_index;
 
-	table->view = linked_view(table->relid, &table->kind);
+	table->view = linked_view(table->relid, &kind);
+	table->storage = storage_of(table->relid);
 	table->owner = rel->rd_rel->relowner;
 	table->name = qualified_name(table->relid);
 	table->partitioned = rel->rd_rel->relkind == RELKIND_PARTITIONED_TABLE;
 	if (!OidIsValid(table->view))
-		return describe_shard(table, rel);
+		return describe_unlinked_table(table, rel);
 	if (!read_view(table->view, &shape))
 		return false;
-	table->distributed = is_distributed(table->relid);
 
 	if (shape.table == table->relid)
+	{
 		has_index = describe_root(table, rel, &shape);
+		if (has_index)
+			describe_kind(table, kind);
+	}
 	else if (is_or_is_under(table->relid, shape.table) &&
 			 linked_view(shape.table, NULL) == table->view)
 	{

@@ -24,7 +24,8 @@
 #include "utils/syscache.h"
 
 #include "table/merge.h"
-#include "table/owner.h"
+#include "table/role.h"
+#include "table/sql.h"
 
 typedef struct CounterType
 {
@@ -412,7 +413,11 @@ subtract_value(const MergeRule *rule, NullableDatum *whole, NullableDatum part)
 			whole->value = DirectFunctionCall2(numeric_sub, whole->value, part.value);
 			return true;
 		case MERGE_EXTREME:
-			/* A new extreme is that of the rest; an old one hides it. */
+
+			/*
+			 * If the whole's extreme is not the part's, it came from the rest, and
+			 * stays.  If it is the part's, the rest's own extreme is lost.
+			 */
 			return !values_equal(rule->column, *whole, part);
 		case MERGE_LATEST:
 			return true;
@@ -423,7 +428,7 @@ subtract_value(const MergeRule *rule, NullableDatum *whole, NullableDatum part)
 	return false;
 }
 
-/* Does subtracting lose nothing that was merged in later, but for an earlier time? */
+/* Can row_subtract always give the rest, if only an upper bound for its latest time? */
 bool
 rows_always_subtract(const CounterTable *table)
 {

@@ -18,7 +18,7 @@
 #include "utils/lsyscache.h"
 
 #include "table/node.h"
-#include "table/owner.h"
+#include "table/pinning.h"
 
 #define NODE_SETTING "sharded_counter.node_id"
 

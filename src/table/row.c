@@ -10,7 +10,8 @@
 #include "utils/datum.h"
 #include "utils/lsyscache.h"
 
-#include "table/owner.h"
+#include "table/privileges.h"
+#include "table/table.h"
 
 /* The same for equal keys, in every backend. */
 uint32

@@ -18,11 +18,8 @@
 #include "catalog/partition.h"
 #include "catalog/pg_constraint.h"
 #include "catalog/pg_inherits.h"
-#include "catalog/pg_namespace.h"
 #include "catalog/pg_trigger.h"
 #include "commands/trigger.h"
-#include "executor/executor.h"
-#include "miscadmin.h"
 #include "optimizer/optimizer.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
@@ -31,9 +28,9 @@
 #include "utils/syscache.h"
 #include "utils/typcache.h"
 
-#include "citus/citus.h"
 #include "table/merge.h"
-#include "table/owner.h"
+#include "table/role.h"
+#include "table/sql.h"
 #include "table/table.h"
 
 /* A table being looked over */
@@ -355,47 +352,4 @@ refuse_addition(Relation rel, Oid key_index)
 	Inspection of = {rel, qualified_name(RelationGetRelid(rel)), true, true};
 
 	inspect(&of, key_index);
-}
-
-/* The owner can revoke its own privileges, and the upsert runs with them. */
-static void
-check_owner_can_write(const CounterTable *table)
-{
-	AclMode needed = ACL_SELECT | ACL_INSERT | ACL_UPDATE;
-
-	if (pg_class_aclmask(table->relid, table->owner, needed, ACLMASK_ALL) != needed)
-		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
-				errmsg("permission denied for table %s", get_rel_name(table->relid)),
-				errdetail("A counter is written with the privileges of its owner."),
-				errhint("Run: GRANT ALL ON %s TO %s;", table->name,
-						quote_identifier(GetUserNameFromId(table->owner, false))));
-}
-
-/* Refuses what the table cannot honour, once for each description of it. */
-void
-table_prepare_for_writes(CounterTable *table)
-{
-	Relation rel;
-
-	if (table->writable)
-		return;
-	rel = open_bucket_table(table);
-	refuse_unsupported(rel, table->index, false);
-	if (!table->distributed)
-		check_owner_can_write(table);
-	refuse_distribution_by(table->relid, table->bucket.attnum);
-	table->checks = prepare_checks(table, rel);
-
-	/*
-	 * Constraints, other indexes and statistics can hold the owner's
-	 * expressions.  And without USAGE the owner could not parse our statements
-	 * again, as PostgreSQL would whenever the caller's search_path changed.
-	 */
-	table->pin_settings = table->checks != NULL ||
-						  list_length(RelationGetIndexList(rel)) > 1 ||
-						  RelationGetStatExtList(rel) != NIL ||
-						  schema_aclcheck(RelationGetNamespace(rel), table->owner,
-										  ACL_USAGE) != ACLCHECK_OK;
-	table->writable = true;
-	table_close(rel, NoLock);
 }

@@ -21,12 +21,6 @@
 /* The constraint trigger that ties a bucket table to its view */
 #define LINK_TRIGGER "sc_counter"
 
-/* The link trigger's argument, as sc_status shows it */
-#define KIND_NAMED "named"
-#define KIND_TYPED "typed"
-#define KIND_TRACKED "tracked"
-#define KIND_STOCK "stock"
-
 typedef struct Column
 {
 	char *name;
@@ -71,11 +65,11 @@ typedef struct CounterTable
 	Oid index; /* unique on (key columns, bucket) */
 	Oid owner;
 	char *name; /* for messages; a statement needs qualified_name() */
-	char *kind;
+	const struct CounterKind *kind;
+	const struct Storage *storage;
 	struct CounterTable *root; /* itself, unless this is a partition */
 	bool partitioned;
 	bool is_shard;
-	bool distributed; /* by Citus, so the rows are elsewhere */
 
 	int nkeys;
 	int nvalues;
@@ -90,9 +84,7 @@ typedef struct CounterTable
 	bool pin_settings; /* do writes need a fixed search_path? */
 	struct KeyChecks *checks;
 
-	const void *verified_as; /* the built-in counter that it was found to be */
-	struct Tracker *tracker; /* compiled on first use, for a tracked count */
-	Oid matched_source;		 /* whose partitions were found to have its triggers */
+	void *kind_cache; /* whatever the kind keeps with this description; NULL at first */
 	SPIPlanPtr plans[NUM_TABLE_STATEMENTS];
 	List *watched; /* other relations whose changes make this description stale */
 	MemoryContext context;
@@ -101,6 +93,7 @@ typedef struct CounterTable
 
 /* cache.c */
 extern void table_cache_init(void);
+extern void free_stale_tables(void);
 extern void table_watch(CounterTable *table, Oid relid);
 extern CounterTable *table_if_cached(Oid relid);
 extern CounterTable *table_lookup(Oid relid);
@@ -114,27 +107,6 @@ table_is_current(const CounterTable *table)
 	return !table->stale && !table->root->stale;
 }
 
-/* Is it a counter whose rows change before the commit, and are never negative? */
-static inline bool
-table_is_stock(const CounterTable *table)
-{
-	return strcmp(table->kind, KIND_STOCK) == 0;
-}
-
-static inline bool
-table_is_tracked(const CounterTable *table)
-{
-	return strcmp(table->kind, KIND_TRACKED) == 0;
-}
-
-/* A tracked group counts its rows in its first merged column, and stays stored at zero. */
-static inline bool
-group_has_no_rows(const CounterTable *table, const NullableDatum *row)
-{
-	Assert(table_is_tracked(table));
-	return !row[table->nkeys].isnull && DatumGetInt64(row[table->nkeys].value) == 0;
-}
-
 /* catalog.c */
 extern Oid extension_schema(void);
 extern bool is_extension_function(Oid function, const char *name);
@@ -144,6 +116,7 @@ extern char *qualified_function_name(Oid function);
 extern Oid owner_of(Oid relid);
 extern bool is_or_is_under(Oid relid, Oid ancestor);
 extern Query *query_of_view(Oid view);
+extern List *views_on_table(Oid table, Oid owner);
 extern Oid linked_view(Oid relid, char **kind);
 extern List *catalog_oids(Oid catalog, Oid index, AttrNumber by, Oid value,
 						  AttrNumber wanted, Snapshot snapshot);
@@ -168,10 +141,10 @@ extern Relation open_bucket_table(const CounterTable *table);
 /* rules.c */
 extern void refuse_unsupported(Relation rel, Oid key_index, bool defining);
 extern void refuse_addition(Relation rel, Oid key_index);
-extern void table_prepare_for_writes(CounterTable *table);
 
-/* checks.c */
-extern struct KeyChecks *prepare_checks(CounterTable *table, Relation rel);
+/* writable.c */
+extern void table_prepare_for_writes(CounterTable *table);
+extern void check_owner_can_write(const CounterTable *table);
 extern const char *violated_check(CounterTable *table, const NullableDatum *row);
 
 /* row_types.c */

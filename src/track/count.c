@@ -9,7 +9,6 @@
 #include "postgres.h"
 
 #include "catalog/pg_type.h"
-#include "executor/executor.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
 #include "utils/builtins.h"
@@ -17,38 +16,42 @@
 #include "utils/numeric.h"
 #include "utils/timestamp.h"
 
-#include "table/owner.h"
+#include "table/evaluator.h"
+#include "table/pinning.h"
+#include "table/role.h"
 #include "track/track.h"
 #include "write/write.h"
 
-typedef struct MeasureState
+/* In place of an expression's position in the evaluator */
+#define NO_EXPRESSION (-1)
+
+typedef struct MeasureProgram
 {
 	MeasureKind kind;
 	Oid argument_type;
-	ExprState *argument;
-	ExprState *filter;
-} MeasureState;
+	int argument;
+	int filter;
+} MeasureProgram;
 
-typedef struct Evaluator
+/* A tracked query's expressions, each by its position in the evaluator */
+typedef struct RowProgram
 {
-	MemoryContext context;
-	/* Stays set after an error, which may have left a function half done */
-	bool running;
-	List *columns;
-	TupleDesc tupdesc;	   /* of just those */
-	ExprContext *econtext; /* its scan tuple holds them */
+	List *columns;	 /* the source's that the query reads */
+	TupleDesc input; /* of just those */
+	List *expressions;
+	Evaluator *evaluator;
 	Needs needs;
-	ExprState *where;
-	ExprState **keys; /* NULL without GROUP BY */
-	MeasureState *measures;
+	int where;
+	int *keys; /* NULL without GROUP BY */
+	MeasureProgram *measures;
 	NullableDatum *row;
-} Evaluator;
+} RowProgram;
 
 /* Points each Var at its place among the columns that the query reads. */
 static bool
 renumber_columns(Node *node, void *arg)
 {
-	Evaluator *evaluator = arg;
+	RowProgram *program = arg;
 	Var *column = (Var *) node;
 	AttrNumber position = 1;
 
@@ -57,103 +60,89 @@ renumber_columns(Node *node, void *arg)
 	if (!IsA(node, Var))
 		return expression_tree_walker(node, renumber_columns, arg);
 
-	while (list_nth_int(evaluator->columns, position - 1) != column->varattno)
+	while (list_nth_int(program->columns, position - 1) != column->varattno)
 		position++;
 	column->varattno = position;
-	TupleDescInitEntry(evaluator->tupdesc, position, NULL, column->vartype,
+	TupleDescInitEntry(program->input, position, NULL, column->vartype,
 					   column->vartypmod, 0);
 	return false;
 }
 
-static ExprState *
-compile(Evaluator *evaluator, Expr *expression)
+/* Returns its position. */
+static int
+add_expression(RowProgram *program, Expr *expression)
 {
 	Expr *planned;
 	Needs needs;
 
 	if (expression == NULL)
-		return NULL;
+		return NO_EXPRESSION;
 	planned = copyObject(expression);
-	(void) renumber_columns((Node *) planned, evaluator);
+	(void) renumber_columns((Node *) planned, program);
 	planned = expression_planner(planned);
 	needs = needs_of((Node *) planned);
-	evaluator->needs = Max(evaluator->needs, needs);
-	return ExecInitExpr(planned, NULL);
+	program->needs = Max(program->needs, needs);
+	program->expressions = lappend(program->expressions, planned);
+	return list_length(program->expressions) - 1;
 }
 
-Evaluator *
-build_evaluator(Tracker *tracker)
+/* In the current memory context */
+RowProgram *
+build_row_program(const Tracker *tracker)
 {
 	const TrackedQuery *query = &tracker->query;
-	MemoryContext context = AllocSetContextCreate(
-		CurrentMemoryContext, "sharded_counter evaluator", ALLOCSET_SMALL_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(context);
-	Evaluator *evaluator = palloc0(sizeof(Evaluator));
+	RowProgram *program = palloc0(sizeof(RowProgram));
 	SavedRole saved;
 	ListCell *cell;
 
-	evaluator->context = context;
-	evaluator->columns = query->columns;
-	evaluator->tupdesc = CreateTemplateTupleDesc(list_length(query->columns));
-	evaluator->row = row_alloc(tracker->table);
-	evaluator->measures = palloc0(list_length(query->measures) * sizeof(MeasureState));
+	program->columns = query->columns;
+	program->input = CreateTemplateTupleDesc(list_length(query->columns));
+	program->row = row_alloc(tracker->table);
+	program->measures = palloc(list_length(query->measures) * sizeof(MeasureProgram));
 	if (query->keys != NIL)
-		evaluator->keys = palloc(list_length(query->keys) * sizeof(ExprState *));
+		program->keys = palloc(list_length(query->keys) * sizeof(int));
 
-	/* Planning runs functions on constants, and checks the right to call them. */
+	/* Planning runs functions on constants. */
 	become_owner(tracker->table->owner, true, &saved);
 	pin_count_settings(tracker->settings);
-	evaluator->where = compile(evaluator, query->where);
+	program->where = add_expression(program, query->where);
 	foreach(cell, query->keys)
-		evaluator->keys[foreach_current_index(cell)] = compile(evaluator, lfirst(cell));
+		program->keys[foreach_current_index(cell)] =
+			add_expression(program, lfirst(cell));
 	foreach(cell, query->measures)
 	{
-		Measure *measure = lfirst(cell);
+		const Measure *measure = lfirst(cell);
+		MeasureProgram *step = &program->measures[foreach_current_index(cell)];
 
-		evaluator->measures[foreach_current_index(cell)] = (MeasureState){
-			measure->kind,
-			measure->argument != NULL
-				? getBaseType(exprType((Node *) measure->argument))
-				: InvalidOid,
-			compile(evaluator, measure->argument), compile(evaluator, measure->filter)};
+		step->kind = measure->kind;
+		step->argument_type = measure->argument != NULL
+								  ? getBaseType(exprType((Node *) measure->argument))
+								  : InvalidOid;
+		step->argument = add_expression(program, measure->argument);
+		step->filter = add_expression(program, measure->filter);
 	}
 	restore_role(&saved);
 
-	evaluator->econtext = CreateStandaloneExprContext();
-	evaluator->econtext->ecxt_scantuple =
-		MakeSingleTupleTableSlot(evaluator->tupdesc, &TTSOpsVirtual);
-	ExecStoreAllNullTuple(evaluator->econtext->ecxt_scantuple);
-	MemoryContextSwitchTo(caller);
-	return evaluator;
-}
-
-static Evaluator *
-sound_evaluator(Tracker *tracker)
-{
-	Evaluator *old = tracker->evaluator;
-
-	if (unlikely(old->running))
-	{
-		tracker->evaluator = build_evaluator(tracker);
-		MemoryContextSetParent(tracker->evaluator->context, old->context->parent);
-		MemoryContextDelete(old->context);
-	}
-	return tracker->evaluator;
+	program->evaluator =
+		evaluator_create(program->expressions, program->input, tracker->table->owner);
+	return program;
 }
 
 Oid
 source_column_type(const Tracker *tracker, int position)
 {
-	return TupleDescAttr(tracker->evaluator->tupdesc, position)->atttypid;
+	return TupleDescAttr(tracker->program->input, position)->atttypid;
 }
 
 static inline bool
-passes(ExprState *condition, ExprContext *econtext)
+passes(const RowProgram *program, int condition)
 {
-	bool isnull;
+	NullableDatum result;
 
-	return condition == NULL ||
-		   (DatumGetBool(ExecEvalExpr(condition, econtext, &isnull)) && !isnull);
+	if (condition == NO_EXPRESSION)
+		return true;
+	result = evaluate(program->evaluator, condition);
+	return !result.isnull && DatumGetBool(result.value);
 }
 
 /* Converts a value to the type of its sum. */
@@ -190,13 +179,13 @@ summand(const Tracker *tracker, Oid type, Datum value)
 }
 
 static inline NullableDatum
-evaluate_measure(const Tracker *tracker, const MeasureState *measure,
-				 ExprContext *econtext)
+evaluate_measure(const Tracker *tracker, const MeasureProgram *measure)
 {
-	NullableDatum value = {.isnull = !passes(measure->filter, econtext)};
+	NullableDatum value = {.isnull = !passes(tracker->program, measure->filter)};
 
-	if (!value.isnull && measure->argument != NULL)
-		value.value = ExecEvalExpr(measure->argument, econtext, &value.isnull);
+	if (!value.isnull && measure->argument != NO_EXPRESSION)
+		value = evaluate(tracker->program->evaluator, measure->argument);
+
 	if (measure->kind == MEASURE_COUNT)
 		return (NullableDatum){Int64GetDatum(value.isnull ? 0 : 1), false};
 	if (measure->kind == MEASURE_SUM && !value.isnull)
@@ -204,24 +193,24 @@ evaluate_measure(const Tracker *tracker, const MeasureState *measure,
 	return value;
 }
 
-/* False if WHERE leaves the row out */
+/* Fills in the program's row.  False if WHERE leaves the source's row out. */
 static inline bool
-evaluate_row(const Tracker *tracker, Evaluator *evaluator)
+evaluate_row(const Tracker *tracker)
 {
 	const CounterTable *table = tracker->table;
-	ExprContext *econtext = evaluator->econtext;
-	NullableDatum *row = evaluator->row;
+	const RowProgram *program = tracker->program;
+	NullableDatum *row = program->row;
 
-	if (!passes(evaluator->where, econtext))
+	if (!passes(program, program->where))
 		return false;
-	if (evaluator->keys == NULL)
+
+	if (program->keys == NULL)
 		row[0] = (NullableDatum){BoolGetDatum(true), false};
 	else
 		for (int i = 0; i < table->nkeys; i++)
-			row[i].value = ExecEvalExpr(evaluator->keys[i], econtext, &row[i].isnull);
+			row[i] = evaluate(program->evaluator, program->keys[i]);
 	for (int i = 0; i < table->nvalues; i++)
-		row[table->nkeys + i] =
-			evaluate_measure(tracker, &evaluator->measures[i], econtext);
+		row[table->nkeys + i] = evaluate_measure(tracker, &program->measures[i]);
 	return true;
 }
 
@@ -250,11 +239,11 @@ negate_row(const Tracker *tracker, NullableDatum *row)
 void
 count_row(Tracker *tracker, const NullableDatum *columns, bool removed)
 {
-	Evaluator *evaluator = sound_evaluator(tracker);
-	TupleTableSlot *slot = evaluator->econtext->ecxt_scantuple;
-	bool as_owner = evaluator->needs == NEEDS_OWNER || output_settings_are_unusual() ||
-					(evaluator->needs == NEEDS_SETTINGS &&
-					 !session_has_settings(tracker->settings));
+	const RowProgram *program = tracker->program;
+	TupleTableSlot *slot = evaluator_begin(program->evaluator);
+	bool as_owner =
+		program->needs == NEEDS_OWNER || output_settings_are_unusual() ||
+		(program->needs == NEEDS_SETTINGS && !session_has_settings(tracker->settings));
 	int guc_level = 0;
 	SavedRole saved;
 	bool counts;
@@ -269,18 +258,17 @@ count_row(Tracker *tracker, const NullableDatum *columns, bool removed)
 		become_owner(tracker->table->owner, true, &saved);
 		pin_count_settings(tracker->settings);
 	}
-	else if (evaluator->needs == NEEDS_TIME_ZONE)
+	else if (program->needs == NEEDS_TIME_ZONE)
 		guc_level = pin_count_time_zone(tracker->settings);
-	evaluator->running = true;
-	counts = evaluate_row(tracker, evaluator);
-	evaluator->running = false;
+	counts = evaluate_row(tracker);
+	evaluator_end(program->evaluator);
 	if (as_owner)
 		restore_role(&saved);
 	else if (guc_level > 0)
 		AtEOXact_GUC(false, guc_level);
 
 	if (counts && removed)
-		negate_row(tracker, evaluator->row);
+		negate_row(tracker, program->row);
 	if (counts)
-		collect(tracker->table, evaluator->row);
+		collect(tracker->table, program->row);
 }

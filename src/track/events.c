@@ -11,16 +11,11 @@
 
 #include "catalog/partition.h"
 #include "catalog/pg_inherits.h"
-#include "commands/event_trigger.h"
 #include "miscadmin.h"
-#include "utils/guc.h"
 #include "utils/lsyscache.h"
 
 #include "admin/admin.h"
-#include "table/owner.h"
 #include "track/track.h"
-
-PG_FUNCTION_INFO_V1(sc_track_event);
 
 static void
 mark_all_stale(List *views)
@@ -31,9 +26,13 @@ mark_all_stale(List *views)
 		mark_stale(lfirst_oid(cell));
 }
 
-/* Its first transaction hides the partition, and its second may never come. */
-static void
-before_ddl(Node *statement)
+/*
+ * DETACH CONCURRENTLY hides the partition's rows from the source in its first
+ * transaction.  ddl_command_end fires only in its second, which a cancel can
+ * prevent, so the counts become stale in the first.
+ */
+void
+track_before_ddl(Node *statement)
 {
 	bool concurrent;
 
@@ -119,51 +118,26 @@ follow_owner(Oid relid, Oid owner)
 			set_owner(lfirst_oid(cell), owner);
 }
 
-static void
-after_ddl(Node *statement)
+void
+track_after_ddl(const DdlCommand *command)
 {
-	bool concurrent = false;
-	Oid altered = altered_relation(statement);
-	Oid attached = attached_partition(statement);
-	Oid detached = detached_partition(statement, &concurrent);
-	Oid owner = InvalidOid;
-	Oid reowned = reowned_relation(statement, &owner);
-	int guc_level = pin_session_settings();
-	CommandEffects effects;
 	ListCell *cell;
 
-	spi_connect();
-	effects = command_effects();
-	foreach(cell, effects.tables)
+	write_stale_states();
+	foreach(cell, command->effects.tables)
 		if (counters_tracking(lfirst_oid(cell)) != NIL)
 			check_source_table(lfirst_oid(cell));
-	if (OidIsValid(attached))
-		partition_added(altered, attached);
-	foreach(cell, effects.new_partitions)
+
+	if (OidIsValid(command->attached))
+		partition_added(command->altered, command->attached);
+	foreach(cell, command->effects.new_partitions)
 		partition_added(get_partition_parent(lfirst_oid(cell), true), lfirst_oid(cell));
-	if (OidIsValid(detached))
-		partition_detached(altered, detached, concurrent);
-	if (regenerates_column(statement))
-		foreach(cell, find_all_inheritors(altered, NoLock, NULL))
+	if (OidIsValid(command->detached))
+		partition_detached(command->altered, command->detached,
+						   command->detached_concurrently);
+	if (regenerates_column(command->statement))
+		foreach(cell, find_all_inheritors(command->altered, NoLock, NULL))
 			mark_all_stale(counters_tracking(lfirst_oid(cell)));
-	if (OidIsValid(reowned))
-		follow_owner(reowned, owner);
-	spi_finish();
-	AtEOXact_GUC(false, guc_level);
-}
-
-/* At ddl_command_start this also loads the library, in time for the hook in staleness.c. */
-Datum
-sc_track_event(PG_FUNCTION_ARGS)
-{
-	Node *statement = event_statement(fcinfo);
-	const char *event = ((EventTriggerData *) fcinfo->context)->event;
-
-	if (strcmp(event, "ddl_command_start") == 0)
-		before_ddl(statement);
-	else
-		write_stale_states();
-	if (strcmp(event, "ddl_command_end") == 0)
-		after_ddl(statement);
-	PG_RETURN_VOID();
+	if (OidIsValid(command->reowned))
+		follow_owner(command->reowned, command->new_owner);
 }

@@ -16,7 +16,7 @@
 
 #include "admin/admin.h"
 #include "table/merge.h"
-#include "table/owner.h"
+#include "table/sql.h"
 #include "track/track.h"
 
 static int

@@ -94,11 +94,12 @@ bool
 partitions_changed_unseen(Oid view, Oid source)
 {
 	CounterTable *table = table_if_cached(view);
+	TrackedCache *cache = tracked_cache(table);
 	uint64 messages_before = SharedInvalidMessageCounter;
 	Mismatch mismatch;
 	ListCell *cell;
 
-	if ((table != NULL && table->matched_source == source) ||
+	if ((cache != NULL && cache->matched_source == source) ||
 		get_rel_relkind(source) != RELKIND_PARTITIONED_TABLE)
 		return false;
 	mismatch = compare_partitions(view, source);
@@ -106,11 +107,11 @@ partitions_changed_unseen(Oid view, Oid source)
 		return true;
 
 	/* A change of partitions invalidates their parent, and with that this description. */
-	if (table != NULL && SharedInvalidMessageCounter == messages_before)
+	if (cache != NULL && SharedInvalidMessageCounter == messages_before)
 	{
 		foreach(cell, mismatch.parents)
 			table_watch(table, lfirst_oid(cell));
-		table->matched_source = source;
+		cache->matched_source = source;
 	}
 	return false;
 }

@@ -27,8 +27,9 @@
 #include "utils/rls.h"
 
 #include "admin/admin.h"
-#include "citus/citus.h"
-#include "table/owner.h"
+#include "table/role.h"
+#include "table/sql.h"
+#include "table/storage.h"
 #include "track/track.h"
 
 static void

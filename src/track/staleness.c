@@ -11,7 +11,6 @@
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "catalog/objectaccess.h"
 #include "catalog/partition.h"
 #include "catalog/pg_inherits.h"
 #include "catalog/pg_proc.h"
@@ -25,7 +24,6 @@
 #include "utils/syscache.h"
 
 #include "track/track.h"
-#include "write/write.h"
 
 typedef struct StaleCount
 {
@@ -34,8 +32,8 @@ typedef struct StaleCount
 	SubTransactionId written_in; /* invalid until it has its state row */
 } StaleCount;
 
-static object_access_hook_type next_object_access_hook;
 static List *stale_counts; /* in TopTransactionContext */
+static bool too_late;	   /* has the commit written the last state rows? */
 
 void
 mark_stale(Oid view)
@@ -88,7 +86,7 @@ list_as_stale(Oid view)
 	if (is_about_to_be_stale(view) || !read_parts(view, &parts) || parts.inserts_only)
 		return;
 	/* ON COMMIT DROP, which comes after the last chance to write a state row */
-	if (commit_has_begun())
+	if (too_late)
 		ereport(
 			ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 			errmsg("cannot change a type that tracked count \"%s\" reads during commit",
@@ -101,8 +99,8 @@ list_as_stale(Oid view)
 }
 
 /* By the time of sql_drop, nothing would tell whose partition it was. */
-static void
-before_dropping_table(Oid relid)
+void
+note_dropped_partition(Oid relid)
 {
 	List *views = NIL;
 	ListCell *cell;
@@ -182,8 +180,8 @@ mentions(Query *query, Oid row_type)
 }
 
 /* The row type is given by its pg_class entry. */
-static void
-on_attribute_change(Oid row_type, bool dropping)
+void
+note_attribute_change(Oid row_type, bool dropping)
 {
 	ListCell *cell;
 
@@ -212,43 +210,29 @@ on_attribute_change(Oid row_type, bool dropping)
 	}
 }
 
-static void
-on_object_access(ObjectAccessType access, Oid class, Oid object, int subobject,
-				 void *arg)
+/* Returns whether a user's function may have run. */
+bool
+staleness_before_commit(void)
 {
-	if (next_object_access_hook != NULL)
-		next_object_access_hook(access, class, object, subobject, arg);
-	if (class != RelationRelationId)
-		return;
-	if (access == OAT_DROP && subobject == 0)
-		before_dropping_table(object);
-	else if ((access == OAT_DROP || access == OAT_POST_CREATE) && subobject > 0)
-		on_attribute_change(object, access == OAT_DROP);
-}
-
-static bool
-before_commit(bool preparing)
-{
+	too_late = true;
 	write_stale_states();
 	return stale_counts != NIL;
 }
 
-static void
-at_xact_end(XactEvent event, void *arg)
+void
+staleness_at_xact_end(void)
 {
-	if (event == XACT_EVENT_COMMIT || event == XACT_EVENT_ABORT ||
-		event == XACT_EVENT_PREPARE)
-		stale_counts = NIL;
+	stale_counts = NIL;
+	too_late = false;
 }
 
 /* Subtransactions are numbered as they start, so those from this one on are inside it. */
-static void
-at_subxact_event(SubXactEvent event, SubTransactionId subxact, SubTransactionId parent,
-				 void *arg)
+void
+staleness_at_subxact_end(bool committed, SubTransactionId subxact)
 {
 	ListCell *cell;
 
-	if (event != SUBXACT_EVENT_ABORT_SUB)
+	if (committed)
 		return;
 	foreach(cell, stale_counts)
 	{
@@ -259,14 +243,4 @@ at_subxact_event(SubXactEvent event, SubTransactionId subxact, SubTransactionId 
 		else if (count->written_in >= subxact)
 			count->written_in = InvalidSubTransactionId;
 	}
-}
-
-void
-staleness_init(void)
-{
-	commit_add_step(before_commit);
-	RegisterXactCallback(at_xact_end, NULL);
-	RegisterSubXactCallback(at_subxact_event, NULL);
-	next_object_access_hook = object_access_hook;
-	object_access_hook = on_object_access;
 }

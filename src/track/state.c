@@ -9,7 +9,7 @@
  *
  * Snapshot rules: those changes alter the query's result for older snapshots
  * too, while the counts that they see stay as they were.  So a reader also
- * heeds rows that are newer than its snapshot, deleted since or not.  That
+ * takes account of rows that are newer than its snapshot, deleted since or not.  That
  * snapshot keeps VACUUM from removing them.
  */
 #include "postgres.h"
@@ -25,11 +25,11 @@
 #include "utils/snapmgr.h"
 
 #include "admin/admin.h"
-#include "table/owner.h"
+#include "table/role.h"
+#include "table/sql.h"
 #include "track/track.h"
 
 PG_FUNCTION_INFO_V1(sc_track_ready);
-PG_FUNCTION_INFO_V1(sc_track_state);
 
 typedef struct State
 {
@@ -77,7 +77,7 @@ is_newer_than(TransactionId xid, Snapshot snapshot)
 }
 
 static void
-heed_row(State *state, TupleTableSlot *slot, Snapshot snapshot)
+apply_state_row(State *state, TupleTableSlot *slot, Snapshot snapshot)
 {
 	BufferHeapTupleTableSlot *stored = (BufferHeapTupleTableSlot *) slot;
 	TransactionId creator;
@@ -124,7 +124,7 @@ read_state(Oid state_table)
 	slot = table_slot_create(rel, NULL);
 	scan = table_beginscan(rel, SnapshotAny, 0, NULL);
 	while (table_scan_getnextslot(scan, ForwardScanDirection, slot))
-		heed_row(&state, slot, GetActiveSnapshot());
+		apply_state_row(&state, slot, GetActiveSnapshot());
 	table_endscan(scan);
 	ExecDropSingleTupleTableSlot(slot);
 	relation_close(rel, AccessShareLock);
@@ -203,26 +203,4 @@ sc_track_ready(PG_FUNCTION_ARGS)
 		fcinfo->flinfo->fn_extra = fcinfo->flinfo;
 	}
 	PG_RETURN_BOOL(true);
-}
-
-/* The state that sc_status shows, for any kind of counter */
-Datum
-sc_track_state(PG_FUNCTION_ARGS)
-{
-	const char *name = NULL;
-	TrackedParts parts;
-
-	if (!check_may_read_status(PG_GETARG_OID(0)))
-		PG_RETURN_NULL();
-	if (counter_fault(PG_GETARG_OID(0)) != NULL)
-		PG_RETURN_TEXT_P(cstring_to_text("broken"));
-	if (counter_try_open(PG_GETARG_OID(0), AccessShareLock) == NULL)
-		PG_RETURN_NULL();
-	if (read_parts(PG_GETARG_OID(0), &parts))
-	{
-		if (!is_state_of(PG_GETARG_OID(0), parts.state))
-			PG_RETURN_TEXT_P(cstring_to_text("broken"));
-		name = current_state(&parts);
-	}
-	PG_RETURN_TEXT_P(cstring_to_text(name != NULL ? name : "ready"));
 }

@@ -24,8 +24,9 @@
 #include "utils/varlena.h"
 
 #include "admin/admin.h"
-#include "named/named.h"
-#include "table/owner.h"
+#include "table/pinning.h"
+#include "table/privileges.h"
+#include "table/sql.h"
 #include "track/track.h"
 
 PG_FUNCTION_INFO_V1(sc_track);
@@ -172,7 +173,7 @@ create_parts(const NewRelation *view, Query *parsed, const TrackedQuery *query,
 		extension_prefix(), oid_of(&state), oid_of(&definition), query->source,
 		inserts_only ? "true" : "false");
 	create_view_triggers(view, &definition);
-	create_link(oid_of(&buckets), oid_of(view), KIND_TRACKED);
+	create_link(oid_of(&buckets), oid_of(view), tracked_kind.name);
 	create_link(oid_of(&state), oid_of(view), LINK_STATE);
 	return oid_of(view);
 }

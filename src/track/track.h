@@ -16,7 +16,7 @@
 #include "nodes/parsenodes.h"
 #include "utils/reltrigger.h"
 
-#include "table/table.h"
+#include "table/kind.h"
 
 /* Arguments of _sc_link, besides the kinds of counter */
 #define LINK_STATE "state"
@@ -117,8 +117,23 @@ typedef struct Tracker
 	TrackedParts parts;
 	TrackedQuery query;
 	CountSettings *settings; /* NULL if the query reads none */
-	struct Evaluator *evaluator;
+	struct RowProgram *program;
 } Tracker;
+
+/* What is kept with the description of a count's bucket table */
+typedef struct TrackedCache
+{
+	Tracker *tracker;	/* NULL until it is first used */
+	Oid matched_source; /* whose partitions were found to have the count's triggers */
+} TrackedCache;
+
+/* kind.c */
+extern const CounterKind tracked_kind;
+extern TrackedCache *tracked_cache(CounterTable *table);
+
+/* events.c */
+extern void track_before_ddl(Node *statement);
+extern void track_after_ddl(const struct DdlCommand *command);
 
 /* query.c */
 extern TrackedQuery analyze_query(Query *query, bool inserts_only);
@@ -160,7 +175,7 @@ extern void pin_count_settings(const CountSettings *settings);
 extern int pin_count_time_zone(const CountSettings *settings);
 
 /* count.c */
-extern struct Evaluator *build_evaluator(Tracker *tracker);
+extern struct RowProgram *build_row_program(const Tracker *tracker);
 extern Oid source_column_type(const Tracker *tracker, int position);
 extern void count_row(Tracker *tracker, const NullableDatum *columns, bool removed);
 extern void negate_row(const Tracker *tracker, NullableDatum *row);
@@ -196,7 +211,11 @@ extern void count_latest_rows(Tracker *tracker, Oid relid, Oid role);
 extern void refuse_for_inserts_only(Oid view, const char *verb);
 
 /* staleness.c */
-extern void staleness_init(void);
+extern void note_dropped_partition(Oid relid);
+extern void note_attribute_change(Oid row_type, bool dropping);
+extern bool staleness_before_commit(void);
+extern void staleness_at_xact_end(void);
+extern void staleness_at_subxact_end(bool committed, SubTransactionId subxact);
 extern void mark_stale(Oid view);
 extern bool is_about_to_be_stale(Oid view);
 extern void write_stale_states(void);

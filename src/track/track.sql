@@ -33,8 +33,3 @@ CREATE FUNCTION _sc_track_ready(state regclass, query regclass, source regclass,
     AS 'MODULE_PATHNAME', 'sc_track_ready' LANGUAGE c STABLE STRICT PARALLEL RESTRICTED;
 COMMENT ON FUNCTION _sc_track_ready(regclass, regclass, regclass, boolean) IS
     'internal: names the parts of a tracked count, and refuses to read one that is not whole';
-
-CREATE FUNCTION _sc_track_state(counters regclass) RETURNS text
-    AS 'MODULE_PATHNAME', 'sc_track_state' LANGUAGE c STABLE STRICT;
-COMMENT ON FUNCTION _sc_track_state(regclass) IS 'internal: ready, broken, backfilling or stale';
-

@@ -114,7 +114,7 @@ parts_agree(const Tracker *tracker)
 	const CounterTable *table = tracker->table;
 	const TrackedQuery *query = &tracker->query;
 
-	if (query->source != tracker->parts.source || !table_is_tracked(table) ||
+	if (query->source != tracker->parts.source || table->kind != &tracked_kind ||
 		!is_state_of(table->view, tracker->parts.state) ||
 		table->nkeys != Max(list_length(query->keys), 1) ||
 		table->nvalues != list_length(query->measures))
@@ -162,30 +162,34 @@ Tracker *
 tracker_open(Oid view, LOCKMODE lockmode)
 {
 	CounterTable *table = counter_open(view, lockmode);
+	TrackedCache *cache = tracked_cache(table);
 
-	if (table->tracker == NULL)
+	/* For another kind of counter, build_tracker raises the error. */
+	if (cache == NULL || cache->tracker == NULL)
 	{
 		MemoryContext context = AllocSetContextCreate(
 			CurrentMemoryContext, "sharded_counter tracker", ALLOCSET_SMALL_SIZES);
 		MemoryContext caller = MemoryContextSwitchTo(context);
 		Tracker *tracker = build_tracker(table);
 
-		tracker->evaluator = build_evaluator(tracker);
+		tracker->program = build_row_program(tracker);
 		MemoryContextSwitchTo(caller);
 		MemoryContextSetParent(context, table->context);
-		table->tracker = tracker;
+		Assert(cache != NULL);
+		cache->tracker = tracker;
 	}
-	return table->tracker;
+	return cache->tracker;
 }
 
 /* The same for a trigger on a table.  NULL, with no lock, if the count is not of its rows. */
 Tracker *
 tracker_open_for_table(Oid view, Oid relid)
 {
-	const CounterTable *table = table_if_cached(view);
-	Oid source = table != NULL && table->view == view && table->tracker != NULL
-					 ? table->tracker->parts.source
-					 : required_parts(view).source;
+	const TrackedCache *cache = tracked_cache(table_if_cached(view));
+	Oid source =
+		cache != NULL && cache->tracker != NULL && cache->tracker->table->view == view
+			? cache->tracker->parts.source
+			: required_parts(view).source;
 	Tracker *tracker;
 
 	if (!is_within_source(relid, source))

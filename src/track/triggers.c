@@ -21,7 +21,9 @@
 #include "utils/rel.h"
 
 #include "table/node.h"
-#include "table/owner.h"
+#include "table/privileges.h"
+#include "table/role.h"
+#include "table/sql.h"
 #include "track/track.h"
 
 PG_FUNCTION_INFO_V1(sc_track_row);

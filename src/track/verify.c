@@ -11,8 +11,10 @@
 #include "funcapi.h"
 #include "utils/builtins.h"
 
-#include "named/named.h"
-#include "table/owner.h"
+#include "admin/admin.h"
+#include "table/privileges.h"
+#include "table/role.h"
+#include "table/sql.h"
 #include "track/track.h"
 
 PG_FUNCTION_INFO_V1(sc_verify);

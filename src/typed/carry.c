@@ -18,7 +18,7 @@
 #include "utils/rel.h"
 #include "utils/syscache.h"
 
-#include "table/owner.h"
+#include "table/sql.h"
 #include "typed/typed.h"
 
 /* Replaces the grants on a relation, or on one column, and returns the old ones. */

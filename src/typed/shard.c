@@ -25,17 +25,25 @@
 #include "utils/ruleutils.h"
 
 #include "admin/admin.h"
-#include "citus/citus.h"
-#include "named/named.h"
 #include "remove/remove.h"
+#include "table/kind.h"
 #include "table/node.h"
-#include "table/owner.h"
+#include "table/privileges.h"
+#include "table/sql.h"
+#include "table/storage.h"
 #include "typed/typed.h"
 #include "write/write.h"
 
 PG_FUNCTION_INFO_V1(sc_shard);
 PG_FUNCTION_INFO_V1(sc_add_column);
 PG_FUNCTION_INFO_V1(sc_unshard);
+
+const CounterKind typed_kind = {
+	.name = "typed",
+	.runs_on_any_storage = true,
+	.insert = collect,
+	.update_hint = INSERT_THE_DIFFERENCE,
+};
 
 /* What to make the primary key again from */
 typedef struct PrimaryKey
@@ -195,7 +203,7 @@ shard(Oid relid)
 	spi_run("CREATE TRIGGER sc_refuse_update BEFORE UPDATE ON %s "
 			"FOR EACH STATEMENT EXECUTE FUNCTION %s._sc_view_write()",
 			view_name, extension_prefix());
-	create_link(relid, view, KIND_TYPED);
+	create_link(relid, view, typed_kind.name);
 
 	/* Describing it checks the aggregates. */
 	(void) counter_open(view, AccessExclusiveLock);
@@ -209,10 +217,10 @@ open_sharded(Oid view, const char *function)
 
 	check_owner(view);
 	table = counter_open(view, AccessExclusiveLock);
-	if (strcmp(table->kind, KIND_TYPED) != 0)
+	if (table->kind != &typed_kind)
 		ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
 				errmsg("\"%s\" is a %s counter, not a sharded table",
-					   get_rel_name(view), table->kind));
+					   get_rel_name(view), table->kind->name));
 	refuse_distributed(table, function);
 	(void) find_all_inheritors(table->relid, AccessExclusiveLock, NULL);
 	flush_table(table->relid);
@@ -311,7 +319,7 @@ add_column(Oid view, const char *name, Oid type, int32 typmod)
 	spi_run("CREATE OR REPLACE VIEW %s%s AS SELECT %s, %s FROM %s WHERE %s",
 			qualified_name(view), options_clause(view), view_column_list(table),
 			quote_identifier(name), table->name, per_key_condition(bucket, aggregates));
-	create_link(table->relid, view, KIND_TYPED);
+	create_link(table->relid, view, typed_kind.name);
 	(void) counter_open(view, AccessExclusiveLock);
 }
 
@@ -338,9 +346,9 @@ refuse_attachments(Oid view)
 	relation_close(rel, NoLock);
 }
 
-/* Folding cannot see a bucket that was added after the transaction's snapshot. */
+/* Compaction cannot see a bucket that was added after the transaction's snapshot. */
 static void
-check_folded(const CounterTable *table)
+check_compacted(const CounterTable *table)
 {
 	StringInfoData keys;
 
@@ -375,8 +383,8 @@ unshard(Oid view)
 	refuse_attachments(view);
 	progress_start(&progress);
 	foreach(cell, leaves)
-		fold_table(view, lfirst_oid(cell), FOLD_COMPLETELY, &progress);
-	check_folded(table);
+		compact_table(view, lfirst_oid(cell), COMPACT_COMPLETELY, &progress);
+	check_compacted(table);
 
 	drop_link(table);
 	bucket = follow_column_names(table, "");

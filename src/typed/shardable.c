@@ -19,9 +19,9 @@
 
 #include "admin/admin.h"
 #include "table/merge.h"
-#include "citus/citus.h"
 #include "table/node.h"
-#include "table/owner.h"
+#include "table/sql.h"
+#include "table/storage.h"
 #include "typed/typed.h"
 
 /*

@@ -5,7 +5,10 @@
 #ifndef SC_TYPED_H
 #define SC_TYPED_H
 
-#include "table/table.h"
+#include "table/kind.h"
+
+/* shard.c */
+extern const CounterKind typed_kind;
 
 /* shardable.c */
 extern Bitmapset *index_key_columns(Oid index);

@@ -24,18 +24,10 @@ typedef struct Change
 
 static Change *changes;
 
-static void
-at_xact_end(XactEvent event, void *arg)
-{
-	if (event == XACT_EVENT_COMMIT || event == XACT_EVENT_ABORT ||
-		event == XACT_EVENT_PREPARE)
-		changes = NULL;
-}
-
 void
-changes_init(void)
+changes_at_xact_end(void)
 {
-	RegisterXactCallback(at_xact_end, NULL);
+	changes = NULL;
 }
 
 static Change *

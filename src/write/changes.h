@@ -7,7 +7,7 @@
 
 #include "table/table.h"
 
-extern void changes_init(void);
+extern void changes_at_xact_end(void);
 extern void note_change(const CounterTable *table);
 extern bool changed_since(const CounterTable *table, CommandId command);
 

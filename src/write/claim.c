@@ -38,13 +38,13 @@
 #include "write/claim.h"
 
 /* Where this backend last found some rows.  Only a guess, which spares it the index. */
-typedef struct Sighting
+typedef struct CachedPlace
 {
 	uint32 row; /* a hash of table, key and bucket */
 	RowPlace place;
-} Sighting;
+} CachedPlace;
 
-static Sighting sightings[1024];
+static CachedPlace cached_places[1024];
 
 static void
 set_bucket_lock(LOCKTAG *lock, const CounterTable *table, uint32 hash, int32 bucket)
@@ -175,9 +175,14 @@ found_row_is_free(Probe *probe, Claim *claim)
 }
 
 /*
- * A row's holder needs no claim to update it again.  If it does so and commits
- * after we have read the index page, all the versions that we know of are dead.
- * It can do that only once.
+ * Finds the live version of a bucket's row, for a caller who holds its claim.
+ *
+ * A transaction that wrote the row before we took the claim needs no claim to
+ * update it again.  If that update adds an index entry after we have read the
+ * index page, and commits before we visit the heap, every entry that we read
+ * leads to a dead version.  We would then insert a duplicate of a row that
+ * exists.  So a search that found only dead versions is repeated.  Once is
+ * enough: that transaction has now ended, and any other needs our claim.
  */
 static bool
 search_index(BucketScan *scan, const NullableDatum *key, int32 bucket)
@@ -195,14 +200,14 @@ static bool
 find_row(BucketScan *scan, const NullableDatum *key, uint32 hash, int32 bucket)
 {
 	uint32 row = hash_combine(scan->table->relid, hash) + (uint32) bucket;
-	Sighting *seen = &sightings[row % lengthof(sightings)];
+	CachedPlace *seen = &cached_places[row % lengthof(cached_places)];
 
 	if (seen->row == row && BufferIsValid(seen->place.buffer) &&
 		bucket_scan_revisit(scan, seen->place, key, bucket))
 		return true;
 	if (!search_index(scan, key, bucket))
 		return false;
-	*seen = (Sighting){row, scan->place};
+	*seen = (CachedPlace){row, scan->place};
 	return true;
 }
 
@@ -253,7 +258,7 @@ claim_any_bucket(Probe *probe, const NullableDatum *key, Spreading spreading,
 
 	while (!claim_if_free(probe, key, hash, bucket, claim))
 		bucket = spread_next(&spread);
-	spread_settle(&spread);
+	spread_taken(&spread);
 }
 
 /*

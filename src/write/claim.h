@@ -14,7 +14,7 @@
 /* The advisory lock functions of SQL use classes 1 and 2, and can reach no other. */
 #define BUCKET_LOCK_CLASS 0x5343
 #define KEY_LOCK_CLASS 0x5344
-#define HEADROOM_LOCK_CLASS 0x5348
+#define KIND_LOCK_CLASS 0x5348 /* for a lock on a table that its kind needs */
 
 /* Looks at buckets as they are now, whatever any snapshot says. */
 typedef struct Probe

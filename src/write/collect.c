@@ -10,8 +10,8 @@
 #include "access/detoast.h"
 #include "utils/lsyscache.h"
 
-#include "citus/citus.h"
 #include "table/node.h"
+#include "table/storage.h"
 #include "write/pending.h"
 #include "write/write.h"
 
@@ -95,8 +95,8 @@ check_row(CounterTable *root, const NullableDatum *row)
 		(void) first_own_bucket(); /* an error, if the session has no node_id */
 		table_prepare_for_writes(leaf);
 	}
-	if (unlikely(leaf->distributed))
-		remote_admit_writer(leaf);
+	if (unlikely(leaf->storage->check_caller != NULL))
+		leaf->storage->check_caller(leaf);
 	check_not_null(leaf, row, leaf->nkeys, leaf->ncolumns);
 	if (leaf->checks != NULL)
 		check_constraints(leaf, row);

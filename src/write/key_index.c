@@ -14,7 +14,7 @@
 
 #include "utils/memutils.h"
 
-#include "table/owner.h"
+#include "table/role.h"
 #include "write/pending_store.h"
 
 #define SCANS_BEFORE_BUILDING 3

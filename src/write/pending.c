@@ -23,7 +23,8 @@
 #include "utils/memutils.h"
 
 #include "table/merge.h"
-#include "table/owner.h"
+#include "table/role.h"
+#include "table/storage.h"
 #include "write/pending_store.h"
 
 /* A subtransaction that has changed a store */
@@ -144,7 +145,7 @@ pending_store(CounterTable *table, const PendingSnapshot *snapshot)
 	return store;
 }
 
-/* For a distributed table, which is written as a role that was allowed to add to it */
+/* The role that the table's storage last checked, if it checks any */
 Oid
 pending_added_by(const PendingStore *store)
 {
@@ -275,7 +276,7 @@ pending_add(CounterTable *table, const NullableDatum *row)
 	for (int i = 0; i < table->nvalues; i++)
 		version->values[i] = values[i];
 	version->has_delta = true;
-	if (table->distributed)
+	if (unlikely(table->storage->check_caller != NULL))
 		store->added_by = GetUserId();
 	if (copied)
 		tree_account(store);
@@ -429,9 +430,9 @@ roll_back_store(PendingStore *store, uint64 boundary)
 	}
 }
 
-static void
-at_subxact_end(SubXactEvent event, SubTransactionId subxact, SubTransactionId parent,
-			   void *arg)
+void
+pending_at_subxact_end(bool committed, SubTransactionId subxact,
+					   SubTransactionId parent)
 {
 	Savepoint *savepoint = savepoints;
 	ListCell *cell;
@@ -439,7 +440,7 @@ at_subxact_end(SubXactEvent event, SubTransactionId subxact, SubTransactionId pa
 	if (savepoint == NULL || savepoint->subxact != subxact)
 		return;
 
-	if (event == SUBXACT_EVENT_ABORT_SUB)
+	if (!committed)
 	{
 		while (stores != NIL &&
 			   ((PendingStore *) llast(stores))->created >= savepoint->epoch)
@@ -447,8 +448,6 @@ at_subxact_end(SubXactEvent event, SubTransactionId subxact, SubTransactionId pa
 		foreach(cell, stores)
 			roll_back_store(lfirst(cell), savepoint->epoch);
 	}
-	else if (event != SUBXACT_EVENT_COMMIT_SUB)
-		return;
 	else if (parent != (savepoint->outer != NULL ? savepoint->outer->subxact
 												 : TopSubTransactionId))
 	{
@@ -460,12 +459,9 @@ at_subxact_end(SubXactEvent event, SubTransactionId subxact, SubTransactionId pa
 	pfree(savepoint);
 }
 
-static void
-at_xact_end(XactEvent event, void *arg)
+void
+pending_at_xact_end(void)
 {
-	if (event != XACT_EVENT_COMMIT && event != XACT_EVENT_ABORT &&
-		event != XACT_EVENT_PREPARE)
-		return;
 	while (stores != NIL)
 		drop_newest_store();
 	Assert(!trees_exceed(0));
@@ -474,7 +470,6 @@ at_xact_end(XactEvent event, void *arg)
 	closed = false;
 }
 
-/* Callbacks run newest first: call this after table_cache_init, as stores point to tables. */
 void
 pending_init(void)
 {
@@ -482,6 +477,4 @@ pending_init(void)
 
 	stores_by_table =
 		hash_create("sharded_counter stores", 16, &control, HASH_ELEM | HASH_BLOBS);
-	RegisterXactCallback(at_xact_end, NULL);
-	RegisterSubXactCallback(at_subxact_end, NULL);
 }

@@ -48,6 +48,9 @@ extern void pending_discard(Oid relid);
 extern List *pending_tables(void);
 extern bool pending_keys_hold(Oid row_type);
 extern void pending_close(void);
+extern void pending_at_subxact_end(bool committed, SubTransactionId subxact,
+								   SubTransactionId parent);
+extern void pending_at_xact_end(void);
 extern PendingStore *pending_store(CounterTable *table,
 								   const PendingSnapshot *snapshot);
 extern Oid pending_added_by(const PendingStore *store);

@@ -7,7 +7,7 @@
 #include "utils/memutils.h"
 
 #include "table/merge.h"
-#include "table/owner.h"
+#include "table/role.h"
 #include "write/pending_store.h"
 
 struct PendingScan

@@ -59,7 +59,7 @@ struct PendingStore
 	PendingStore *replaces; /* a discarded store that a rollback may bring back */
 	uint64 created;
 	uint64 discarded;
-	Oid added_by; /* the role of the last pending_add, if the table is distributed */
+	Oid added_by; /* the role of the last pending_add, if the storage checked it */
 	MemoryContext context;
 	List *runs;			/* oldest first */
 	double search_cost; /* what having several runs has cost, in keys rewritten */

@@ -15,7 +15,6 @@
  */
 #include "postgres.h"
 
-#include "access/xact.h"
 #include "common/hashfn.h"
 #include "utils/guc.h"
 #include "utils/timestamp.h"
@@ -58,16 +57,14 @@ static uint64 transaction = 1;
 static bool transaction_wrote;
 static TimestampTz last_transaction_end;
 
-static void
-at_xact_end(XactEvent event, void *arg)
+void
+spread_at_xact_end(void)
 {
-	if (transaction_wrote && (event == XACT_EVENT_COMMIT || event == XACT_EVENT_ABORT ||
-							  event == XACT_EVENT_PREPARE))
-	{
-		last_transaction_end = GetCurrentTimestamp();
-		transaction++;
-		transaction_wrote = false;
-	}
+	if (!transaction_wrote)
+		return;
+	last_transaction_end = GetCurrentTimestamp();
+	transaction++;
+	transaction_wrote = false;
 }
 
 void
@@ -77,7 +74,6 @@ spread_init(void)
 		"sharded_counter.buckets",
 		"Sets the number of buckets that the clock spreads a hot key over.", NULL,
 		&clock_buckets, 64, 1, 4096, PGC_USERSET, SETTING_FLAGS, NULL, NULL, NULL);
-	RegisterXactCallback(at_xact_end, NULL);
 }
 
 static Heat *
@@ -153,7 +149,7 @@ spread_next(Spread *spread)
 
 /* The last bucket offered was taken. */
 void
-spread_settle(const Spread *spread)
+spread_taken(const Spread *spread)
 {
 	Heat *heat = spread->heat;
 

@@ -27,9 +27,10 @@ typedef struct Spread
 extern int clock_buckets;
 
 extern void spread_init(void);
+extern void spread_at_xact_end(void);
 extern int32 spread_first(Spread *spread, Oid relid, uint32 key_hash,
 						  Spreading spreading);
 extern int32 spread_next(Spread *spread);
-extern void spread_settle(const Spread *spread);
+extern void spread_taken(const Spread *spread);
 
 #endif /* SC_SPREAD_H */

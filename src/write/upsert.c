@@ -32,7 +32,8 @@
 #include "utils/tuplestore.h"
 
 #include "table/node.h"
-#include "table/owner.h"
+#include "table/role.h"
+#include "table/sql.h"
 #include "write/changes.h"
 #include "write/upsert.h"
 
@@ -204,7 +205,7 @@ execute(CounterTable *table, TableStatement statement, const Inputs *parameters)
 		check_target(table, table->plans[statement]);
 	}
 
-	/* Or PostgreSQL would parse it again, as the owner; see owner.c. */
+	/* Or PostgreSQL would parse it again, as the owner; see table/kept_plan.c. */
 	Assert(inside_counter() && SPI_plan_is_valid(table->plans[statement]));
 	session = swap_planner_settings(for_tid_scans);
 	PG_TRY();

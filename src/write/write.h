@@ -5,7 +5,7 @@
 #ifndef SC_WRITE_H
 #define SC_WRITE_H
 
-#include "table/table.h"
+#include "write/spread.h"
 
 /* Of all of a key's columns together; well within what an index entry holds */
 #define MAX_KEY_BYTES 2000
@@ -16,8 +16,21 @@ typedef enum WriteMode
 {
 	WRITE_AT_COMMIT, /* nothing reads afterwards */
 	WRITE_EARLY,	 /* the transaction goes on */
-	WRITE_FOLDED	 /* the same, and into the lowest free bucket */
+	WRITE_COMPACTED	 /* the same, and into the lowest free bucket */
 } WriteMode;
+
+/* Half of the locks that max_locks_per_transaction allows each backend by default */
+#define WRITE_BATCH_ROWS 32
+
+/* What a Storage is given to write */
+typedef struct WriteBatch
+{
+	WriteMode mode;
+	Spreading spreading;
+	Oid caller; /* the role that the storage has checked, if it checks any */
+	int count;
+	NullableDatum *deltas[WRITE_BATCH_ROWS];
+} WriteBatch;
 
 /* collect.c */
 extern CounterTable *check_row(CounterTable *root, const NullableDatum *row);
@@ -28,26 +41,11 @@ extern void collect(CounterTable *root, const NullableDatum *row);
 extern Writer *writer_begin(CounterTable *table, WriteMode mode, Oid caller);
 extern void writer_add(Writer *writer, const NullableDatum *row);
 extern void writer_end(Writer *writer);
+extern void write_local_batch(CounterTable *table, const WriteBatch *batch);
 
 /* flush.c */
-typedef void (*DeltaWriter)(CounterTable *table, const NullableDatum *delta,
-							WriteMode mode);
-
-extern void flush_init(void);
-extern void flush_delegate(const char *kind, DeltaWriter write_delta);
-extern bool write_pending(Oid relid, WriteMode mode);
+extern bool write_all_pending(void);
 extern void flush_table(Oid relid);
-
-/* commit.c */
-/* Returns whether it may have run a user's function. */
-typedef bool (*CommitStep)(bool preparing);
-
-extern void commit_init(void);
-extern void commit_add_step(CommitStep step);
-extern bool commit_has_begun(void);
-extern void commit_before_other_callbacks(void);
-
-/* foreign.c */
-extern void foreign_init(void);
+extern void flush_all_tables(void);
 
 #endif /* SC_WRITE_H */

@@ -16,50 +16,25 @@
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
-#include "citus/citus.h"
 #include "table/merge.h"
+#include "table/storage.h"
 #include "write/upsert.h"
 #include "write/write.h"
-
-/* Half of what max_locks_per_transaction allows each backend by default */
-#define BATCH_ROWS 32
 
 struct Writer
 {
 	CounterTable *table;
-	WriteMode mode;
-	Oid caller;
-	Spreading spreading;
 	MemoryContext batch_context;
-	int count;
-	NullableDatum *deltas[BATCH_ROWS];
+	WriteBatch batch;
 };
 
-/*
- * The table is locked against DDL, and each key is to be added at most once.
- * A distributed table is written as the caller, whose right to add was checked.
- */
-Writer *
-writer_begin(CounterTable *table, WriteMode mode, Oid caller)
-{
-	Writer *writer = palloc(sizeof(Writer));
-
-	writer->caller = caller;
-	writer->table = table;
-	writer->mode = mode;
-	writer->spreading = mode == WRITE_FOLDED ? SPREAD_NEVER : SPREAD_WHEN_HOT;
-	writer->batch_context = AllocSetContextCreate(
-		CurrentMemoryContext, "sharded_counter batch", ALLOCSET_DEFAULT_SIZES);
-	writer->count = 0;
-	return writer;
-}
-
 static void
-claim_and_merge(Writer *writer, Probe *probe, NullableDatum *delta, BucketWrite *write)
+claim_and_merge(Probe *probe, Spreading spreading, NullableDatum *delta,
+				BucketWrite *write)
 {
-	CounterTable *table = writer->table;
+	CounterTable *table = probe->scan.table;
 
-	claim_any_bucket(probe, delta, writer->spreading, &write->claim);
+	claim_any_bucket(probe, delta, spreading, &write->claim);
 	write->row = delta;
 	if (write->claim.has_row)
 	{
@@ -70,30 +45,56 @@ claim_and_merge(Writer *writer, Probe *probe, NullableDatum *delta, BucketWrite 
 	}
 }
 
-/* Writes the batch, but for the rare rows that have to be tried again. */
-static void
-try_batch(Writer *writer)
+/* The local storage's write */
+void
+write_local_batch(CounterTable *table, const WriteBatch *batch)
 {
-	BucketWrite writes[BATCH_ROWS];
-	int count = writer->count;
-	Probe probe;
+	NullableDatum *deltas[WRITE_BATCH_ROWS];
+	BucketWrite writes[WRITE_BATCH_ROWS];
+	int unwritten = batch->count;
 
-	/* Our own earlier writes must count as done. */
-	CommandCounterIncrement();
-	PushActiveSnapshot(GetTransactionSnapshot());
-	probe_begin(&probe, writer->table,
-				writer->mode == WRITE_AT_COMMIT ? NULL : GetActiveSnapshot());
-	for (int i = 0; i < count; i++)
-		claim_and_merge(writer, &probe, writer->deltas[i], &writes[i]);
-	probe_end(&probe);
+	memcpy(deltas, batch->deltas, unwritten * sizeof(NullableDatum *));
+	while (unwritten > 0)
+	{
+		int count = unwritten;
+		Probe probe;
 
-	upsert_buckets(writer->table, writes, count);
-	PopActiveSnapshot();
+		/* Our own earlier writes must count as done. */
+		CommandCounterIncrement();
+		PushActiveSnapshot(GetTransactionSnapshot());
+		probe_begin(&probe, table,
+					batch->mode == WRITE_AT_COMMIT ? NULL : GetActiveSnapshot());
+		for (int i = 0; i < count; i++)
+			claim_and_merge(&probe, batch->spreading, deltas[i], &writes[i]);
+		probe_end(&probe);
+		upsert_buckets(table, writes, count);
+		PopActiveSnapshot();
 
-	writer->count = 0;
-	for (int i = 0; i < count; i++)
-		if (writes[i].missed)
-			writer->deltas[writer->count++] = writer->deltas[i];
+		/* A statement run by hand, which takes no claims, may have changed a row first. */
+		unwritten = 0;
+		for (int i = 0; i < count; i++)
+			if (writes[i].missed)
+				deltas[unwritten++] = deltas[i];
+	}
+}
+
+/*
+ * The table is locked against DDL, and each key is to be added at most once.
+ * The caller is the role that the table's storage has checked, if it checks any.
+ */
+Writer *
+writer_begin(CounterTable *table, WriteMode mode, Oid caller)
+{
+	Writer *writer = palloc(sizeof(Writer));
+
+	writer->table = table;
+	writer->batch_context = AllocSetContextCreate(
+		CurrentMemoryContext, "sharded_counter batch", ALLOCSET_DEFAULT_SIZES);
+	writer->batch.mode = mode;
+	writer->batch.spreading = mode == WRITE_COMPACTED ? SPREAD_NEVER : SPREAD_WHEN_HOT;
+	writer->batch.caller = caller;
+	writer->batch.count = 0;
+	return writer;
 }
 
 static void
@@ -101,14 +102,9 @@ write_batch(Writer *writer)
 {
 	MemoryContext caller = MemoryContextSwitchTo(writer->batch_context);
 
-	if (writer->table->distributed && writer->count > 0)
-	{
-		remote_write(writer->table, writer->caller, writer->deltas, writer->count,
-					 writer->spreading);
-		writer->count = 0;
-	}
-	while (writer->count > 0)
-		try_batch(writer);
+	if (writer->batch.count > 0)
+		writer->table->storage->write(writer->table, &writer->batch);
+	writer->batch.count = 0;
 	MemoryContextSwitchTo(caller);
 	MemoryContextReset(writer->batch_context);
 }
@@ -116,18 +112,20 @@ write_batch(Writer *writer)
 void
 writer_add(Writer *writer, const NullableDatum *row)
 {
+	WriteBatch *batch = &writer->batch;
 	MemoryContext caller;
 
-	if (writer->count == BATCH_ROWS)
+	if (batch->count == WRITE_BATCH_ROWS)
 	{
 		/* A bulk job that comes round again soon does not make its keys hot. */
-		if (writer->spreading == SPREAD_WHEN_HOT)
-			writer->spreading = SPREAD_WHEN_BUSY;
+		if (batch->spreading == SPREAD_WHEN_HOT)
+			batch->spreading = SPREAD_WHEN_BUSY;
 		write_batch(writer);
 	}
+
 	caller = MemoryContextSwitchTo(writer->batch_context);
-	writer->deltas[writer->count] = row_alloc(writer->table);
-	row_copy(writer->table, writer->deltas[writer->count++], row,
+	batch->deltas[batch->count] = row_alloc(writer->table);
+	row_copy(writer->table, batch->deltas[batch->count++], row,
 			 writer->table->ncolumns);
 	MemoryContextSwitchTo(caller);
 }

@@ -85,6 +85,9 @@ MEMBERS = """
 # by way of the third, and the rest are a type's binary form, which has a test of its own.
 UNCOUNTED = {"_sc_link", "_sc_per_key", "_sc_per_key_support", "_sc_stats_recv", "_sc_stats_send"}
 
+# No statement can call these, and nothing outside the extension names them.
+RETIRED = {"_sc_stock_write()", "_sc_track_event()"}
+
 
 def fill(server):
     server.psql(estate.ROLES)
@@ -117,7 +120,10 @@ def interface(server):
             FROM pg_settings WHERE starts_with(name, 'sharded_counter.')""",
     }
     with Database(server, "shop") as db:
-        return {kind: {row[0]: row[1:] for row in db.rows(q)} for kind, q in queries.items()}
+        return {
+            kind: {row[0]: row[1:] for row in db.rows(query) if row[0] not in RETIRED}
+            for kind, query in queries.items()
+        }
 
 
 def catalog(db):

@@ -5,7 +5,7 @@
  * postgres_fdw registers a callback at its first use in a session, and commits
  * its remote transactions there.  Were that to run before ours, an error in our
  * write would leave the remote half committed.  So after any statement that may
- * have used a foreign table, we move ahead of it (commit.c).
+ * have used a foreign table, we move ahead of it (callbacks.c).
  *
  * A user's function can use a foreign table during our write.  If that is its
  * wrapper's first use, the new callback misses the pre-commit event, and
@@ -15,19 +15,22 @@
  */
 #include "postgres.h"
 
+#include "catalog/pg_class.h"
 #include "catalog/pg_inherits.h"
 #include "executor/executor.h"
 #include "foreign/fdwapi.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/plancat.h"
+#include "tcop/utility.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
-#include "write/write.h"
+#include "transaction/transaction.h"
 
 static get_relation_info_hook_type next_relation_info_hook;
 static ExecutorStart_hook_type next_executor_start_hook;
 static ExecutorEnd_hook_type next_executor_end_hook;
+static ProcessUtility_hook_type next_utility_hook;
 
 /* Each is known by its BeginForeignScan. */
 static List *wrappers_seen;
@@ -123,6 +126,22 @@ after_execution(QueryDesc *query)
 }
 
 static void
+on_utility(PlannedStmt *planned, const char *text, bool read_only_tree,
+		   ProcessUtilityContext context, ParamListInfo params,
+		   QueryEnvironment *environment, DestReceiver *dest,
+		   QueryCompletion *completion)
+{
+	/* Only these write to a foreign table without the executor. */
+	bool may_write_remotely =
+		IsA(planned->utilityStmt, CopyStmt) || IsA(planned->utilityStmt, TruncateStmt);
+
+	next_utility_hook(planned, text, read_only_tree, context, params, environment, dest,
+					  completion);
+	if (may_write_remotely)
+		commit_before_other_callbacks();
+}
+
+static void
 after_loading_statement(void *arg)
 {
 	commit_before_other_callbacks();
@@ -133,7 +152,7 @@ foreign_init(void)
 {
 	static MemoryContextCallback end_of_portal = {after_loading_statement};
 
-	/* If a COPY is loading the library, it has already passed our hook in flush.c. */
+	/* If a COPY is loading the library, it has already passed our hook. */
 	if (PortalContext != NULL)
 		MemoryContextRegisterResetCallback(PortalContext, &end_of_portal);
 	next_relation_info_hook = get_relation_info_hook;
@@ -144,4 +163,7 @@ foreign_init(void)
 	next_executor_end_hook =
 		ExecutorEnd_hook != NULL ? ExecutorEnd_hook : standard_ExecutorEnd;
 	ExecutorEnd_hook = after_execution;
+	next_utility_hook =
+		ProcessUtility_hook != NULL ? ProcessUtility_hook : standard_ProcessUtility;
+	ProcessUtility_hook = on_utility;
 }

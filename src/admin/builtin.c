@@ -8,38 +8,27 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "admin/builtin.h"
+#include "table/privileges.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
 #include "utils/lsyscache.h"
 
-#include "named/named.h"
-#include "table/owner.h"
-
-const BuiltinCounter named_counters = {"sc_counters", 2, {INT8OID, TIMESTAMPTZOID}};
-
 /* Pointers to tables do not outlast a transaction. */
 static uint64 transaction = 1;
 
-static void
-at_xact_end(XactEvent event, void *arg)
-{
-	if (event == XACT_EVENT_COMMIT || event == XACT_EVENT_ABORT ||
-		event == XACT_EVENT_PREPARE)
-		transaction++;
-}
-
 void
-builtin_init(void)
+builtin_at_xact_end(void)
 {
-	RegisterXactCallback(at_xact_end, NULL);
+	transaction++;
 }
 
 /* The database's owner can alter these objects, and we pass raw datums to them. */
 static bool
 has_expected_columns(const CounterTable *table, const BuiltinCounter *counter)
 {
-	if (table->nkeys != 1 || table->columns[0].type != TEXTOID ||
-		table->nvalues != counter->nvalues)
+	if (table->kind != counter->kind || table->nkeys != 1 ||
+		table->columns[0].type != TEXTOID || table->nvalues != counter->nvalues)
 		return false;
 	for (int i = 0; i < table->nvalues; i++)
 		if (getBaseType(table->columns[1 + i].type) != counter->base_types[i])
@@ -47,6 +36,7 @@ has_expected_columns(const CounterTable *table, const BuiltinCounter *counter)
 	return true;
 }
 
+/* A description remembers that it has passed, in its kind_cache. */
 static CounterTable *
 verified(CounterTable *table, const BuiltinCounter *counter)
 {
@@ -56,7 +46,7 @@ verified(CounterTable *table, const BuiltinCounter *counter)
 			errmsg(
 				"view \"%s\" of extension \"sharded_counter\" is missing or was altered",
 				counter->view));
-	table->verified_as = counter;
+	table->kind_cache = unconstify(BuiltinCounter *, counter);
 	return table;
 }
 
@@ -87,7 +77,7 @@ open_and_check(BuiltinAccess *access)
 							  : NULL;
 
 	access->transaction = 0;
-	if (table == NULL || table->verified_as != access->counter)
+	if (table == NULL || table->kind_cache != access->counter)
 		table = find_counter(access->counter, access->lockmode);
 	if (access->privilege != ACL_NO_RIGHTS)
 		counter_check_privilege(table->view, access->privilege);

@@ -1,0 +1,23 @@
+/*
+ * named.c
+ *		The kind of the counter sc_counters.
+ *
+ * Its functions are in sharded_counter.c.
+ */
+#include "postgres.h"
+
+#include "catalog/pg_type.h"
+
+#include "admin/admin.h"
+#include "named/named.h"
+#include "write/write.h"
+
+const CounterKind named_kind = {
+	.name = "named",
+	.runs_on_any_storage = true,
+	.insert = collect,
+	.update_hint = INSERT_THE_DIFFERENCE,
+};
+
+const BuiltinCounter named_counters = {
+	&named_kind, "sc_counters", 2, {INT8OID, TIMESTAMPTZOID}};

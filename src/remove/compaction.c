@@ -1,0 +1,286 @@
+/*
+ * compaction.c
+ *		Bringing each key of one leaf table back to a single row of this node.
+ *
+ * One read-only pass lists the keys worth compacting.  Then, a batch at a time,
+ * we lock those of a key's rows that are free, delete them, and give their
+ * merge to the write path, all in one transaction.  No snapshot sees a total
+ * change.  We never wait for a row, and writers step around ours.
+ *
+ * Between batches nothing is locked, so the table may be altered or dropped.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "miscadmin.h"
+#include "storage/lmgr.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+#include "utils/tuplestore.h"
+
+#include "remove/remove.h"
+#include "table/kind.h"
+#include "table/storage.h"
+#include "write/upsert.h"
+#include "write/write.h"
+
+#define BATCH_ROWS 1000
+#define ROWS_BETWEEN_CLOCK_READS 4096
+
+/* NULL if it no longer belongs to the counter */
+static CounterTable *
+open_leaf(const Compaction *compaction, LOCKMODE lockmode)
+{
+	CounterTable *table;
+
+	if (counter_try_open(compaction->view, lockmode) == NULL)
+		return NULL;
+	lock_relation_until_end(compaction->leaf, lockmode);
+	table = table_lookup(compaction->leaf);
+	return table != NULL && table->view == compaction->view ? table : NULL;
+}
+
+/* Does the table still have the key that the listed keys are values of? */
+static bool
+has_listed_key(const Compaction *compaction, const CounterTable *table)
+{
+	TupleDesc listed = compaction->key_slot->tts_tupleDescriptor;
+
+	if (table->nkeys != listed->natts)
+		return false;
+	for (int i = 0; i < table->nkeys; i++)
+		if (table->columns[i].type != TupleDescAttr(listed, i)->atttypid)
+			return false;
+	return true;
+}
+
+/* Would no reader, now or after later deltas, miss this row? */
+static bool
+is_dispensable(const CounterTable *table, const NullableDatum *row)
+{
+	return row_is_hidden(table, row) && row_is_zero(table, row);
+}
+
+/* Is there no point in rewriting this, if it is the only row of its key? */
+static bool
+is_compact(const CounterTable *table, const NullableDatum *row, int32 bucket)
+{
+	return bucket == first_own_bucket() && !is_dispensable(table, row);
+}
+
+static void
+list_key(Compaction *compaction, const CounterTable *table, const NullableDatum *key)
+{
+	Datum values[INDEX_MAX_KEYS];
+	bool isnull[INDEX_MAX_KEYS];
+
+	for (int i = 0; i < table->nkeys; i++)
+	{
+		values[i] = key[i].value;
+		isnull[i] = key[i].isnull;
+	}
+	tuplestore_putvalues(compaction->keys, compaction->key_slot->tts_tupleDescriptor,
+						 values, isnull);
+	compaction->keys_listed++;
+}
+
+/*
+ * The local storage's first pass.  A key with several rows has one past our
+ * first bucket, so each row is judged alone.
+ */
+void
+list_local_keys(Compaction *compaction, CounterTable *table)
+{
+	NullableDatum *row = row_alloc(table);
+	NullableDatum last_listed[INDEX_MAX_KEYS];
+	MemoryContext caller;
+	BucketScan scan;
+	int64 rows_read = 0;
+
+	PushActiveSnapshot(GetTransactionSnapshot());
+	bucket_scan_begin(&scan, table, GetActiveSnapshot(), SCAN_TABLE);
+	bucket_scan_seek(&scan, NULL, 0);
+	while (bucket_scan_next(&scan))
+	{
+		int32 bucket = read_stored_row(table, scan.slot, row);
+
+		caller = MemoryContextSwitchTo(compaction->scratch);
+		if ((is_own_bucket(bucket) || compaction->mode == COMPACT_COMPLETELY) &&
+			!is_compact(table, row, bucket) &&
+			(compaction->keys_listed == 0 || key_compare(table, row, last_listed) != 0))
+		{
+			MemoryContextReset(compaction->scratch);
+			row_copy(table, last_listed, row, table->nkeys);
+			list_key(compaction, table, row);
+		}
+		MemoryContextSwitchTo(caller);
+		if (++rows_read % ROWS_BETWEEN_CLOCK_READS == 0 &&
+			progress_is_due(compaction->progress))
+			ereport(NOTICE, errmsg("compacting %s: %lld rows read", table->name,
+								   (long long) rows_read));
+	}
+	bucket_scan_end(&scan);
+	PopActiveSnapshot();
+}
+
+/* The key is valid until the next call. */
+bool
+next_listed_key(Compaction *compaction, NullableDatum *key)
+{
+	TupleTableSlot *slot = compaction->key_slot;
+	/* The slot frees this key when it gets the next, which may be in another batch. */
+	MemoryContext batch = MemoryContextSwitchTo(slot->tts_mcxt);
+	bool found = tuplestore_gettupleslot(compaction->keys, true, false, slot);
+
+	MemoryContextSwitchTo(batch);
+	if (!found)
+		return false;
+	row_from_slot(slot, key, slot->tts_tupleDescriptor->natts);
+	compaction->keys_done++;
+	return true;
+}
+
+/* Rows that are older than a NOT VALID constraint can stay, but not be written again. */
+static bool
+could_be_inserted(CounterTable *table, const NullableDatum *row)
+{
+	for (int i = 0; i < table->ncolumns; i++)
+		if (row[i].isnull && table->columns[i].notnull)
+			return false;
+	table_prepare_for_writes(table);
+	return violated_check(table, row) == NULL;
+}
+
+static bool
+should_rewrite(const Compaction *compaction, CounterTable *table,
+			   const LockedRows *rows, const NullableDatum *key)
+{
+	if (compaction->mode == COMPACT_COMPLETELY)
+	{
+		if (rows->foreign > 0)
+			refuse_rows_of_other_nodes(table, key);
+		if (rows->lost + rows->busy > 0)
+			report_concurrent_change(table, key);
+	}
+	else if (fold_overflows(&rows->fold))
+	{
+		ereport(
+			WARNING, errcode(ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE),
+			errmsg("skipping a key of %s whose total is out of range for type bigint",
+				   table->name),
+			errhint("Reading the counter's view names the key."));
+		return false;
+	}
+	else if (rows->fold.nrows > 0 && !could_be_inserted(table, rows->fold.row))
+		return false;
+	if (rows->fold.nrows == 1)
+		return rows->busy == 0 && !is_compact(table, rows->fold.row, rows->last_bucket);
+	return rows->fold.nrows > 1;
+}
+
+/* The local storage's second pass */
+void
+compact_local_batch(Compaction *compaction, CounterTable *table)
+{
+	NullableDatum key[INDEX_MAX_KEYS];
+	List *tids = NIL;
+	List *merged = NIL;
+	Writer *writer;
+	ListCell *cell;
+
+	CommandCounterIncrement();
+	PushActiveSnapshot(GetTransactionSnapshot());
+	for (int work = 0; work < BATCH_ROWS && next_listed_key(compaction, key); work++)
+	{
+		LockedRows rows;
+
+		if (table->kind->compact_key != NULL)
+		{
+			work += table->kind->compact_key(table, key);
+			continue;
+		}
+		lock_rows_of_key(table, key, GetActiveSnapshot(), false, &rows);
+		work += rows.fold.nrows;
+		if (!should_rewrite(compaction, table, &rows, key))
+			continue;
+		tids = list_concat(tids, rows.tids);
+		if (!is_dispensable(table, fold_result(&rows.fold)))
+			merged = lappend(merged, rows.fold.row);
+	}
+	delete_locked_rows(table, tids);
+
+	writer = writer_begin(table, WRITE_COMPACTED, GetUserId());
+	foreach(cell, merged)
+		writer_add(writer, lfirst(cell));
+	writer_end(writer);
+	PopActiveSnapshot();
+	CommandCounterIncrement();
+}
+
+static void
+list_keys(Compaction *compaction, CounterTable *table)
+{
+	TupleDesc tupdesc = CreateTemplateTupleDesc(table->nkeys);
+
+	for (int i = 0; i < table->nkeys; i++)
+		TupleDescInitEntry(tupdesc, (AttrNumber) (i + 1), NULL, table->columns[i].type,
+						   -1, 0);
+	compaction->key_slot = MakeSingleTupleTableSlot(tupdesc, &TTSOpsMinimalTuple);
+	table->storage->list_keys_to_compact(compaction, table);
+}
+
+static void
+run_compaction(Compaction *compaction)
+{
+	CounterTable *table = open_leaf(compaction, AccessShareLock);
+
+	if (table != NULL)
+		list_keys(compaction, table);
+	for (;;)
+	{
+		MemoryContext caller;
+
+		if (compaction->mode == COMPACT_COMMITTING)
+			SPI_commit_and_chain();
+		if (compaction->keys_done == compaction->keys_listed ||
+			(table = open_leaf(compaction, RowExclusiveLock)) == NULL ||
+			!has_listed_key(compaction, table))
+			return;
+		MemoryContextReset(compaction->scratch);
+		caller = MemoryContextSwitchTo(compaction->scratch);
+		table->storage->compact_batch(compaction, table);
+		MemoryContextSwitchTo(caller);
+		if (progress_is_due(compaction->progress))
+			ereport(NOTICE, errmsg("compacting %s: %lld of %lld keys done", table->name,
+								   (long long) compaction->keys_done,
+								   (long long) compaction->keys_listed));
+	}
+}
+
+/* To commit, the caller must be a procedure with a nonatomic SPI connection. */
+void
+compact_table(Oid view, Oid leaf, CompactMode mode, Progress *progress)
+{
+	MemoryContext context = AllocSetContextCreate(
+		CurrentMemoryContext, "sharded_counter compaction", ALLOCSET_DEFAULT_SIZES);
+	MemoryContext caller = MemoryContextSwitchTo(context);
+	Compaction compaction = {
+		.view = view, .leaf = leaf, .mode = mode, .progress = progress};
+
+	compaction.scratch = AllocSetContextCreate(
+		context, "sharded_counter compaction batch", ALLOCSET_DEFAULT_SIZES);
+	/* Its file outlasts transactions, so nothing else would close it on error. */
+	compaction.keys = tuplestore_begin_heap(false, true, work_mem);
+	PG_TRY();
+	{
+		run_compaction(&compaction);
+	}
+	PG_FINALLY();
+	{
+		tuplestore_end(compaction.keys);
+	}
+	PG_END_TRY();
+	MemoryContextSwitchTo(caller);
+	MemoryContextDelete(context);
+}

@@ -1,0 +1,72 @@
+/*
+ * kind.h
+ *		What a kind of counter gives the core.
+ *
+ * The core knows no kind by name.  To add one, give it a folder, fill in a
+ * CounterKind there, and register it in _PG_init.  A function that is left NULL
+ * gets the behaviour of a plain counter.
+ */
+#ifndef SC_KIND_H
+#define SC_KIND_H
+
+#include "nodes/nodes.h"
+
+#include "table/table.h"
+
+struct DdlCommand;
+
+typedef struct CounterKind
+{
+	const char *name; /* the link trigger's argument, as sc_status shows it */
+
+	/* May its rows be in any Storage?  If not, only in the local one. */
+	bool runs_on_any_storage;
+
+	/*
+	 * An owner can link any table as any kind, and rows are raw datums.  So this
+	 * must test whatever the kind's code takes for granted about the columns.
+	 */
+	bool (*has_form)(const CounterTable *table);
+
+	/* Writes one key's pending delta without waiting, in place of the clock's choice. */
+	void (*write_delta)(CounterTable *table, const NullableDatum *delta,
+						bool at_commit);
+
+	/* Is this merged row one that readers must take for absent? */
+	bool (*hides_row)(const CounterTable *table, const NullableDatum *row);
+
+	/* Raises an error unless DELETE may put back what arrived in a key after its scan. */
+	void (*check_remainder)(const CounterTable *table, const NullableDatum *remainder);
+
+	/* Compacts one key without waiting, and returns the number of rows that it had. */
+	int (*compact_key)(CounterTable *table, const NullableDatum *key);
+
+	/* INSERT on the view, which must show every column.  If NULL, the view takes no writes. */
+	void (*insert)(CounterTable *root, const NullableDatum *row);
+	const char *update_hint; /* what to do instead of an UPDATE of that view */
+
+	/* For sc_status: why a sound counter cannot be read, or NULL if it is ready */
+	const char *(*state)(const CounterTable *table);
+
+	/* From the event triggers, for all DDL in the database; see admin/events.c */
+	void (*before_ddl)(Node *statement);
+	void (*after_ddl)(const struct DdlCommand *command);
+	void (*after_drop)(void);
+
+	/* From the object access hook, where no statement can run; see admin/ddl_hooks.c */
+	void (*before_table_drop)(Oid relid);
+	void (*on_attribute_change)(Oid row_type, bool dropping);
+} CounterKind;
+
+extern List *counter_kinds; /* in the order of registration */
+
+extern void register_kind(const CounterKind *kind);
+extern const CounterKind *find_kind(const char *name);
+
+static inline bool
+row_is_hidden(const CounterTable *table, const NullableDatum *row)
+{
+	return table->kind->hides_row != NULL && table->kind->hides_row(table, row);
+}
+
+#endif /* SC_KIND_H */

@@ -1,0 +1,150 @@
+/*
+ * writable.c
+ *		Finding out ahead of the commit whether a key can be written.
+ *
+ * The table itself is vetted once for each description of it.  Its CHECK
+ * constraints, which read only key columns (rules.c), are run on each key, as
+ * the table's owner.
+ */
+#include "postgres.h"
+
+#include "access/table.h"
+#include "catalog/pg_namespace.h"
+#include "miscadmin.h"
+#include "optimizer/optimizer.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+#include "utils/rel.h"
+
+#include "table/evaluator.h"
+#include "table/role.h"
+#include "table/storage.h"
+
+typedef struct KeyChecks
+{
+	List *names;
+	Evaluator *conditions;
+} KeyChecks;
+
+/* The owner can revoke its own privileges, and the upsert runs with them. */
+void
+check_owner_can_write(const CounterTable *table)
+{
+	AclMode needed = ACL_SELECT | ACL_INSERT | ACL_UPDATE;
+
+	if (pg_class_aclmask(table->relid, table->owner, needed, ACLMASK_ALL) != needed)
+		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				errmsg("permission denied for table %s", get_rel_name(table->relid)),
+				errdetail("A counter is written with the privileges of its owner."),
+				errhint("Run: GRANT ALL ON %s TO %s;", table->name,
+						quote_identifier(GetUserNameFromId(table->owner, false))));
+}
+
+/* NULL if the table has no CHECK constraints */
+static KeyChecks *
+prepare_checks(CounterTable *table, Relation rel)
+{
+	List *conditions = NIL;
+	MemoryContext context;
+	MemoryContext caller;
+	TupleDesc tupdesc;
+	KeyChecks *checks;
+	SavedRole saved;
+
+	if (RelationGetDescr(rel)->constr == NULL ||
+		RelationGetDescr(rel)->constr->num_check == 0)
+		return NULL;
+
+	context = AllocSetContextCreate(CurrentMemoryContext, "sharded_counter checks",
+									ALLOCSET_SMALL_SIZES);
+	caller = MemoryContextSwitchTo(context);
+	/* Any catalog lookup may rebuild the relcache entry, and free its descriptor. */
+	tupdesc = CreateTupleDescCopyConstr(RelationGetDescr(rel));
+	checks = palloc0(sizeof(KeyChecks));
+
+	/* Planning runs functions on constants. */
+	become_owner(table->owner, true, &saved);
+	for (int i = 0; i < tupdesc->constr->num_check; i++)
+	{
+		ConstrCheck *check = &tupdesc->constr->check[i];
+		Expr *condition;
+
+		if (!check_is_enforced(check))
+			continue;
+		condition = stringToNode(check->ccbin);
+		table_watch_row_types(table, (Node *) condition);
+		checks->names = lappend(checks->names, check->ccname);
+		conditions = lappend(conditions, expression_planner(condition));
+	}
+	restore_role(&saved);
+	checks->conditions = evaluator_create(conditions, tupdesc, table->owner);
+
+	MemoryContextSwitchTo(caller);
+	MemoryContextSetParent(context, table->context);
+	return checks;
+}
+
+/* Refuses what the table cannot honour, once for each description of it. */
+void
+table_prepare_for_writes(CounterTable *table)
+{
+	Relation rel;
+
+	if (table->writable)
+		return;
+	rel = open_bucket_table(table);
+	refuse_unsupported(rel, table->index, false);
+	table->storage->check_writable(table);
+	table->checks = prepare_checks(table, rel);
+
+	/*
+	 * Constraints, other indexes and statistics can hold the owner's
+	 * expressions.  And without USAGE the owner could not parse our statements
+	 * again, as PostgreSQL would whenever the caller's search_path changed.
+	 */
+	table->pin_settings = table->checks != NULL ||
+						  list_length(RelationGetIndexList(rel)) > 1 ||
+						  RelationGetStatExtList(rel) != NIL ||
+						  schema_aclcheck(RelationGetNamespace(rel), table->owner,
+										  ACL_USAGE) != ACLCHECK_OK;
+	table->writable = true;
+	table_close(rel, NoLock);
+}
+
+/* The name of a constraint that the row's key fails, or NULL */
+const char *
+violated_check(CounterTable *table, const NullableDatum *row)
+{
+	const KeyChecks *checks = table->checks;
+	const char *violated = NULL;
+	TupleTableSlot *input;
+	MemoryContext caller;
+	SavedRole saved;
+
+	Assert(table->writable);
+	if (checks == NULL)
+		return NULL;
+
+	input = evaluator_begin(checks->conditions);
+	for (int i = 0; i < table->nkeys; i++)
+	{
+		input->tts_values[table->columns[i].attnum - 1] = row[i].value;
+		input->tts_isnull[table->columns[i].attnum - 1] = row[i].isnull;
+	}
+
+	become_owner(table->owner, true, &saved);
+	ResetExprContext(checks->conditions->econtext);
+	caller = MemoryContextSwitchTo(checks->conditions->econtext->ecxt_per_tuple_memory);
+	for (int i = 0; violated == NULL && i < list_length(checks->names); i++)
+	{
+		NullableDatum holds = evaluate(checks->conditions, i);
+
+		if (!holds.isnull && !DatumGetBool(holds.value))
+			violated = list_nth(checks->names, i);
+	}
+	MemoryContextSwitchTo(caller);
+	restore_role(&saved);
+	evaluator_end(checks->conditions);
+	return violated;
+}
