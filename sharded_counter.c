@@ -20,6 +20,7 @@
 #include "named/named.h"
 #include "read/read.h"
 #include "remove/remove.h"
+#include "share/share.h"
 #include "stock/stock.h"
 #include "table/node.h"
 #include "table/privileges.h"
@@ -60,6 +61,7 @@ _PG_init(void)
 	view_writes_init();
 	remote_read_init();
 	async_init();
+	share_init();
 	transaction_init();
 	foreign_init();
 

@@ -5,6 +5,8 @@
 #ifndef SC_ADMIN_H
 #define SC_ADMIN_H
 
+#include "datatype/timestamp.h"
+
 #include "table/table.h"
 
 /* What a command and its subcommands have done, as lists of OIDs */
@@ -29,6 +31,18 @@ typedef struct DdlCommand
 	Oid new_owner;
 	CommandEffects effects;
 } DdlCommand;
+
+/* A segment of shared memory.  Keep it in a static variable, with the first two fields set. */
+typedef struct SharedMemory
+{
+	/* A library of another version may be running too, so change it with the layout. */
+	const char *name;
+	void (*set_up)(void *address);
+
+	Size size;
+	void *address;
+	TimestampTz failed_at;
+} SharedMemory;
 
 /* The states that sc_status shows for every kind */
 #define STATE_READY "ready"
@@ -56,7 +70,7 @@ extern PGDLLEXPORT Datum sc_before_ddl(PG_FUNCTION_ARGS);
 
 /* health.c */
 extern bool error_is_lasting(const ErrorData *error);
-extern ErrorData *attempt_on_counter(void (*action)(Oid view), Oid view);
+extern ErrorData *attempt_in_subtransaction(void (*action)(Datum), Datum argument);
 extern const char *counter_fault(Oid view);
 
 /* procedure.c */
@@ -65,6 +79,9 @@ extern void finish_procedure(bool can_commit);
 
 /* local_storage.c */
 extern const struct Storage local_storage;
+
+/* shared_memory.c */
+extern void *attach_shared_memory(SharedMemory *memory, Size size);
 
 /* statements.c */
 extern Node *event_statement(FunctionCallInfo fcinfo);

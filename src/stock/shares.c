@@ -132,13 +132,6 @@ claim_share(const StockItem *item, Probe *probe, const Share *share, BucketWrite
 	return true;
 }
 
-void
-release_claims(const BucketWrite *writes, int count)
-{
-	for (int i = 0; i < count; i++)
-		claim_release(&writes[i].claim);
-}
-
 int64
 purse_units(const StockItem *item)
 {

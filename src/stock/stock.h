@@ -61,7 +61,6 @@ extern bool claim_bucket(const StockItem *item, Probe *probe, int32 bucket,
 						 BucketWrite *write);
 extern bool claim_share(const StockItem *item, Probe *probe, const Share *share,
 						BucketWrite *write);
-extern void release_claims(const BucketWrite *writes, int count);
 extern int64 purse_units(const StockItem *item);
 extern void purse_add(const StockItem *item, int64 units);
 extern int64 add_units(int64 a, int64 b);

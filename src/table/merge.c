@@ -355,6 +355,38 @@ row_merge(const CounterTable *table, NullableDatum *merged, const NullableDatum 
 			report_overflow(table, key_as_condition(table, delta), i);
 }
 
+/*
+ * The same, but returns false, with merged half done, where a value would be out
+ * of range.  The merges must run no user's code, and the rows be plain memory.
+ *
+ * That leaves arithmetic, which holds nothing that an abort would have to
+ * release.  So its error can be caught without a subtransaction.
+ */
+bool
+row_try_merge(const CounterTable *table, NullableDatum *merged, const NullableDatum *delta)
+{
+	MemoryContext context = CurrentMemoryContext;
+	volatile bool in_range = true;
+
+	Assert(merges_without_user_code(table));
+	PG_TRY();
+	{
+		for (int i = 0; in_range && i < table->nvalues; i++)
+			in_range = merge_value(&table->merges[i], &merged[table->nkeys + i],
+								   delta[table->nkeys + i]) == 0;
+	}
+	PG_CATCH();
+	{
+		if (ERRCODE_TO_CATEGORY(geterrcode()) != ERRCODE_DATA_EXCEPTION)
+			PG_RE_THROW();
+		MemoryContextSwitchTo(context);
+		FlushErrorState();
+		in_range = false;
+	}
+	PG_END_TRY();
+	return in_range;
+}
+
 static bool
 values_equal(const Column *column, NullableDatum a, NullableDatum b)
 {

@@ -82,6 +82,8 @@ typedef struct CounterTable
 	/* Filled in by table_prepare_for_writes */
 	bool writable;
 	bool pin_settings; /* do writes need a fixed search_path? */
+	bool has_plain_writes; /* do they run no user's code, and fail only by a merge? */
+	List *indexes;
 	struct KeyChecks *checks;
 
 	void *kind_cache; /* whatever the kind keeps with this description; NULL at first */

@@ -8,7 +8,10 @@
  */
 #include "postgres.h"
 
+#include "access/genam.h"
+#include "access/htup_details.h"
 #include "access/table.h"
+#include "catalog/pg_am.h"
 #include "catalog/pg_namespace.h"
 #include "miscadmin.h"
 #include "optimizer/optimizer.h"
@@ -85,10 +88,50 @@ prepare_checks(CounterTable *table, Relation rel)
 	return checks;
 }
 
+/* Its entries are no longer than those of the key's own index, which always fit. */
+static bool
+is_plain_index(const CounterTable *table, Oid index_oid)
+{
+	Relation index = index_open(index_oid, AccessShareLock);
+	Bitmapset *unused = bms_make_singleton(table->bucket.attnum);
+	bool plain = index->rd_rel->relam == BTREE_AM_OID &&
+				 heap_attisnull(index->rd_indextuple, Anum_pg_index_indpred, NULL);
+
+	for (int i = 0; i < table->nkeys; i++)
+		unused = bms_add_member(unused, table->columns[i].attnum);
+	for (int i = 0; plain && i < index->rd_index->indnatts; i++)
+	{
+		plain = bms_is_member(index->rd_index->indkey.values[i], unused);
+		unused = bms_del_member(unused, index->rd_index->indkey.values[i]);
+	}
+	index_close(index, AccessShareLock);
+	return plain;
+}
+
+static bool
+has_plain_writes(const CounterTable *table, Relation rel)
+{
+	ListCell *cell;
+
+	if (table->checks != NULL || RelationGetStatExtList(rel) != NIL ||
+		!merges_without_user_code(table))
+		return false;
+
+	/* A merge can outgrow a length or a precision, which only the UPDATE would notice. */
+	for (int i = table->nkeys; i < table->ncolumns; i++)
+		if (table->columns[i].typmod >= 0)
+			return false;
+	foreach(cell, table->indexes)
+		if (!is_plain_index(table, lfirst_oid(cell)))
+			return false;
+	return true;
+}
+
 /* Refuses what the table cannot honour, once for each description of it. */
 void
 table_prepare_for_writes(CounterTable *table)
 {
+	MemoryContext caller;
 	Relation rel;
 
 	if (table->writable)
@@ -98,13 +141,18 @@ table_prepare_for_writes(CounterTable *table)
 	table->storage->check_writable(table);
 	table->checks = prepare_checks(table, rel);
 
+	caller = MemoryContextSwitchTo(table->context);
+	table->indexes = RelationGetIndexList(rel);
+	MemoryContextSwitchTo(caller);
+	table->has_plain_writes = has_plain_writes(table, rel);
+
 	/*
 	 * Constraints, other indexes and statistics can hold the owner's
 	 * expressions.  And without USAGE the owner could not parse our statements
 	 * again, as PostgreSQL would whenever the caller's search_path changed.
 	 */
 	table->pin_settings = table->checks != NULL ||
-						  list_length(RelationGetIndexList(rel)) > 1 ||
+						  list_length(table->indexes) > 1 ||
 						  RelationGetStatExtList(rel) != NIL ||
 						  schema_aclcheck(RelationGetNamespace(rel), table->owner,
 										  ACL_USAGE) != ACLCHECK_OK;

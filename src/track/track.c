@@ -223,9 +223,9 @@ untrack(Oid view)
 }
 
 static void
-backfill(Oid view)
+backfill(Datum view)
 {
-	(void) repair(view);
+	(void) repair(DatumGetObjectId(view));
 }
 
 /*
@@ -235,7 +235,7 @@ backfill(Oid view)
 static void
 backfill_or_remove(Oid view)
 {
-	ErrorData *failure = attempt_on_counter(backfill, view);
+	ErrorData *failure = attempt_in_subtransaction(backfill, ObjectIdGetDatum(view));
 
 	if (failure == NULL)
 		return;
@@ -280,7 +280,7 @@ sc_track(PG_FUNCTION_ARGS)
 		backfill_or_remove(view);
 	}
 	else
-		backfill(view);
+		(void) repair(view);
 	finish_procedure(can_commit);
 	PG_RETURN_VOID();
 }

@@ -18,11 +18,11 @@
 #include "admin/builtin.h"
 #include "async/async.h"
 #include "citus/citus.h"
+#include "share/share.h"
 #include "track/track.h"
 #include "transaction/transaction.h"
 #include "write/changes.h"
 #include "write/pending.h"
-#include "write/spread.h"
 #include "write/write.h"
 
 static bool committing;
@@ -50,7 +50,8 @@ before_commit(bool preparing)
 
 	/* From here on a new delta would be lost, so it is an error. */
 	pending_close();
-	ran_user_code |= write_all_pending();
+	if (!share_before_commit(preparing))
+		ran_user_code |= write_all_pending();
 
 	XactReadOnly = read_only;
 
@@ -64,6 +65,7 @@ static void
 at_xact_end(bool committed)
 {
 	/* Other processes are waiting to hear the outcome. */
+	share_at_xact_end(committed);
 	drain_at_xact_end(committed);
 	batch_at_xact_end(committed);
 
@@ -71,7 +73,6 @@ at_xact_end(bool committed)
 	staleness_at_xact_end();
 	builtin_at_xact_end();
 	citus_at_xact_end();
-	spread_at_xact_end();
 	changes_at_xact_end();
 	pending_at_xact_end();
 

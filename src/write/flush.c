@@ -14,12 +14,14 @@
 #include "table/kind.h"
 #include "table/merge.h"
 #include "table/role.h"
+#include "table/storage.h"
 #include "write/pending.h"
 #include "write/write.h"
 
 static void
-write_by_kind(CounterTable *table, PendingScan *scan, WriteMode mode)
+write_by_kind(CounterTable *table, PendingStore *store, WriteMode mode)
 {
+	PendingScan *scan = pending_scan_begin(store, NULL, NULL, ForwardScanDirection);
 	MemoryContext scratch = AllocSetContextCreate(
 		CurrentMemoryContext, "sharded_counter delta", ALLOCSET_DEFAULT_SIZES);
 	NullableDatum *delta;
@@ -33,17 +35,32 @@ write_by_kind(CounterTable *table, PendingScan *scan, WriteMode mode)
 		MemoryContextReset(scratch);
 	}
 	MemoryContextDelete(scratch);
+	pending_scan_end(scan);
 }
 
 static void
-write_by_clock(CounterTable *table, PendingScan *scan, WriteMode mode, Oid caller)
+write_by_clock(CounterTable *table, PendingStore *store, WriteMode mode)
 {
-	Writer *writer = writer_begin(table, mode, caller);
 	NullableDatum *delta;
+	PendingScan *scan;
+	Writer *writer;
+	WriteBatch batch;
 
+	/* Most transactions have one batch, and can spare the memory of a scan and a writer. */
+	batch.mode = mode;
+	batch.caller = pending_added_by(store);
+	batch.count = pending_list(store, batch.deltas, WRITE_BATCH_ROWS);
+	if (batch.count > 0)
+		table->storage->write(table, &batch);
+	if (batch.count >= 0)
+		return;
+
+	scan = pending_scan_begin(store, NULL, NULL, ForwardScanDirection);
+	writer = writer_begin(table, mode, batch.caller);
 	while ((delta = pending_scan_next(scan)) != NULL)
 		writer_add(writer, delta);
 	writer_end(writer);
+	pending_scan_end(scan);
 }
 
 /* Leaves the deltas pending too.  Returns whether a user's function may have run. */
@@ -52,13 +69,11 @@ write_pending(Oid relid, WriteMode mode)
 {
 	CounterTable *table = table_get(relid);
 	PendingStore *store = pending_store(table, NULL);
-	PendingScan *scan = pending_scan_begin(store, NULL, NULL, ForwardScanDirection);
 
 	if (table->kind->write_delta != NULL)
-		write_by_kind(table, scan, mode);
+		write_by_kind(table, store, mode);
 	else
-		write_by_clock(table, scan, mode, pending_added_by(store));
-	pending_scan_end(scan);
+		write_by_clock(table, store, mode);
 	return table->pin_settings || !table_is_current(table) ||
 		   !merges_without_user_code(table);
 }

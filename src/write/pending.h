@@ -64,6 +64,7 @@ extern PendingScan *pending_scan_begin(PendingStore *store,
 extern NullableDatum *pending_scan_next(PendingScan *scan);
 extern int64 pending_scan_keys_read(const PendingScan *scan);
 extern void pending_scan_end(PendingScan *scan);
+extern int pending_list(const PendingStore *store, NullableDatum **deltas, int most);
 extern NullableDatum *pending_find(CounterTable *table, const NullableDatum *key,
 								   CommandId *erased_by);
 extern DeltaAge pending_age(CounterTable *table, const NullableDatum *key,

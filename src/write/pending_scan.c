@@ -115,6 +115,27 @@ pending_scan_end(PendingScan *scan)
 }
 
 /*
+ * The deltas of a small store in key order, without the cost of a scan.  They
+ * point into the store.  Returns how many, or -1 if it may have more than most.
+ */
+int
+pending_list(const PendingStore *store, NullableDatum **deltas, int most)
+{
+	RBTreeIterator iterator;
+	const Entry *entry;
+	int count = 0;
+
+	if (store->runs != NIL || store->tree_keys > most)
+		return -1;
+	rbt_begin_iterate(store->tree, LeftRightWalk, &iterator);
+	while ((entry = (Entry *) rbt_iterate(&iterator)) != NULL)
+		if (entry->newest != NULL && entry->newest->has_delta)
+			deltas[count++] =
+				row_of_version(store->table, entry, entry->newest, row_alloc(store->table));
+	return count;
+}
+
+/*
  * A copy of one key's delta, or NULL.  If wanted, *erased_by is the last
  * command that erased the key, or InvalidCommandId.
  */

@@ -9,8 +9,7 @@
 
 typedef enum Spreading
 {
-	SPREAD_WHEN_HOT,  /* widen a key that is written again soon, or is busy */
-	SPREAD_WHEN_BUSY, /* only the latter */
+	SPREAD_BY_CLOCK,
 	SPREAD_NEVER	  /* take the lowest free bucket */
 } Spreading;
 
@@ -27,7 +26,6 @@ typedef struct Spread
 extern int clock_buckets;
 
 extern void spread_init(void);
-extern void spread_at_xact_end(void);
 extern int32 spread_first(Spread *spread, Oid relid, uint32 key_hash,
 						  Spreading spreading);
 extern int32 spread_next(Spread *spread);

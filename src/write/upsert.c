@@ -357,6 +357,13 @@ end_statements(const Caller *caller)
 	restore_role(&caller->role);
 }
 
+void
+release_claims(const BucketWrite *writes, int count)
+{
+	for (int i = 0; i < count; i++)
+		claim_release(&writes[i].claim);
+}
+
 /* Stores each row in its claimed bucket, and releases the claims. */
 void
 upsert_buckets(CounterTable *table, BucketWrite *writes, int count)

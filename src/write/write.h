@@ -26,7 +26,6 @@ typedef enum WriteMode
 typedef struct WriteBatch
 {
 	WriteMode mode;
-	Spreading spreading;
 	Oid caller; /* the role that the storage has checked, if it checks any */
 	int count;
 	NullableDatum *deltas[WRITE_BATCH_ROWS];
@@ -42,10 +41,17 @@ extern Writer *writer_begin(CounterTable *table, WriteMode mode, Oid caller);
 extern void writer_add(Writer *writer, const NullableDatum *row);
 extern void writer_end(Writer *writer);
 extern void write_local_batch(CounterTable *table, const WriteBatch *batch);
+extern bool try_write_together(CounterTable *table, NullableDatum **deltas, int count);
 
 /* flush.c */
 extern bool write_all_pending(void);
 extern void flush_table(Oid relid);
 extern void flush_all_tables(void);
+
+static inline Spreading
+spreading_for(WriteMode mode)
+{
+	return mode == WRITE_COMPACTED ? SPREAD_NEVER : SPREAD_BY_CLOCK;
+}
 
 #endif /* SC_WRITE_H */

@@ -13,6 +13,7 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "miscadmin.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
@@ -28,54 +29,75 @@ struct Writer
 	WriteBatch batch;
 };
 
+/* Claims a bucket for the delta, and sets write->row to a copy of what it holds, if anything. */
 static void
-claim_and_merge(Probe *probe, Spreading spreading, NullableDatum *delta,
-				BucketWrite *write)
+claim_and_read(Probe *probe, WriteMode mode, NullableDatum *delta, BucketWrite *write)
 {
 	CounterTable *table = probe->scan.table;
 
-	claim_any_bucket(probe, delta, spreading, &write->claim);
+	claim_any_bucket(probe, delta, spreading_for(mode), &write->claim);
 	write->row = delta;
 	if (write->claim.has_row)
 	{
 		write->row = row_alloc(table);
 		(void) read_stored_row(table, probe->scan.slot, write->row);
 		row_copy(table, write->row, write->row, table->ncolumns);
-		row_merge(table, write->row, delta);
 	}
+}
+
+/* If tentative, a value out of range is no error: nothing is written, and this is false. */
+static bool
+write_rows(CounterTable *table, WriteMode mode, NullableDatum *const *deltas, int count,
+		   bool tentative)
+{
+	BucketWrite *writes = palloc(count * sizeof(BucketWrite));
+	bool in_range = true;
+	Probe probe;
+
+	check_stack_depth();
+
+	/* Our own earlier writes must count as done. */
+	CommandCounterIncrement();
+	PushActiveSnapshot(GetTransactionSnapshot());
+	probe_begin(&probe, table, mode == WRITE_AT_COMMIT ? NULL : GetActiveSnapshot());
+	for (int i = 0; i < count; i++)
+		claim_and_read(&probe, mode, deltas[i], &writes[i]);
+	probe_end(&probe);
+
+	for (int i = 0; in_range && i < count; i++)
+		if (writes[i].claim.has_row && tentative)
+			in_range = row_try_merge(table, writes[i].row, deltas[i]);
+		else if (writes[i].claim.has_row)
+			row_merge(table, writes[i].row, deltas[i]);
+
+	if (in_range)
+		upsert_buckets(table, writes, count);
+	else
+		release_claims(writes, count);
+	PopActiveSnapshot();
+
+	/* A statement run by hand, which takes no claims, may have changed a row first. */
+	for (int i = 0; in_range && i < count; i++)
+		if (writes[i].missed)
+			(void) write_rows(table, mode, &deltas[i], 1, false);
+	return in_range;
 }
 
 /* The local storage's write */
 void
 write_local_batch(CounterTable *table, const WriteBatch *batch)
 {
-	NullableDatum *deltas[WRITE_BATCH_ROWS];
-	BucketWrite writes[WRITE_BATCH_ROWS];
-	int unwritten = batch->count;
+	(void) write_rows(table, batch->mode, batch->deltas, batch->count, false);
+}
 
-	memcpy(deltas, batch->deltas, unwritten * sizeof(NullableDatum *));
-	while (unwritten > 0)
-	{
-		int count = unwritten;
-		Probe probe;
-
-		/* Our own earlier writes must count as done. */
-		CommandCounterIncrement();
-		PushActiveSnapshot(GetTransactionSnapshot());
-		probe_begin(&probe, table,
-					batch->mode == WRITE_AT_COMMIT ? NULL : GetActiveSnapshot());
-		for (int i = 0; i < count; i++)
-			claim_and_merge(&probe, batch->spreading, deltas[i], &writes[i]);
-		probe_end(&probe);
-		upsert_buckets(table, writes, count);
-		PopActiveSnapshot();
-
-		/* A statement run by hand, which takes no claims, may have changed a row first. */
-		unwritten = 0;
-		for (int i = 0; i < count; i++)
-			if (writes[i].missed)
-				deltas[unwritten++] = deltas[i];
-	}
+/*
+ * Writes the deltas of several committing transactions to a local table, or none
+ * if one would be out of range.  That takes no more claims than they would have.
+ */
+bool
+try_write_together(CounterTable *table, NullableDatum **deltas, int count)
+{
+	return write_rows(table, WRITE_AT_COMMIT, deltas, count, true);
 }
 
 /*
@@ -91,7 +113,6 @@ writer_begin(CounterTable *table, WriteMode mode, Oid caller)
 	writer->batch_context = AllocSetContextCreate(
 		CurrentMemoryContext, "sharded_counter batch", ALLOCSET_DEFAULT_SIZES);
 	writer->batch.mode = mode;
-	writer->batch.spreading = mode == WRITE_COMPACTED ? SPREAD_NEVER : SPREAD_WHEN_HOT;
 	writer->batch.caller = caller;
 	writer->batch.count = 0;
 	return writer;
@@ -116,12 +137,7 @@ writer_add(Writer *writer, const NullableDatum *row)
 	MemoryContext caller;
 
 	if (batch->count == WRITE_BATCH_ROWS)
-	{
-		/* A bulk job that comes round again soon does not make its keys hot. */
-		if (batch->spreading == SPREAD_WHEN_HOT)
-			batch->spreading = SPREAD_WHEN_BUSY;
 		write_batch(writer);
-	}
 
 	caller = MemoryContextSwitchTo(writer->batch_context);
 	batch->deltas[batch->count] = row_alloc(writer->table);

@@ -1,0 +1,337 @@
+/*
+ * lane.c
+ *		Forming groups of committing transactions, in shared memory.
+ *
+ * Those that commit to one leaf table, as one node, meet in its lane.  While few
+ * do so at once, each writes alone, since a group would gain less than its
+ * waiting costs.  A crowded lane lets two commits be in flight.  The next to come
+ * opens a group and leads it, and later ones join that as members.  When a flight
+ * ends, the leader closes its group and takes that place.
+ *
+ * The invariant: a member sleeps until its leader gives it an outcome, and a
+ * leader gives every member exactly one before its own transaction is over.
+ * "Committed" is given only after the leader's commit is flushed and visible.  A
+ * leader that dies aborts first, or else takes the server down with it.
+ *
+ * No stuck process may hold up another group.  So a flight that has lasted longer
+ * than our patience loses its place, and an open group that has lasted twice as
+ * long takes no more members.
+ *
+ * A member sleeps on its semaphore, as in ProcArrayGroupClearXid, which is much
+ * cheaper to wake than a latch.  That wait has no time limit, ignores cancels and
+ * is hidden from the deadlock detector; group.c sees to it that it is short.
+ *
+ * Locking rules: a lane's spinlock covers the lane, and the member list of its
+ * open group.  A closed group's list is its leader's alone.  A parcel belongs to
+ * its backend, but from joining until its outcome only the leader reads it.
+ */
+#include "postgres.h"
+
+#include "access/xlog.h"
+#include "common/hashfn.h"
+#include "miscadmin.h"
+#include "pgstat.h"
+#include "portability/instr_time.h"
+#include "storage/latch.h"
+#include "storage/proc.h"
+#include "storage/spin.h"
+
+#include "admin/admin.h"
+#include "share/share.h"
+
+#define NUM_LANES 1024
+#define NUM_FLIGHTS 2
+
+/* A lane is crowded when more than this many are committing, and for a while after. */
+#define CROWD 8
+#define PATIENCES_OF_CROWDING 10
+
+#define NOBODY (-1)
+
+typedef enum Outcome
+{
+	AWAITED,
+	COMMITTED,
+	DISMISSED
+} Outcome;
+
+/* One for each backend, numbered as the PGPROCs are.  Times are in microseconds. */
+typedef struct Seat
+{
+	int first_member; /* of the group that it leads */
+	int next_member;  /* of the group that it is in */
+	volatile Outcome outcome;
+	XLogRecPtr commit_end; /* of the leader's commit record */
+	Parcel parcel;
+} Seat;
+
+typedef struct Flight
+{
+	int seat;
+	int64 began;
+} Flight;
+
+typedef struct Lane
+{
+	slock_t mutex;
+	int committing; /* while there are any, the lane keeps its table */
+	Oid database;
+	Oid relid;
+	int32 first_bucket;
+	int leader; /* of the open group */
+	int64 group_opened;
+	int64 last_crowded;
+	Flight flights[NUM_FLIGHTS];
+} Lane;
+
+typedef struct Lanes
+{
+	union
+	{
+		Lane lane;
+		char padding[PG_CACHE_LINE_SIZE];
+	} lanes[NUM_LANES];
+	Seat seats[FLEXIBLE_ARRAY_MEMBER];
+} Lanes;
+
+static Lanes *shared;
+static Lane *my_lane; /* NULL unless this transaction is counted in one */
+static bool has_group;
+
+static inline int
+my_seat(void)
+{
+	return (int) (MyProc - ProcGlobal->allProcs);
+}
+
+/* The same in all processes, and never set back */
+static int64
+monotonic_time(void)
+{
+	instr_time now;
+
+	INSTR_TIME_SET_CURRENT(now);
+	return (int64) INSTR_TIME_GET_MICROSEC(now);
+}
+
+/* A hundredth of deadlock_timeout, which is the server's idea of a long wait */
+static inline int64
+patience(void)
+{
+	return (int64) DeadlockTimeout * 10;
+}
+
+static void
+set_up_lanes(void *memory)
+{
+	for (int i = 0; i < NUM_LANES; i++)
+	{
+		Lane *lane = &((Lanes *) memory)->lanes[i].lane;
+
+		*lane = (Lane){.leader = NOBODY};
+		SpinLockInit(&lane->mutex);
+		for (int flight = 0; flight < NUM_FLIGHTS; flight++)
+			lane->flights[flight].seat = NOBODY;
+	}
+}
+
+/* To be filled before lane_enter.  NULL if the shared memory cannot be had. */
+Parcel *
+my_parcel(void)
+{
+	static SharedMemory memory = {"sharded_counter lanes", set_up_lanes};
+
+	if (unlikely(shared == NULL))
+		shared = attach_shared_memory(&memory, sizeof(Lanes) + MaxBackends * sizeof(Seat));
+	Assert(my_seat() < MaxBackends);
+	return shared != NULL ? &shared->seats[my_seat()].parcel : NULL;
+}
+
+/* Takes a place that is free or overdue.  If there is none, returns when one will be. */
+static int64
+take_flight(Lane *lane, int64 now)
+{
+	Flight *best = &lane->flights[0];
+
+	for (Flight *flight = best + 1; flight < lane->flights + NUM_FLIGHTS; flight++)
+		if (best->seat != NOBODY && (flight->seat == NOBODY || flight->began < best->began))
+			best = flight;
+	if (best->seat != NOBODY && now < best->began + patience())
+		return best->began + patience();
+	*best = (Flight){my_seat(), now};
+	return 0;
+}
+
+static GroupRole
+choose_role(Lane *lane, int64 now)
+{
+	Seat *seat = &shared->seats[my_seat()];
+
+	if (lane->committing > CROWD)
+		lane->last_crowded = now;
+	if (lane->last_crowded == 0 ||
+		now > lane->last_crowded + PATIENCES_OF_CROWDING * patience())
+		return WRITES_ALONE;
+
+	if (lane->leader != NOBODY && now < lane->group_opened + 2 * patience())
+	{
+		seat->outcome = AWAITED;
+		seat->next_member = shared->seats[lane->leader].first_member;
+		shared->seats[lane->leader].first_member = my_seat();
+		return IS_MEMBER;
+	}
+	if (take_flight(lane, now) == 0)
+		return WRITES_ALONE;
+
+	seat->first_member = NOBODY;
+	lane->leader = my_seat();
+	lane->group_opened = now;
+	has_group = true;
+	return LEADS;
+}
+
+/* A member must go straight on to lane_await_leader, with interrupts held. */
+GroupRole
+lane_enter(Oid relid, int32 first_bucket)
+{
+	/* Tables that were made at about the same time never meet in one lane. */
+	Lane *lane =
+		&shared->lanes[(relid + murmurhash32(MyDatabaseId + first_bucket)) % NUM_LANES].lane;
+	int64 now = monotonic_time();
+	GroupRole role = WRITES_ALONE;
+	bool is_ours;
+
+	Assert(my_lane == NULL && !has_group);
+	SpinLockAcquire(&lane->mutex);
+	is_ours = lane->database == MyDatabaseId && lane->relid == relid &&
+			  lane->first_bucket == first_bucket;
+	if (!is_ours && lane->committing == 0)
+	{
+		lane->database = MyDatabaseId;
+		lane->relid = relid;
+		lane->first_bucket = first_bucket;
+		lane->last_crowded = 0;
+		is_ours = true;
+	}
+	if (is_ours)
+	{
+		my_lane = lane;
+		lane->committing++;
+		role = choose_role(lane, now);
+	}
+	SpinLockRelease(&lane->mutex);
+	return role;
+}
+
+/* Waits for a place in flight, closes the group, and returns the members' Parcels. */
+List *
+lane_close_group(void)
+{
+	List *parcels = NIL;
+
+	for (;;)
+	{
+		int64 now = monotonic_time();
+		int64 wait_until = 0;
+
+		/* A leader that was given up on has nobody to wake it, and goes at once. */
+		SpinLockAcquire(&my_lane->mutex);
+		if (my_lane->leader == my_seat() && (wait_until = take_flight(my_lane, now)) == 0)
+			my_lane->leader = NOBODY;
+		SpinLockRelease(&my_lane->mutex);
+		if (wait_until == 0)
+			break;
+
+		(void) WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
+						 (long) ((wait_until - now) / 1000 + 1), PG_WAIT_EXTENSION);
+		ResetLatch(MyLatch);
+		CHECK_FOR_INTERRUPTS();
+	}
+
+	for (int member = shared->seats[my_seat()].first_member; member != NOBODY;
+		 member = shared->seats[member].next_member)
+		parcels = lappend(parcels, &shared->seats[member].parcel);
+	return parcels;
+}
+
+/* True if the leader has committed our parcel; false if nobody has, or will. */
+bool
+lane_await_leader(XLogRecPtr *commit_end)
+{
+	const Seat *seat = &shared->seats[my_seat()];
+	int other_wakeups = -1;
+
+	/* The leader posts exactly once, so take at least one, and give the others back. */
+	pgstat_report_wait_start(PG_WAIT_EXTENSION);
+	do
+	{
+		PGSemaphoreLock(MyProc->sem);
+		other_wakeups++;
+	} while (seat->outcome == AWAITED);
+	pgstat_report_wait_end();
+	while (other_wakeups-- > 0)
+		PGSemaphoreUnlock(MyProc->sem);
+
+	pg_read_barrier();
+	*commit_end = seat->commit_end;
+	return seat->outcome == COMMITTED;
+}
+
+/* The group is closed. */
+static void
+release_members(Outcome outcome)
+{
+	int member = shared->seats[my_seat()].first_member;
+
+	has_group = false;
+	while (member != NOBODY)
+	{
+		Seat *seat = &shared->seats[member];
+		PGPROC *proc = &ProcGlobal->allProcs[member];
+
+		/* Once it has its outcome, the member may join another group. */
+		member = seat->next_member;
+		seat->commit_end = XactLastCommitEnd;
+		pg_memory_barrier();
+		seat->outcome = outcome;
+		PGSemaphoreUnlock(proc->sem);
+	}
+}
+
+/* For a leader that has closed its group, and has written nothing for it */
+void
+lane_dismiss_members(void)
+{
+	release_members(DISMISSED);
+}
+
+/* When the transaction has ended.  Cannot fail. */
+void
+lane_leave(bool committed)
+{
+	int next_leader = NOBODY;
+
+	if (my_lane == NULL)
+		return;
+
+	SpinLockAcquire(&my_lane->mutex);
+	my_lane->committing--;
+	if (my_lane->leader == my_seat())
+	{
+		Assert(!committed);
+		my_lane->leader = NOBODY;
+	}
+	for (int i = 0; i < NUM_FLIGHTS; i++)
+		if (my_lane->flights[i].seat == my_seat())
+		{
+			my_lane->flights[i].seat = NOBODY;
+			next_leader = my_lane->leader;
+		}
+	SpinLockRelease(&my_lane->mutex);
+	my_lane = NULL;
+
+	if (next_leader != NOBODY)
+		SetLatch(&ProcGlobal->allProcs[next_leader].procLatch);
+	if (has_group)
+		release_members(committed ? COMMITTED : DISMISSED);
+}
