@@ -17,6 +17,7 @@ METRICS = {
     "read_rate": "reads a second",
     "p99": "p99 latency, ms",
     "wal": "WAL bytes a transaction",
+    "xids": "XIDs a transaction",
     "failed": "failed, %",
     "seconds": "seconds",
     "memory": "backend memory, MB",

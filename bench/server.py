@@ -70,6 +70,9 @@ class Session:
     def wal_position(self) -> int:
         return int(self.value("SELECT pg_current_wal_insert_lsn() - '0/0'"))
 
+    def next_xid(self) -> int:
+        return int(self.value("SELECT pg_snapshot_xmax(pg_current_snapshot())::text"))
+
     def pgbench(
         self, script: str, clients: int, length: str, settings: Mapping[str, str] | None = None
     ) -> list[Transaction]:

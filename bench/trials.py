@@ -14,6 +14,7 @@ from bench.server import Data, Server, Session, Transaction, WrongResultError
 from harness import HarnessError
 
 WARM_UP = 10  # transactions of each client, which fill its caches and settle its plans
+WARM_UP_SECONDS = 1  # at the least; a timed load runs this much longer
 SHORTEST = 0.3  # seconds that must be left after the warm-up
 
 
@@ -40,11 +41,11 @@ class Load:
     def run(self, session: Session, each: int | None = None) -> tuple[Sample, list[Transaction]]:
         """Run for the case's seconds, or for that many transactions of each client."""
         seconds = session.server.seconds * self.stretch
-        length = f"--transactions={each}" if each else f"--time={seconds}"
+        length = f"--transactions={each}" if each else f"--time={seconds + WARM_UP_SECONDS}"
         before = self._total(session)
-        wal = -session.wal_position()
+        wal, xids = -session.wal_position(), -session.next_xid()
         log = session.pgbench(self.script, self.clients, length, self.settings)
-        wal += session.wal_position()
+        wal, xids = wal + session.wal_position(), xids + session.next_xid()
         committed = sum(transaction.latency is not None for transaction in log)
         self._verify(session, before + committed * self.adds)
 
@@ -59,6 +60,7 @@ class Load:
             "rate": rate(steady),
             "p99": latencies[len(latencies) * 99 // 100],
             "wal": wal / committed,
+            "xids": xids / committed,
             "failed": 100 * (1 - committed / len(log)),
             "events": committed,
         }
@@ -78,12 +80,12 @@ class Load:
 
 
 def after_warm_up(log: Sequence[Transaction], clients: int) -> Sequence[Transaction]:
-    """Leave out the start, until every client is warm, but at most half of the transactions."""
+    """Leave out the first second, and more until every client is warm, but at most half."""
     done: Counter[int] = Counter()
     for index, transaction in enumerate(log[: len(log) // 2]):
         done[transaction.client] += 1
         clients -= done[transaction.client] == WARM_UP
-        if clients == 0:
+        if clients == 0 and transaction.end >= log[0].end + WARM_UP_SECONDS:
             return log[index:]
     return log[len(log) // 2 :]
 

@@ -1,4 +1,4 @@
-"""A cold key is one row, a hot key widens by itself, and sc_compact folds it back."""
+"""A cold key is one row, a hot key widens by itself, and sc_compact brings it back to one."""
 
 import time
 
@@ -15,12 +15,29 @@ def test_a_key_written_now_and_then_stays_one_row(db, level):
     assert db.rows("SELECT total FROM sc_buckets") == [(9,)]
 
 
-def test_one_client_in_a_tight_loop_spreads_over_the_buckets(db):
-    writer = db.connect(settings={"sharded_counter.buckets": 8})
-    writer.execute("""
+def test_one_client_in_a_tight_loop_needs_one_row(db):
+    db.execute("""
         DO $$ BEGIN FOR i IN 1..3000 LOOP PERFORM sc_increment('hot'); COMMIT; END LOOP; END $$
     """)
-    assert db.rows("SELECT count(*), sum(total) FROM sc_buckets") == [(8, 3000)]
+    assert db.rows("SELECT count(*), sum(total) FROM sc_buckets") == [(1, 3000)]
+
+
+def test_the_clock_spreads_a_busy_key_and_then_it_narrows(db):
+    writer = db.connect(settings={"sharded_counter.buckets": 8})
+    for n in range(8):
+        writer.execute(f"BEGIN; SELECT sc_increment('hot'); PREPARE TRANSACTION '{n}'")
+    for n in range(8):
+        db.execute(f"COMMIT PREPARED '{n}'")
+    assert db.value("SELECT array_agg(bucket ORDER BY bucket) FROM sc_buckets") == list(range(8))
+
+    def buckets_written(times):
+        before = set(db.rows("SELECT bucket, total FROM sc_buckets"))
+        loop = f"FOR i IN 1..{times} LOOP PERFORM sc_increment('hot'); COMMIT; END LOOP"
+        writer.execute(f"DO $$ BEGIN {loop}; END $$")
+        return len(set(db.rows("SELECT bucket, total FROM sc_buckets")) - before)
+
+    assert buckets_written(500) > 2
+    assert buckets_written(500) == 1
 
 
 def test_a_transaction_writes_each_key_once(db):
@@ -36,7 +53,7 @@ def test_repeated_bulk_loads_keep_one_row_a_key(db, level):
     assert db.rows("SELECT total, count(*) FROM sc_buckets GROUP BY total") == [(4, 5000)]
 
 
-def test_compaction_folds_a_hot_key(db):
+def test_compaction_narrows_a_hot_key(db):
     committed = pgbench(db, "SELECT sc_increment('hot');", clients=16, transactions=200)
     assert db.value(ROWS) > 1
     db.execute("CALL sc_compact()")

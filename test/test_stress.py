@@ -14,6 +14,7 @@ def test_torture(installation):
     record = torture(installation, EVERY_KIND, seed=1, clients=12, crashes=3, commits=150)
     assert not record.faults, "\n".join(record.faults)
     assert record.tally["crashes"] == 3
+    assert record.tally["sharers seen in a group"] > 0
 
 
 @pytest.fixture
@@ -28,7 +29,7 @@ def test_checker_sees_a_stray_count_of_every_kind(untouched):
     connection = untouched.connect()
     assert not differences(connection, EVERY_KIND)
     connection.execute("""
-        SELECT sc_increment('n1'), sc_increment('a1'), sc_stock_add('s1', 1);
+        SELECT sc_increment('n1'), sc_increment('a1'), sc_increment('l'), sc_stock_add('s1', 1);
         INSERT INTO typed_ledger VALUES (1, 1);
         SET session_replication_role = replica;
         INSERT INTO comments (client, post) VALUES (1, 1)
@@ -40,8 +41,13 @@ def test_audit_sees_what_was_lost_or_came_back(untouched):
     untouched.execute("""INSERT INTO transactions VALUES (1), (3);
                          INSERT INTO async_ledger VALUES ('a1:0', 5), ('a2:0', 5)""")
     record = Record(untouched.conninfo(), EVERY_KIND, 1, committed={1, 2}, rolled_back={3, 4})
+    untouched.execute("SELECT sc_increment('l', 12), sc_increment('l1', 4), sc_increment('l2', 8)")
+    record.acknowledged.update(l1=5, l2=5)
+    record.in_doubt.update(l2=2)
     audit(record, last_life="a2:")
     assert record.faults == [
+        "shared: l1 is 4, not 5 and at most 0 more",
+        "shared: l2 is 8, not 5 and at most 2 more",
         "acknowledged commits are missing: [2]",
         "transactions that rolled back are there: [3]",
         "async: a clean shutdown left a2:0 at 0 of 5",

@@ -10,6 +10,7 @@ HOT = "'hot'"
 # Exponents nearer 1 make pgbench spend much of its time drawing the number.
 ZIPF = "\\set key random_zipfian(1, 100000, 1.1)\n"
 NOT_DURABLE = {"synchronous_commit": "off"}
+NOT_SHARING = {"sharded_counter.share_commits": "off"}
 
 
 @dataclass(frozen=True)

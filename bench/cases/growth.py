@@ -81,7 +81,7 @@ CASES = [
         },
         [
             Ratio("sc_total, cold", "one plain row", at_least=[0.9]),
-            Ratio("sc_total, hot", "one plain row", at_least=[0.65]),
+            Ratio("sc_total, hot", "one plain row", at_least=[0.75]),
         ],
         columns=["rate", "rows"],
         rounds=5,

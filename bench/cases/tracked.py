@@ -86,7 +86,7 @@ CASES = [
                 ("tracked", TRACKED),
             )
         },
-        [Ratio("tracked", "untracked", at_least=[0.6, 0.7]), Ratio("tracked", "row trigger")],
+        [Ratio("tracked", "untracked", at_least=[0.7]), Ratio("tracked", "row trigger")],
         columns=["rate", "p99"],
         rounds=5,
     ),

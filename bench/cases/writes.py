@@ -8,6 +8,7 @@ from bench.cases.contenders import (
     INSERT_ONLY,
     NAMES,
     NOT_DURABLE,
+    NOT_SHARING,
     ONE_ROW,
     OURS,
     SHARDED,
@@ -23,6 +24,8 @@ from bench.trials import Load, after_warm_up, rate
 
 CLIENTS = (1, 8, 64, 256)
 LEVELS = ("repeatable read", "serializable")
+ALONE = "sharing off"
+FEW = (1, 2, 8)
 AGAINST_EACH = [Ratio(OURS, other.name) for other in ALTERNATIVES]
 
 
@@ -52,15 +55,34 @@ CASES = [
         "hot-key",
         "One hot key",
         "32 clients add to one key, once a transaction. WAL includes the commit record.",
-        {c.name: c.load() for c in EVERYONE},
+        {**{c.name: c.load() for c in EVERYONE}, ALONE: SHARDED.load(settings=NOT_SHARING)},
         [
             Ratio(OURS, ONE_ROW.name, at_least=[4]),
             Ratio(OURS, CLOCK.name, at_least=[1]),
-            Ratio(OURS, INSERT_ONLY.name, at_least=[0.95]),
-            Limit(OURS, "wal", at_most=[135]),
+            Ratio(OURS, INSERT_ONLY.name, at_least=[1.2]),
+            Ratio(ALONE, INSERT_ONLY.name, at_least=[0.8]),
+            Limit(OURS, "wal", at_most=[20]),
+            Limit(OURS, "xids", at_most=[0.15]),
         ],
-        columns=["rate", "p99", "wal"],
+        columns=["rate", "p99", "wal", "xids"],
         rounds=7,
+        seconds=2,
+    ),
+    Case(
+        "no-sharing",
+        "Where commits are not shared",
+        """One hot key, with too few clients to share, or with 32 whose commits are not flushed.
+        Leaving sharing on should cost them nothing.""",
+        {
+            at(name, setting): SHARDED.load(clients=clients, settings=sharing | durability)
+            for setting, clients, durability in (
+                *((n, n, {}) for n in FEW),
+                ("not flushed", 32, NOT_DURABLE),
+            )
+            for name, sharing in ((ALONE, NOT_SHARING), (OURS, {}))
+        },
+        [Ratio(at(OURS, x), at(ALONE, x), at_least=[0.97]) for x in (*FEW, "not flushed")],
+        rounds=9,
     ),
     Case(
         "clients",
@@ -73,7 +95,7 @@ CASES = [
         },
         [
             Ratio(at(OURS, 1), at(ONE_ROW.name, 1)),
-            Ratio(at(OURS, 256), at(INSERT_ONLY.name, 256), at_least=[0.95]),
+            Ratio(at(OURS, 256), at(INSERT_ONLY.name, 256), at_least=[1.4]),
         ],
         columns=["rate", "p99"],
         charts=[
@@ -99,7 +121,7 @@ CASES = [
             **{c.name: five_keys(c) for c in (INSERT_ONLY, SHARDED)},
         },
         [
-            Ratio(OURS, INSERT_ONLY.name, at_least=[0.9, 1.1]),
+            Ratio(OURS, INSERT_ONLY.name, at_least=[1.1]),
             Limit(OURS, "failed", at_most=[0]),
         ],
         columns=["rate", "p99", "failed"],
@@ -132,7 +154,11 @@ CASES = [
             )
             for c in EVERYONE
         },
-        [*AGAINST_EACH, Limit(OURS, "rows_a_key", at_most=[1.1])],
+        [
+            *AGAINST_EACH[:-1],
+            Ratio(OURS, INSERT_ONLY.name, at_least=[1]),
+            Limit(OURS, "rows_a_key", at_most=[1.1]),
+        ],
         columns=["rate", "events", "rows_a_key"],
         seconds=2,
     ),
@@ -150,7 +176,7 @@ CASES = [
         """32 clients add to one key for 60 seconds while a snapshot, like pg_dump's, keeps every
         old row version alive. The first and the last tenth of the run are compared.""",
         {OURS: under_old_snapshot},
-        [Limit(OURS, "rate_kept", at_least=[0.8]), Limit(OURS, "rows", at_most=[256])],
+        [Limit(OURS, "rate_kept", at_least=[0.9]), Limit(OURS, "rows", at_most=[256])],
         columns=["first_rate", "last_rate", "events"],
         rounds=1,
         seconds=60,
@@ -187,7 +213,12 @@ CASES = [
             c.name: c.load(":key", "\\set key random(1, 4)\n")
             for c in (ONE_ROW, buckets("10 random bins", at_random(10)), INSERT_ONLY, SHARDED)
         },
-        [Ratio(OURS, other) for other in (ONE_ROW.name, "10 random bins", INSERT_ONLY.name)],
+        [
+            Ratio(OURS, ONE_ROW.name),
+            Ratio(OURS, "10 random bins"),
+            Ratio(OURS, INSERT_ONLY.name, at_least=[1.2]),
+        ],
         columns=["rate", "wal"],
+        rounds=5,
     ),
 ]

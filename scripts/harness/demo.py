@@ -1,4 +1,4 @@
-"""`scripts/demo`: many clients on one counter, as a plain row and with sc_increment."""
+"""`scripts/demo`: many clients on one counter, as a row, as a log and with sc_increment."""
 
 import argparse
 import re
@@ -31,6 +31,8 @@ def demonstrate(cluster: Cluster, *, open_psql: bool) -> int:
     cluster.psql("""
         CREATE TABLE plain (key text PRIMARY KEY, total bigint);
         INSERT INTO plain VALUES ('hits', 0);
+        CREATE TABLE log (key text, total bigint);
+        CREATE INDEX ON log (key);
     """)
     print(f"\n{CLIENTS} clients add to one counter for {SECONDS} seconds, with durable commits.")
     plain_rate, plain_exact = contend(
@@ -38,13 +40,19 @@ def demonstrate(cluster: Cluster, *, open_psql: bool) -> int:
         "UPDATE plain SET total = total + 1 WHERE key = 'hits';",
         "SELECT total FROM plain",
     )
+    log_rate, log_exact = contend(
+        cluster, "INSERT INTO log VALUES ('hits', 1);", "SELECT sum(total) FROM log"
+    )
     rate, exact = contend(cluster, "SELECT sc_increment('hits');", "SELECT sc_total('hits')")
-    print(f"\nsc_increment ran at {rate / plain_rate:.1f} times the rate of the plain row.")
+    print(
+        f"\nsc_increment ran at {rate / plain_rate:.1f} times the rate of the plain row,"
+        f" and {rate / log_rate:.1f} times that of the insert-only table."
+    )
 
     if open_psql:
         print("\nTry: SELECT * FROM sc_counters;  The server goes when you quit.\n", flush=True)
         cluster.run_in_foreground("psql")
-    return 0 if plain_exact and exact else 1
+    return 0 if plain_exact and log_exact and exact else 1
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from typing import Any
 
 import psycopg
 
-from stress.kinds import ASYNC, ASYNC_TOTALS, TRACKED, Kind, Operation
+from stress.kinds import ASYNC, ASYNC_TOTALS, SHARED_SCRIPTS, TRACKED, Kind, Operation
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 
@@ -34,6 +34,8 @@ class Record:
     over: threading.Event = field(default_factory=threading.Event)
     committed: set[int] = field(default_factory=set)
     rolled_back: set[int] = field(default_factory=set)
+    acknowledged: Counter[str] = field(default_factory=Counter)  # to sharers, by key
+    in_doubt: Counter[str] = field(default_factory=Counter)
     faults: list[str] = field(default_factory=list)
     tally: Counter[str] = field(default_factory=Counter)
     _tally_lock: threading.Lock = field(default_factory=threading.Lock)
@@ -42,9 +44,20 @@ class Record:
         with self._tally_lock:
             self.tally[event] += times
 
-    def connect(self, name: str) -> Connection:
+    def check_total(self, connection: Connection, key: str) -> None:
+        """For a sharer's key, while that sharer is not adding to it."""
+        ((total,),) = connection.execute(f"SELECT sc_total('{key}')")
+        least, doubt = self.acknowledged[key], self.in_doubt[key]
+        if not least <= total <= least + doubt:
+            self.faults.append(f"shared: {key} is {total}, not {least} and at most {doubt} more")
+
+    def connect(self, name: str, options: str = "") -> Connection:
         return psycopg.connect(
-            self.conninfo, autocommit=True, prepare_threshold=None, application_name=name
+            self.conninfo,
+            autocommit=True,
+            prepare_threshold=None,
+            application_name=name,
+            options=options,
         )
 
 
@@ -66,6 +79,8 @@ def finish_prepared(connection: Connection, pattern: str) -> None:
 class Actor(threading.Thread):
     """Repeats step() until the run is over, connecting again whenever it has to."""
 
+    options = ""
+
     def __init__(self, record: Record, name: str) -> None:
         super().__init__(name=name, daemon=True)
         self.record = record
@@ -77,7 +92,7 @@ class Actor(threading.Thread):
     def run(self) -> None:
         while self.record.server_is_up.wait() and not self.record.over.is_set():
             try:
-                with self.record.connect(self.name) as connection:
+                with self.record.connect(self.name, self.options) as connection:
                     while not self.record.over.is_set():
                         with suppress(psycopg.errors.QueryCanceled):
                             self.step(connection)
@@ -166,6 +181,33 @@ def _operations(record: Record) -> list[Operation]:
     return [operation for kind in record.kinds for operation in kind.operations]
 
 
+class Sharer(Actor):
+    """Only increments, and so shares its commits.  Always reads what it was told it added."""
+
+    # Slow commits make the crowd that sharing needs.
+    options = "-c commit_delay=3000 -c commit_siblings=0 -c deadlock_timeout=2s"
+
+    def __init__(self, record: Record, number: int) -> None:
+        super().__init__(record, f"adder and sharer {number}")
+        self.key = f"l{number}"
+        record.acknowledged[self.key] = record.in_doubt[self.key] = 0
+
+    def step(self, connection: Connection) -> None:
+        if connection.info.transaction_status != psycopg.pq.TransactionStatus.IDLE:
+            connection.execute("ROLLBACK")
+        amount = self.random.randint(1, 9)
+        try:
+            connection.execute(
+                self.random.choice(SHARED_SCRIPTS).format(key=self.key, amount=amount)
+            )
+        except psycopg.Error as error:
+            self.record.in_doubt[self.key] += 0 if error.sqlstate == CANCELED else amount
+            raise
+        self.record.acknowledged[self.key] += amount
+        self.record.count("commits of sharers")
+        self.record.check_total(connection, self.key)
+
+
 class Checker(Actor):
     def __init__(self, record: Record) -> None:
         super().__init__(record, "checker")
@@ -179,6 +221,11 @@ class Checker(Actor):
                AND wait_event IN ('transactionid', 'tuple', 'advisory')"""
         ):
             self.record.faults.append(f"an increment waited: {row}")
+        grouped = connection.execute(
+            """SELECT FROM pg_stat_activity
+               WHERE application_name LIKE '%sharer%' AND wait_event = 'Extension'"""
+        )
+        self.record.count("sharers seen in a group", grouped.rowcount)
         if ASYNC in self.record.kinds:
             for key, total, _ in connection.execute(ASYNC_TOTALS):
                 if total < self.async_seen.get(key, 0):

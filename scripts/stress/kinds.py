@@ -186,4 +186,21 @@ ASYNC = Kind(
     f"SELECT 'ahead of the ledger', * FROM ({ASYNC_TOTALS}) totals WHERE total > owed",
 )
 
-KINDS = {kind.name: kind for kind in (NAMED, TYPED, TRACKED, STOCK, ASYNC)}
+# A ledger row would keep a transaction from sharing its commit, so these clients keep the
+# ledger themselves.  Each adds the same to its own key and to the common one.
+SHARED = Kind(
+    "shared",
+    "",
+    [],
+    """SELECT 'the common key and the clients have', common, own
+       FROM sc_total('l') common,
+            coalesce((SELECT sum(total) FROM sc_counters WHERE key LIKE 'l_%'), 0) own
+       WHERE common <> own""",
+)
+SHARED_SCRIPTS = (
+    "SELECT sc_increment('l', {amount}), sc_increment('{key}', {amount})",
+    "INSERT INTO sc_counters VALUES ('{key}', {amount}), ('l', {amount})",
+    "BEGIN; SELECT sc_increment('{key}', {amount}); SELECT sc_increment('l', {amount}); COMMIT",
+)
+
+KINDS = {kind.name: kind for kind in (NAMED, TYPED, TRACKED, STOCK, ASYNC, SHARED)}

@@ -13,17 +13,28 @@ from contextlib import suppress
 
 from harness import Cluster, HarnessError, Installation, temporary_installation
 from harness.cluster import TROUBLE
-from stress.actors import Checker, Client, Janitor, Record, Saboteur, differences, finish_prepared
-from stress.kinds import ASYNC, ASYNC_TOTALS, KINDS, LIFE, Kind
+from stress.actors import (
+    Checker,
+    Client,
+    Janitor,
+    Record,
+    Saboteur,
+    Sharer,
+    differences,
+    finish_prepared,
+)
+from stress.kinds import ASYNC, ASYNC_TOTALS, KINDS, LIFE, SHARED, Kind
 
 STALL_SECONDS = 120
+SHARERS = 24
 
 
 def start_server(cluster: Cluster, kinds: Sequence[Kind], clients: int) -> None:
     cluster.configure(
         {
-            "fsync": False,  # a killed server loses nothing that it gave the kernel
-            "max_connections": 2 * clients + 20,
+            # A killed server loses nothing that it gave the kernel, but commit_delay needs this.
+            "fsync": SHARED in kinds,
+            "max_connections": 2 * (clients + SHARERS) + 20,
             "max_prepared_transactions": 2 * clients,
             "deadlock_timeout": "50ms",
             "shared_buffers": "32MB",
@@ -64,6 +75,8 @@ def audit(record: Record, last_life: str) -> None:
     with record.connect("audit") as connection:
         finish_prepared(connection, "%")
         record.faults += differences(connection, record.kinds)
+        for key in record.acknowledged:
+            record.check_total(connection, key)
         stored = {number for (number,) in connection.execute("TABLE transactions")}
         if missing := record.committed - stored:
             record.faults.append(f"acknowledged commits are missing: {sorted(missing)}")
@@ -92,6 +105,7 @@ def torture(
         record = Record(cluster.conninfo(), kinds, seed)
         actors = [Checker(record), Janitor(record, "janitor"), Saboteur(record, "saboteur")]
         actors += [Client(record, number) for number in range(clients)]
+        actors += [Sharer(record, number) for number in range(SHARERS) if SHARED in kinds]
         lives = random.Random(seed)
         try:
             record.server_is_up.set()
@@ -137,6 +151,8 @@ def main() -> int:
     parser.add_argument("--kind", action="append", choices=KINDS, help="by default, all")
     options = vars(parser.parse_args())
     kinds = [KINDS[name] for name in dict.fromkeys(options.pop("kind") or KINDS)]
+    if kinds == [SHARED]:
+        parser.error("--kind shared needs another kind, whose commits time the crashes")
 
     with temporary_installation() as installation:
         record = torture(

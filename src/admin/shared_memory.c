@@ -54,7 +54,8 @@ attach(Datum argument)
 	SharedMemory *memory = (SharedMemory *) DatumGetPointer(argument);
 	bool found;
 
-	memory->address = GetNamedDSMSegment(memory->name, memory->size, memory->set_up, &found);
+	memory->address =
+		GetNamedDSMSegment(memory->name, memory->size, memory->set_up, &found);
 }
 
 /* NULL if it cannot be had just now.  Needs a transaction. */
@@ -65,7 +66,8 @@ attach_shared_memory(SharedMemory *memory, Size size)
 
 	if (memory->address != NULL ||
 		(memory->failed_at != 0 &&
-		 !TimestampDifferenceExceeds(memory->failed_at, GetCurrentTimestamp(), RETRY_MS)))
+		 !TimestampDifferenceExceeds(memory->failed_at, GetCurrentTimestamp(),
+									 RETRY_MS)))
 		return memory->address;
 
 	memory->size = size;
@@ -76,6 +78,7 @@ attach_shared_memory(SharedMemory *memory, Size size)
 
 	memory->failed_at = GetCurrentTimestamp();
 	ereport(LOG_SERVER_ONLY, errcode(failure->sqlerrcode),
-			errmsg("doing without shared memory \"%s\": %s", memory->name, failure->message));
+			errmsg("doing without shared memory \"%s\": %s", memory->name,
+				   failure->message));
 	return NULL;
 }

@@ -116,7 +116,8 @@ remote_write(CounterTable *table, const WriteBatch *batch)
 	for (int i = 0; i < batch->count; i++)
 	{
 		rows[i] = batch->deltas[i];
-		buckets[i] = claim_for_key(table, key_hash(table, rows[i]), spreading_for(batch->mode));
+		buckets[i] =
+			claim_for_key(table, key_hash(table, rows[i]), spreading_for(batch->mode));
 		if (!merges_without_user_code(table))
 			rows[i] = merge_here(table, rows[i], buckets[i]);
 	}

@@ -67,7 +67,8 @@ names_only_its_view(const PlannedStmt *statement)
 		const RangeTblEntry *entry = lfirst(cell);
 
 		if (entry->rtekind == RTE_RELATION &&
-			(entry->relkind != RELKIND_VIEW || foreach_current_index(cell) + 1 != target))
+			(entry->relkind != RELKIND_VIEW ||
+			 foreach_current_index(cell) + 1 != target))
 			return false;
 	}
 	return true;
@@ -90,11 +91,12 @@ has_only_our_triggers(const ResultRelInfo *target)
 static void
 on_executor_start(QueryDesc *query, int flags)
 {
-	only_adds =
-		only_adds && settings_allow_sharing() && names_only_its_view(query->plannedstmt);
+	only_adds = only_adds && settings_allow_sharing() &&
+				names_only_its_view(query->plannedstmt);
 	next_executor_start_hook(query, flags);
 	if (only_adds && query->operation == CMD_INSERT)
-		only_adds = has_only_our_triggers(linitial(query->estate->es_opened_result_relations));
+		only_adds =
+			has_only_our_triggers(linitial(query->estate->es_opened_result_relations));
 }
 
 static bool

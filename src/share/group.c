@@ -47,7 +47,8 @@ static int session_lock_timeout;
 
 /* False if they do not fit */
 static bool
-pack_deltas(const CounterTable *table, NullableDatum **deltas, int count, Parcel *parcel)
+pack_deltas(const CounterTable *table, NullableDatum **deltas, int count,
+			Parcel *parcel)
 {
 	char *end = parcel->bytes;
 
@@ -57,7 +58,8 @@ pack_deltas(const CounterTable *table, NullableDatum **deltas, int count, Parcel
 			const Column *column = &table->columns[i];
 			NullableDatum value = deltas[n][i];
 
-			if (datumEstimateSpace(value.value, value.isnull, column->byval, column->len) >
+			if (datumEstimateSpace(value.value, value.isnull, column->byval,
+								   column->len) >
 				(Size) (parcel->bytes + MAX_SHARED_BYTES - end))
 				return false;
 			datumSerialize(value.value, value.isnull, column->byval, column->len, &end);
@@ -150,7 +152,8 @@ lead(CounterTable *table)
 
 	limit_lock_waits();
 	if (try_lock_indexes(table) &&
-		(deltas = unpack_deltas(table, lappend(parcels, my_parcel()), &count)) != NULL &&
+		(deltas = unpack_deltas(table, lappend(parcels, my_parcel()), &count)) !=
+			NULL &&
 		try_write_together(table, deltas, count))
 		return true;
 
@@ -212,7 +215,8 @@ share_before_commit(bool preparing)
 	int count;
 
 	if (!transaction_may_share() || preparing || (table = table_to_share()) == NULL ||
-		(count = pending_list(pending_store(table, NULL), deltas, lengthof(deltas))) <= 0 ||
+		(count = pending_list(pending_store(table, NULL), deltas, lengthof(deltas))) <=
+			0 ||
 		(parcel = my_parcel()) == NULL || !pack_deltas(table, deltas, count, parcel))
 		return false;
 	first_bucket = first_own_bucket();

@@ -4,18 +4,19 @@
  *
  * Those that commit to one leaf table, as one node, meet in its lane.  While few
  * do so at once, each writes alone, since a group would gain less than its
- * waiting costs.  A crowded lane lets two commits be in flight.  The next to come
- * opens a group and leads it, and later ones join that as members.  When a flight
- * ends, the leader closes its group and takes that place.
+ * waiting costs.  A crowded lane has one commit in flight.  The next to come
+ * opens a group and leads it, and later ones join that as members.  When the
+ * commit in flight ends, the leader closes its group and takes that place.  (A
+ * second in flight would only queue behind the first one's flush.)
  *
  * The invariant: a member sleeps until its leader gives it an outcome, and a
  * leader gives every member exactly one before its own transaction is over.
  * "Committed" is given only after the leader's commit is flushed and visible.  A
  * leader that dies aborts first, or else takes the server down with it.
  *
- * No stuck process may hold up another group.  So a flight that has lasted longer
- * than our patience loses its place, and an open group that has lasted twice as
- * long takes no more members.
+ * No stuck process may hold up another group.  So a commit that has been in flight
+ * for longer than our patience loses its place, and a leader that is as late
+ * in taking that place gets no more members.
  *
  * A member sleeps on its semaphore, as in ProcArrayGroupClearXid, which is much
  * cheaper to wake than a latch.  That wait has no time limit, ignores cancels and
@@ -40,7 +41,6 @@
 #include "share/share.h"
 
 #define NUM_LANES 1024
-#define NUM_FLIGHTS 2
 
 /* A lane is crowded when more than this many are committing, and for a while after. */
 #define CROWD 8
@@ -65,12 +65,6 @@ typedef struct Seat
 	Parcel parcel;
 } Seat;
 
-typedef struct Flight
-{
-	int seat;
-	int64 began;
-} Flight;
-
 typedef struct Lane
 {
 	slock_t mutex;
@@ -79,9 +73,9 @@ typedef struct Lane
 	Oid relid;
 	int32 first_bucket;
 	int leader; /* of the open group */
-	int64 group_opened;
 	int64 last_crowded;
-	Flight flights[NUM_FLIGHTS];
+	int in_flight;
+	int64 flight_ends; /* when that commit ended, or will be overdue */
 } Lane;
 
 typedef struct Lanes
@@ -128,10 +122,8 @@ set_up_lanes(void *memory)
 	{
 		Lane *lane = &((Lanes *) memory)->lanes[i].lane;
 
-		*lane = (Lane){.leader = NOBODY};
+		*lane = (Lane){.leader = NOBODY, .in_flight = NOBODY};
 		SpinLockInit(&lane->mutex);
-		for (int flight = 0; flight < NUM_FLIGHTS; flight++)
-			lane->flights[flight].seat = NOBODY;
 	}
 }
 
@@ -142,24 +134,21 @@ my_parcel(void)
 	static SharedMemory memory = {"sharded_counter lanes", set_up_lanes};
 
 	if (unlikely(shared == NULL))
-		shared = attach_shared_memory(&memory, sizeof(Lanes) + MaxBackends * sizeof(Seat));
+		shared =
+			attach_shared_memory(&memory, sizeof(Lanes) + MaxBackends * sizeof(Seat));
 	Assert(my_seat() < MaxBackends);
 	return shared != NULL ? &shared->seats[my_seat()].parcel : NULL;
 }
 
-/* Takes a place that is free or overdue.  If there is none, returns when one will be. */
-static int64
+/* False if the place in flight is neither free nor overdue */
+static bool
 take_flight(Lane *lane, int64 now)
 {
-	Flight *best = &lane->flights[0];
-
-	for (Flight *flight = best + 1; flight < lane->flights + NUM_FLIGHTS; flight++)
-		if (best->seat != NOBODY && (flight->seat == NOBODY || flight->began < best->began))
-			best = flight;
-	if (best->seat != NOBODY && now < best->began + patience())
-		return best->began + patience();
-	*best = (Flight){my_seat(), now};
-	return 0;
+	if (lane->in_flight != NOBODY && now < lane->flight_ends)
+		return false;
+	lane->in_flight = my_seat();
+	lane->flight_ends = now + patience();
+	return true;
 }
 
 static GroupRole
@@ -173,19 +162,21 @@ choose_role(Lane *lane, int64 now)
 		now > lane->last_crowded + PATIENCES_OF_CROWDING * patience())
 		return WRITES_ALONE;
 
-	if (lane->leader != NOBODY && now < lane->group_opened + 2 * patience())
+	if (lane->leader != NOBODY && now < lane->flight_ends + patience())
 	{
 		seat->outcome = AWAITED;
 		seat->next_member = shared->seats[lane->leader].first_member;
 		shared->seats[lane->leader].first_member = my_seat();
 		return IS_MEMBER;
 	}
-	if (take_flight(lane, now) == 0)
+
+	/* Any leader has missed its turn, so its group takes nobody else. */
+	lane->leader = NOBODY;
+	if (take_flight(lane, now))
 		return WRITES_ALONE;
 
 	seat->first_member = NOBODY;
 	lane->leader = my_seat();
-	lane->group_opened = now;
 	has_group = true;
 	return LEADS;
 }
@@ -196,7 +187,8 @@ lane_enter(Oid relid, int32 first_bucket)
 {
 	/* Tables that were made at about the same time never meet in one lane. */
 	Lane *lane =
-		&shared->lanes[(relid + murmurhash32(MyDatabaseId + first_bucket)) % NUM_LANES].lane;
+		&shared->lanes[(relid + murmurhash32(MyDatabaseId + first_bucket)) % NUM_LANES]
+			 .lane;
 	int64 now = monotonic_time();
 	GroupRole role = WRITES_ALONE;
 	bool is_ours;
@@ -223,7 +215,7 @@ lane_enter(Oid relid, int32 first_bucket)
 	return role;
 }
 
-/* Waits for a place in flight, closes the group, and returns the members' Parcels. */
+/* Waits for the place in flight, closes the group, and returns the members' Parcels. */
 List *
 lane_close_group(void)
 {
@@ -236,8 +228,13 @@ lane_close_group(void)
 
 		/* A leader that was given up on has nobody to wake it, and goes at once. */
 		SpinLockAcquire(&my_lane->mutex);
-		if (my_lane->leader == my_seat() && (wait_until = take_flight(my_lane, now)) == 0)
-			my_lane->leader = NOBODY;
+		if (my_lane->leader == my_seat())
+		{
+			if (take_flight(my_lane, now))
+				my_lane->leader = NOBODY;
+			else
+				wait_until = my_lane->flight_ends;
+		}
 		SpinLockRelease(&my_lane->mutex);
 		if (wait_until == 0)
 			break;
@@ -310,9 +307,11 @@ void
 lane_leave(bool committed)
 {
 	int next_leader = NOBODY;
+	int64 now;
 
 	if (my_lane == NULL)
 		return;
+	now = monotonic_time();
 
 	SpinLockAcquire(&my_lane->mutex);
 	my_lane->committing--;
@@ -321,12 +320,12 @@ lane_leave(bool committed)
 		Assert(!committed);
 		my_lane->leader = NOBODY;
 	}
-	for (int i = 0; i < NUM_FLIGHTS; i++)
-		if (my_lane->flights[i].seat == my_seat())
-		{
-			my_lane->flights[i].seat = NOBODY;
-			next_leader = my_lane->leader;
-		}
+	if (my_lane->in_flight == my_seat())
+	{
+		my_lane->in_flight = NOBODY;
+		my_lane->flight_ends = now;
+		next_leader = my_lane->leader;
+	}
 	SpinLockRelease(&my_lane->mutex);
 	my_lane = NULL;
 

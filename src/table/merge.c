@@ -363,7 +363,8 @@ row_merge(const CounterTable *table, NullableDatum *merged, const NullableDatum 
  * release.  So its error can be caught without a subtransaction.
  */
 bool
-row_try_merge(const CounterTable *table, NullableDatum *merged, const NullableDatum *delta)
+row_try_merge(const CounterTable *table, NullableDatum *merged,
+			  const NullableDatum *delta)
 {
 	MemoryContext context = CurrentMemoryContext;
 	volatile bool in_range = true;

@@ -49,7 +49,8 @@ extern bool merges_allow_parallel_mode(const CounterTable *table);
 
 extern void row_merge(const CounterTable *table, NullableDatum *merged,
 					  const NullableDatum *delta);
-extern bool row_try_merge(const CounterTable *table, NullableDatum *merged, const NullableDatum *delta);
+extern bool row_try_merge(const CounterTable *table, NullableDatum *merged,
+						  const NullableDatum *delta);
 extern bool rows_have_same_values(const CounterTable *table, const NullableDatum *a,
 								  const NullableDatum *b);
 extern bool row_is_zero(const CounterTable *table, const NullableDatum *row);

@@ -81,7 +81,7 @@ typedef struct CounterTable
 
 	/* Filled in by table_prepare_for_writes */
 	bool writable;
-	bool pin_settings; /* do writes need a fixed search_path? */
+	bool pin_settings;	   /* do writes need a fixed search_path? */
 	bool has_plain_writes; /* do they run no user's code, and fail only by a merge? */
 	List *indexes;
 	struct KeyChecks *checks;

@@ -151,8 +151,7 @@ table_prepare_for_writes(CounterTable *table)
 	 * expressions.  And without USAGE the owner could not parse our statements
 	 * again, as PostgreSQL would whenever the caller's search_path changed.
 	 */
-	table->pin_settings = table->checks != NULL ||
-						  list_length(table->indexes) > 1 ||
+	table->pin_settings = table->checks != NULL || list_length(table->indexes) > 1 ||
 						  RelationGetStatExtList(rel) != NIL ||
 						  schema_aclcheck(RelationGetNamespace(rel), table->owner,
 										  ACL_USAGE) != ACLCHECK_OK;

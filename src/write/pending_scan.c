@@ -130,8 +130,8 @@ pending_list(const PendingStore *store, NullableDatum **deltas, int most)
 	rbt_begin_iterate(store->tree, LeftRightWalk, &iterator);
 	while ((entry = (Entry *) rbt_iterate(&iterator)) != NULL)
 		if (entry->newest != NULL && entry->newest->has_delta)
-			deltas[count++] =
-				row_of_version(store->table, entry, entry->newest, row_alloc(store->table));
+			deltas[count++] = row_of_version(store->table, entry, entry->newest,
+											 row_alloc(store->table));
 	return count;
 }
 

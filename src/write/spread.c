@@ -53,8 +53,9 @@ spread_init(void)
 {
 	DefineCustomIntVariable(
 		"sharded_counter.buckets",
-		"Sets the most buckets that the clock spreads a key over, unless all are busy.", NULL,
-		&clock_buckets, 64, 1, 4096, PGC_USERSET, SETTING_FLAGS, NULL, NULL, NULL);
+		"Sets the most buckets that the clock spreads a key over, unless all are busy.",
+		NULL, &clock_buckets, 64, 1, 4096, PGC_USERSET, SETTING_FLAGS, NULL, NULL,
+		NULL);
 }
 
 static Heat *
@@ -100,7 +101,8 @@ spread_next(Spread *spread)
 	if (spread->heat != NULL)
 		spread->heat->easy_writes = 0;
 
-	if (++spread->busy < (below_setting ? Min(old_width, BUSY_BEFORE_WIDENING) : old_width))
+	if (++spread->busy <
+		(below_setting ? Min(old_width, BUSY_BEFORE_WIDENING) : old_width))
 	{
 		spread->slot = (spread->slot + 1) % old_width;
 		return spread->first + spread->slot;

@@ -10,7 +10,7 @@
 typedef enum Spreading
 {
 	SPREAD_BY_CLOCK,
-	SPREAD_NEVER	  /* take the lowest free bucket */
+	SPREAD_NEVER /* take the lowest free bucket */
 } Spreading;
 
 /* The search for one key's bucket */
