@@ -70,8 +70,8 @@ def test_a_group_writes_each_key_once_in_one_transaction(db, lane):
 
 def test_a_large_group_on_a_partition(db, lane):
     db.execute("""
-        CREATE TABLE t (k int, tag text, n sc_count, low sc_min, stats sc_stats, PRIMARY KEY (k, tag))
-            PARTITION BY RANGE (k);
+        CREATE TABLE t (k int, tag text, n sc_count, low sc_min, stats sc_stats,
+                        PRIMARY KEY (k, tag)) PARTITION BY RANGE (k);
         CREATE TABLE t1 (LIKE t); ALTER TABLE t1 DROP n, ADD n sc_count;
         ALTER TABLE t ATTACH PARTITION t1 DEFAULT;
         CREATE INDEX ON t (tag);

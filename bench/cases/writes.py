@@ -25,7 +25,7 @@ from bench.trials import Load, after_warm_up, rate
 CLIENTS = (1, 8, 64, 256)
 LEVELS = ("repeatable read", "serializable")
 ALONE = "sharing off"
-FEW = (1, 2, 8)
+UNSHARED = {"1 client": 1, "2 clients": 2, "8 clients": 8, "not flushed": 32}
 AGAINST_EACH = [Ratio(OURS, other.name) for other in ALTERNATIVES]
 
 
@@ -74,14 +74,13 @@ CASES = [
         """One hot key, with too few clients to share, or with 32 whose commits are not flushed.
         Leaving sharing on should cost them nothing.""",
         {
-            at(name, setting): SHARDED.load(clients=clients, settings=sharing | durability)
-            for setting, clients, durability in (
-                *((n, n, {}) for n in FEW),
-                ("not flushed", 32, NOT_DURABLE),
+            at(name, setting): SHARDED.load(
+                clients=clients, settings=sharing | (NOT_DURABLE if clients == 32 else {})
             )
+            for setting, clients in UNSHARED.items()
             for name, sharing in ((ALONE, NOT_SHARING), (OURS, {}))
         },
-        [Ratio(at(OURS, x), at(ALONE, x), at_least=[0.97]) for x in (*FEW, "not flushed")],
+        [Ratio(at(OURS, setting), at(ALONE, setting), at_least=[0.97]) for setting in UNSHARED],
         rounds=9,
     ),
     Case(
