@@ -83,6 +83,14 @@ def test_transactions_read_their_own_increments(start, workers):
     assert_total(1011)
 
 
+def test_an_ordinary_distributed_table_is_left_alone(start):
+    citus = set_up(start(), [])
+    citus.execute("CREATE TABLE events (id int); SELECT create_distributed_table('events', 'id')")
+    citus.execute("SELECT sc_total('a')")
+    citus.execute("INSERT INTO events VALUES (1)")
+    assert citus.rows("TABLE events") == [(1,)]
+
+
 def test_one_key_goes_to_one_worker(citus):
     connection, issued = citus.connect(), []
     connection.add_notice_handler(lambda notice: issued.append(notice.message_primary))

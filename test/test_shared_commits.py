@@ -154,10 +154,38 @@ def test_a_member_that_fails_all_the_same_loses_its_connection(db, lane):
     member = lane.join(f"BEGIN; {add('b')}; COMMIT", doomed)
     lane.drain()
     leader.result()
-    with pytest.raises(psycopg.Error) as caught:
+    with pytest.raises(psycopg.OperationalError) as caught:
         member.result()
-    assert caught.value.diag.severity == "FATAL"
+    assert caught.value.sqlstate is None
     assert totals(db) == {"a": 1, "b": 1}
+
+
+def test_a_transaction_timeout_is_too_late_for_a_member(db, lane, need_version):
+    need_version(17)
+    lane.fill()
+    leader = lane.join(add("a"))
+    member = lane.join(add("b"), lane.connect(settings={"transaction_timeout": "1s"}))
+    time.sleep(1.1)
+    lane.drain()
+    finish(leader, member)
+    assert member.connection.value("SELECT sc_total('b')") == 1
+
+
+def test_a_value_too_long_fails_nobody_else(db, lane):
+    db.execute("""
+        CREATE AGGREGATE sc_merge(tsvector) (sfunc = tsvector_concat, stype = tsvector);
+        CREATE TABLE t (k text PRIMARY KEY, words tsvector);
+        SELECT sc_shard('t');
+        INSERT INTO t SELECT 'full', array_to_tsvector(array_agg(lpad(i::text, 500)))
+        FROM generate_series(1, 2097) i
+    """)
+    lane.fill("INSERT INTO t VALUES ('crowd', 'a')")
+    leader = lane.join("INSERT INTO t VALUES ('a', 'a')")
+    culprit = lane.join("INSERT INTO t VALUES ('full', repeat('x', 500)::tsvector)")
+    lane.drain()
+    leader.result()
+    with raises_sqlstate("54000"):
+        culprit.result()
 
 
 @pytest.mark.parametrize(
@@ -289,7 +317,7 @@ def test_without_shared_memory_every_transaction_writes_alone(new_server):
         connection = lane.connect()
         told = notices(connection)
         for _ in range(3):
-            lane.start(connection, add("a")).result()
+            lane.start(connection, f"BEGIN; {add('a')}; COMMIT").result()
         lane.drain()
     assert (totals(db), told) == ({"a": 3}, [])
     assert db.cluster.log().count(f"[{connection.info.backend_pid}] postgres LOG:  doing with") == 1

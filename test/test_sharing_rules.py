@@ -1,5 +1,6 @@
 """Which transactions may share a commit: those that nothing can fail afterwards."""
 
+import psycopg
 import pytest
 
 from groups import Lane
@@ -125,7 +126,7 @@ def test_a_foreign_server_can_fail_the_commit(db, lane, need_extension):
     connection.execute(f"BEGIN; TABLE remote; {ADD}")
     db.execute("""SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_activity
                   WHERE application_name = 'remote'""")
-    with pytest.raises(Exception, match="connection"):
+    with pytest.raises(psycopg.Error, match="connection"):
         writes_alone(lane, connection, "COMMIT")
     assert db.value("SELECT sc_total('k')") == 0
 

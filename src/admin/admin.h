@@ -39,7 +39,6 @@ typedef struct SharedMemory
 	const char *name;
 	void (*set_up)(void *address);
 
-	Size size;
 	void *address;
 	TimestampTz failed_at;
 } SharedMemory;
@@ -70,7 +69,7 @@ extern PGDLLEXPORT Datum sc_before_ddl(PG_FUNCTION_ARGS);
 
 /* health.c */
 extern bool error_is_lasting(const ErrorData *error);
-extern ErrorData *attempt_in_subtransaction(void (*action)(Datum), Datum argument);
+extern ErrorData *attempt_on_counter(void (*action)(Oid view), Oid view);
 extern const char *counter_fault(Oid view);
 
 /* procedure.c */

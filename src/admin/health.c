@@ -26,7 +26,7 @@ error_is_lasting(const ErrorData *error)
 
 /* Runs an action in a subtransaction.  If it fails, undoes it and returns the error. */
 ErrorData *
-attempt_in_subtransaction(void (*action)(Datum), Datum argument)
+attempt_on_counter(void (*action)(Oid view), Oid view)
 {
 	MemoryContext context = CurrentMemoryContext;
 	ResourceOwner owner = CurrentResourceOwner;
@@ -35,7 +35,7 @@ attempt_in_subtransaction(void (*action)(Datum), Datum argument)
 	BeginInternalSubTransaction(NULL);
 	PG_TRY();
 	{
-		action(argument);
+		action(view);
 		ReleaseCurrentSubTransaction();
 	}
 	PG_CATCH();
@@ -52,9 +52,9 @@ attempt_in_subtransaction(void (*action)(Datum), Datum argument)
 }
 
 static void
-examine(Datum view)
+examine(Oid view)
 {
-	CounterTable *table = counter_try_open(DatumGetObjectId(view), AccessShareLock);
+	CounterTable *table = counter_try_open(view, AccessShareLock);
 
 	if (table != NULL)
 		table_prepare_for_writes(table);
@@ -64,7 +64,7 @@ examine(Datum view)
 const char *
 counter_fault(Oid view)
 {
-	ErrorData *failure = attempt_in_subtransaction(examine, ObjectIdGetDatum(view));
+	ErrorData *failure = attempt_on_counter(examine, view);
 
 	if (failure == NULL)
 		return NULL;

@@ -12,7 +12,9 @@
 #include "storage/dsm.h"
 #include "storage/lwlock.h"
 #include "storage/shmem.h"
+#include "utils/resowner.h"
 #include "utils/timestamp.h"
+#include "utils/wait_event.h"
 
 #include "admin/admin.h"
 
@@ -48,21 +50,19 @@ GetNamedDSMSegment(const char *name, size_t size, void (*set_up)(void *), bool *
 }
 #endif
 
-static void
-attach(Datum argument)
-{
-	SharedMemory *memory = (SharedMemory *) DatumGetPointer(argument);
-	bool found;
-
-	memory->address =
-		GetNamedDSMSegment(memory->name, memory->size, memory->set_up, &found);
-}
-
-/* NULL if it cannot be had just now.  Needs a transaction. */
+/*
+ * NULL if it cannot be had just now.  The caller holds no lightweight lock.
+ *
+ * This is called inside COMMIT, where a subtransaction cannot be rolled back.
+ * None is needed: with no resource owner, an error leaves only its locks behind.
+ */
 void *
 attach_shared_memory(SharedMemory *memory, Size size)
 {
-	ErrorData *failure;
+	MemoryContext context = CurrentMemoryContext;
+	ResourceOwner owner = CurrentResourceOwner;
+	ErrorData *volatile failure = NULL;
+	bool found;
 
 	if (memory->address != NULL ||
 		(memory->failed_at != 0 &&
@@ -70,15 +70,32 @@ attach_shared_memory(SharedMemory *memory, Size size)
 									 RETRY_MS)))
 		return memory->address;
 
-	memory->size = size;
-	if ((failure = attempt_in_subtransaction(attach, PointerGetDatum(memory))) == NULL)
-		return memory->address;
-	if (failure->sqlerrcode == ERRCODE_QUERY_CANCELED)
-		ReThrowError(failure);
+	CurrentResourceOwner = NULL;
+	PG_TRY();
+	{
+		memory->address =
+			GetNamedDSMSegment(memory->name, size, memory->set_up, &found);
+	}
+	PG_CATCH();
+	{
+		CurrentResourceOwner = owner;
+		if (geterrcode() == ERRCODE_QUERY_CANCELED)
+			PG_RE_THROW();
+		LWLockReleaseAll();
+		pgstat_report_wait_end();
+		MemoryContextSwitchTo(context);
+		failure = CopyErrorData();
+		FlushErrorState();
+	}
+	PG_END_TRY();
+	CurrentResourceOwner = owner;
 
-	memory->failed_at = GetCurrentTimestamp();
-	ereport(LOG_SERVER_ONLY, errcode(failure->sqlerrcode),
-			errmsg("doing without shared memory \"%s\": %s", memory->name,
-				   failure->message));
-	return NULL;
+	if (failure != NULL)
+	{
+		memory->failed_at = GetCurrentTimestamp();
+		ereport(LOG_SERVER_ONLY, errcode(failure->sqlerrcode),
+				errmsg("doing without shared memory \"%s\": %s", memory->name,
+					   failure->message));
+	}
+	return memory->address;
 }

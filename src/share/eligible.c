@@ -58,7 +58,8 @@ names_only_its_view(const PlannedStmt *statement)
 	int target = 0;
 	ListCell *cell;
 
-	if (statement->commandType == CMD_INSERT)
+	/* Citus plans an INSERT that has no result relation here. */
+	if (statement->commandType == CMD_INSERT && statement->resultRelations != NIL)
 		target = linitial_int(statement->resultRelations);
 
 	/* The target of any other write is a relation that is not allowed here. */
@@ -76,9 +77,12 @@ names_only_its_view(const PlannedStmt *statement)
 
 /* PostgreSQL calls a trigger's function without telling the object access hook. */
 static bool
-has_only_our_triggers(const ResultRelInfo *target)
+has_only_our_triggers(const EState *estate)
 {
-	const TriggerDesc *triggers = target->ri_TrigDesc;
+	List *targets = estate->es_opened_result_relations;
+	const TriggerDesc *triggers =
+		list_length(targets) == 1 ? linitial_node(ResultRelInfo, targets)->ri_TrigDesc
+								  : NULL;
 
 	if (triggers == NULL)
 		return false;
@@ -95,8 +99,7 @@ on_executor_start(QueryDesc *query, int flags)
 				names_only_its_view(query->plannedstmt);
 	next_executor_start_hook(query, flags);
 	if (only_adds && query->operation == CMD_INSERT)
-		only_adds =
-			has_only_our_triggers(linitial(query->estate->es_opened_result_relations));
+		only_adds = has_only_our_triggers(query->estate);
 }
 
 static bool

@@ -25,6 +25,7 @@
 #include "replication/syncrep.h"
 #include "storage/lmgr.h"
 #include "storage/proc.h"
+#include "tcop/tcopprot.h"
 #include "utils/datum.h"
 
 #include "share/share.h"
@@ -40,6 +41,7 @@
 /* From a member's outcome until its transaction has ended */
 static bool committed_by_leader;
 static bool session_exits_on_error;
+static CommandDest session_output;
 
 /* While a leader has members */
 static bool limits_lock_waits;
@@ -173,17 +175,20 @@ follow(void)
 	committed_by_leader = true;
 
 	/*
-	 * Some library's callback may fail even a transaction that has not used it.
-	 * Losing the connection tells the client that the outcome is unknown.
-	 */
-	session_exits_on_error = ExitOnAnyError;
-	ExitOnAnyError = true;
-
-	/*
 	 * We saw no synchronous standby, but one may have been named since.  The
 	 * leader's wait for it is no help: that can be cancelled, or be left out.
 	 */
 	SyncRepWaitForLSN(commit_end, true);
+
+	/*
+	 * Some library's callback may fail even a transaction that has not used it.
+	 * The client must not hear of that as an error, which it might retry.  Losing
+	 * the connection tells it that the outcome is unknown.
+	 */
+	session_exits_on_error = ExitOnAnyError;
+	session_output = whereToSendOutput;
+	ExitOnAnyError = true;
+	whereToSendOutput = DestNone;
 	return true;
 }
 
@@ -205,7 +210,7 @@ table_to_share(void)
 
 /* True if the pending deltas have been written, here or by another transaction */
 bool
-share_before_commit(bool preparing)
+share_before_commit(bool preparing, bool *ran_user_code)
 {
 	NullableDatum *deltas[MAX_SHARED_DELTAS];
 	CounterTable *table;
@@ -229,7 +234,12 @@ share_before_commit(bool preparing)
 	RESUME_INTERRUPTS();
 	CHECK_FOR_INTERRUPTS();
 
-	return role == LEADS && lead(table);
+	if (role != LEADS || !lead(table))
+		return false;
+
+	/* New statistics, with their expressions, can arrive in the middle of the write. */
+	*ran_user_code |= !table_is_current(table);
+	return true;
 }
 
 void
@@ -242,13 +252,19 @@ share_at_xact_end(bool committed)
 	if (!committed_by_leader)
 		return;
 	committed_by_leader = false;
-	ExitOnAnyError = session_exits_on_error;
-
-	/* A cancel that came too late must not fail what remains of the command. */
-	QueryCancelPending = false;
-	if (committed)
-		RESUME_INTERRUPTS();
-	else
+	if (!committed)
+	{
 		ereport(LOG, errmsg("increments of a failed transaction had already been "
 							"committed with those of others"));
+		return;
+	}
+	ExitOnAnyError = session_exits_on_error;
+	whereToSendOutput = session_output;
+
+	/* A cancel or a timeout that came too late must not fail what remains of the command. */
+	QueryCancelPending = false;
+#if HAS_TRANSACTION_TIMEOUT
+	TransactionTimeoutPending = false;
+#endif
+	RESUME_INTERRUPTS();
 }

@@ -32,7 +32,7 @@ typedef enum GroupRole
 } GroupRole;
 
 /* group.c */
-extern bool share_before_commit(bool preparing);
+extern bool share_before_commit(bool preparing, bool *ran_user_code);
 extern void share_at_xact_end(bool committed);
 
 /* eligible.c */

@@ -359,7 +359,7 @@ row_merge(const CounterTable *table, NullableDatum *merged, const NullableDatum 
  * The same, but returns false, with merged half done, where a value would be out
  * of range.  The merges must run no user's code, and the rows be plain memory.
  *
- * That leaves arithmetic, which holds nothing that an abort would have to
+ * That leaves computing on values, which holds nothing that an abort would have to
  * release.  So its error can be caught without a subtransaction.
  */
 bool
@@ -378,7 +378,8 @@ row_try_merge(const CounterTable *table, NullableDatum *merged,
 	}
 	PG_CATCH();
 	{
-		if (ERRCODE_TO_CATEGORY(geterrcode()) != ERRCODE_DATA_EXCEPTION)
+		if (ERRCODE_TO_CATEGORY(geterrcode()) != ERRCODE_DATA_EXCEPTION &&
+			geterrcode() != ERRCODE_PROGRAM_LIMIT_EXCEEDED)
 			PG_RE_THROW();
 		MemoryContextSwitchTo(context);
 		FlushErrorState();

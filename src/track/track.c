@@ -223,9 +223,9 @@ untrack(Oid view)
 }
 
 static void
-backfill(Datum view)
+backfill(Oid view)
 {
-	(void) repair(DatumGetObjectId(view));
+	(void) repair(view);
 }
 
 /*
@@ -235,7 +235,7 @@ backfill(Datum view)
 static void
 backfill_or_remove(Oid view)
 {
-	ErrorData *failure = attempt_in_subtransaction(backfill, ObjectIdGetDatum(view));
+	ErrorData *failure = attempt_on_counter(backfill, view);
 
 	if (failure == NULL)
 		return;
@@ -280,7 +280,7 @@ sc_track(PG_FUNCTION_ARGS)
 		backfill_or_remove(view);
 	}
 	else
-		(void) repair(view);
+		backfill(view);
 	finish_procedure(can_commit);
 	PG_RETURN_VOID();
 }

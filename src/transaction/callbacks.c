@@ -50,7 +50,7 @@ before_commit(bool preparing)
 
 	/* From here on a new delta would be lost, so it is an error. */
 	pending_close();
-	if (!share_before_commit(preparing))
+	if (!share_before_commit(preparing, &ran_user_code))
 		ran_user_code |= write_all_pending();
 
 	XactReadOnly = read_only;
