@@ -17,6 +17,7 @@ SQL_PARTS = \
 	src/async/async.sql \
 	src/track/track.sql \
 	src/stock/stock.sql \
+	src/index/index.sql \
 	src/admin/status.sql \
 	src/admin/events.sql
 EXTVERSION := $(shell sed -n "s/^default_version = '\(.*\)'$$/\1/p" $(EXTENSION).control)

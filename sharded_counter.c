@@ -28,6 +28,7 @@
 #include "track/track.h"
 #include "transaction/transaction.h"
 #include "typed/typed.h"
+#include "upkeep/upkeep.h"
 #include "write/pending.h"
 #include "write/spread.h"
 #include "write/write.h"
@@ -62,6 +63,7 @@ _PG_init(void)
 	remote_read_init();
 	async_init();
 	share_init();
+	upkeep_init();
 	transaction_init();
 	foreign_init();
 

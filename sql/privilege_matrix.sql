@@ -19,6 +19,7 @@ CREATE TABLE typed (k int PRIMARY KEY, n sc_count) PARTITION BY LIST (k);
 CREATE TABLE part PARTITION OF typed DEFAULT;
 SELECT sc_shard('typed');
 INSERT INTO typed VALUES (1, 1);
+CALL sc_create_index('typed', 'n DESC', 'ranked');
 CREATE TABLE source (k int);
 CALL sc_track('tracked', 'SELECT count(*) FROM source');
 RESET ROLE;
@@ -74,6 +75,8 @@ CREATE TABLE attempts AS SELECT * FROM unnest(ARRAY[
     $$CALL sc_compact('part')$$,
     $$SELECT sc_add_column('typed', 'm', 'sc_max')$$,
     $$SELECT sc_unshard('typed')$$,
+    $$CALL sc_create_index('typed', 'n')$$,
+    $$SELECT sc_drop_index('ranked')$$,
 
     $$CALL sc_track('another', 'SELECT count(*) FROM source')$$,
     $$SELECT * FROM tracked$$,

@@ -21,12 +21,18 @@
 #define parse_type_name(name, type, typmod) parseTypeString(name, type, typmod, NULL)
 #define all_settings(count) get_guc_variables(count)
 #define file_of(rel) ((rel)->rd_locator)
+#define define_checked_index(relid, statement) \
+	DefineIndex(relid, statement, InvalidOid, InvalidOid, InvalidOid, -1, false, true, \
+				true, false, false)
 #else
 #define owns_relation(relid, role) pg_class_ownercheck(relid, role)
 #define schema_aclcheck(schema, role, mode) pg_namespace_aclcheck(schema, role, mode)
 #define parse_type_name(name, type, typmod) parseTypeString(name, type, typmod, false)
 #define all_settings(count) (*(count) = GetNumConfigOptions(), get_guc_variables())
 #define file_of(rel) ((rel)->rd_node)
+#define define_checked_index(relid, statement) \
+	DefineIndex(relid, statement, InvalidOid, InvalidOid, InvalidOid, false, true, \
+				true, false, false)
 #endif
 
 #if PG_VERSION_NUM >= 170000

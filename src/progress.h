@@ -12,12 +12,22 @@
 typedef struct Progress
 {
 	TimestampTz last_report;
+	bool (*must_stop)(void); /* for a run that gives way to others; else NULL */
+	bool stopped;
 } Progress;
 
 static inline void
 progress_start(Progress *progress)
 {
-	progress->last_report = GetCurrentTimestamp();
+	*progress = (Progress){.last_report = GetCurrentTimestamp()};
+}
+
+static inline bool
+progress_must_stop(Progress *progress)
+{
+	if (!progress->stopped && progress->must_stop != NULL)
+		progress->stopped = progress->must_stop();
+	return progress->stopped;
 }
 
 /* If this is true, the caller reports. */

@@ -35,6 +35,15 @@ ALTER EVENT TRIGGER sc_before_ddl ENABLE ALWAYS;
 COMMENT ON EVENT TRIGGER sc_before_ddl IS 'prepares counters for DDL';
 COMMENT ON FUNCTION _sc_before_ddl() IS 'internal: prepares counters for DDL';
 
+DROP EVENT TRIGGER sc_after_ddl;
+CREATE EVENT TRIGGER sc_after_ddl ON ddl_command_end
+    WHEN TAG IN ('CREATE TABLE', 'ALTER TABLE', 'CREATE FOREIGN TABLE', 'ALTER FOREIGN TABLE',
+                 'CREATE INDEX', 'CREATE TRIGGER', 'CREATE RULE', 'ALTER VIEW', 'CREATE SCHEMA',
+                 'ALTER DOMAIN', 'ALTER INDEX', 'CREATE FUNCTION')
+    EXECUTE FUNCTION @extschema@._sc_after_ddl();
+COMMENT ON EVENT TRIGGER sc_after_ddl IS 'refuses what a bucket table cannot honour';
+ALTER EVENT TRIGGER sc_after_ddl ENABLE ALWAYS;
+
 CREATE OR REPLACE TRIGGER sc_write INSTEAD OF INSERT OR UPDATE OR DELETE ON @extschema@.sc_stock
     FOR EACH ROW EXECUTE FUNCTION @extschema@._sc_view_write();
 CREATE OR REPLACE TRIGGER sc_refuse_update BEFORE UPDATE ON @extschema@.sc_stock
@@ -43,6 +52,15 @@ DROP FUNCTION @extschema@._sc_stock_write();
 
 COMMENT ON PROCEDURE sc_compact(regclass) IS
     'brings each key back to one row, in one counter or in all that the caller may DELETE from';
+
+CREATE PROCEDURE sc_create_index(counters regclass, columns text, name text DEFAULT NULL)
+    AS 'MODULE_PATHNAME' LANGUAGE c;
+COMMENT ON PROCEDURE sc_create_index(regclass, text, text) IS
+    'indexes a counter by its key and merged columns, for ORDER BY and range conditions';
+
+CREATE FUNCTION sc_drop_index(name regclass) RETURNS void
+    AS 'MODULE_PATHNAME' LANGUAGE c;
+COMMENT ON FUNCTION sc_drop_index(regclass) IS 'removes an index that sc_create_index made';
 
 CREATE FUNCTION _sc_kinds() RETURNS text[]
     AS 'MODULE_PATHNAME', 'sc_kinds' LANGUAGE c STABLE;

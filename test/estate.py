@@ -3,6 +3,8 @@
 It belongs to "keeper", who is no superuser, and "app" has grants in it.
 """
 
+from totals import indexed_rows
+
 ROLES = "CREATE ROLE keeper LOGIN; CREATE ROLE app LOGIN"
 
 # 63 bytes, so that the names derived from it have to be cut.
@@ -87,6 +89,25 @@ def create(db):
     keeper.execute("COMMIT")
     assert keeper.value("SELECT count(*) FROM sc_buckets") == 4
     keeper.close()
+
+
+INDEXES = {
+    "sc_counters": "total DESC",
+    TRAFFIC: '"it\'s ""max""" NULLS FIRST',
+    "scores": "score",
+    "peaks": "best DESC",
+}
+
+
+def create_indexes(db):
+    with db.connect(user="keeper") as keeper, keeper.transaction():
+        for view, columns in INDEXES.items():
+            keeper.execute("CALL sc_create_index(%s, %s)", [view, columns])
+
+
+def assert_indexes_serve(db):
+    for view, columns in INDEXES.items():
+        assert indexed_rows(db, f"SELECT v::text FROM {view} v ORDER BY {columns}")
 
 
 def write(db):

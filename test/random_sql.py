@@ -138,7 +138,9 @@ class Queries:
     def order(self):
         """A total order, so that LIMIT has one right answer."""
         random = self.random
-        columns = random.choice(["abc", "abc", "abc", "bca", "cba", "nabc"])
+        columns = random.choice(
+            ["abc", "abc", "abc", "bca", "cba", "nabc", "nabc", ["total", *KEY], "anbc"]
+        )
         directions = random.choice([[""], [" DESC"], ["", " DESC", " NULLS FIRST"]])
         return ", ".join(f"t.{column}{random.choice(directions)}" for column in columns)
 
@@ -154,6 +156,7 @@ class Queries:
         where = f"WHERE {self.condition(values)}"
         column = random.choice(KEY)
         if shape == "extremes":
+            column = random.choice([column, "n", "total"])
             return f"SELECT min(t.{column}), max(t.{column}) FROM {{t}} t {where}"
         if shape == "groups":
             return f"SELECT count(*), sum(t.n), min(t.a) FROM {{t}} t {where} GROUP BY t.{column}"

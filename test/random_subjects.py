@@ -6,6 +6,12 @@ def indexes(table):
     return "; ".join(f"CREATE INDEX ON {table} ({each})" for each in columns)
 
 
+INDEXES_ON_TOTALS = "; ".join(
+    f"CALL sc_create_index('counter', '{columns}')"
+    for columns in ["n, a, b, c", "total DESC", "a, n DESC NULLS LAST", "b, c, a"]
+)
+
+
 class ShardedTable:
     """The oracle is a plain table.
 
@@ -76,6 +82,19 @@ class TrackedCount:
             WHERE ctid = ANY (ARRAY(SELECT place FROM ({rows}) t WHERE {condition}))"""
 
 
+class Indexed:
+    """The same counter with indexes on totals, and none on its bucket table to rival them."""
+
+    def __init__(self, subject):
+        self.subject = subject
+
+    def __getattr__(self, name):
+        return getattr(self.subject, name)
+
+    def setup(self, collation):
+        return self.subject.setup(collation).replace(indexes("counter_buckets"), INDEXES_ON_TOTALS)
+
+
 SUBJECTS = {
     "plain": ShardedTable(),
     "partitioned": ShardedTable("""
@@ -87,3 +106,4 @@ SUBJECTS = {
         CREATE TABLE high_1 PARTITION OF high FOR VALUES WITH (MODULUS 2, REMAINDER 1)"""),
     "tracked": TrackedCount(),
 }
+SUBJECTS |= {f"{name}_indexed": Indexed(subject) for name, subject in SUBJECTS.items()}

@@ -54,6 +54,16 @@ def test_archive(original, archive, empty, options):
     assert_same(copy, original)
 
 
+@pytest.mark.parametrize("user", ["postgres", "keeper"])
+def test_indexes_on_totals(original, empty, tmp_path, user):
+    estate.create_indexes(original)
+    original.run("pg_dump", "-U", user, "--format=custom", "--file", tmp_path / "dump")
+    copy = empty()
+    restore(copy, tmp_path / "dump", "-U", user, "--jobs=4")
+    estate.assert_indexes_serve(copy)
+    estate.assert_counts(copy, 2)
+
+
 def test_parallel_dump_and_restore_by_the_owner(original, empty, tmp_path):
     original.run("pg_dump", "-Ukeeper", "--format=directory", "--jobs=4", "--file", tmp_path / "d")
     copy = empty()

@@ -91,6 +91,11 @@ def test_an_ordinary_distributed_table_is_left_alone(start):
     assert citus.rows("TABLE events") == [(1,)]
 
 
+def test_indexes_on_totals_are_refused(citus):
+    with raises_sqlstate("0A000", "not supported for distributed counter"):
+        citus.execute("CALL sc_create_index('usage', 'requests')")
+
+
 def test_one_key_goes_to_one_worker(citus):
     connection, issued = citus.connect(), []
     connection.add_notice_handler(lambda notice: issued.append(notice.message_primary))

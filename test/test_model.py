@@ -6,10 +6,18 @@ from hypothesis import strategies as st
 from hypothesis.stateful import rule, run_state_machine_as_test
 
 from model import Transactions, sessions
-from model_counters import KEYS, NamedCounters, PartitionedCounters, TypedCounters
+from model_counters import (
+    FILLER,
+    KEYS,
+    NOT_FILLER,
+    NamedCounters,
+    PartitionedCounters,
+    TypedCounters,
+)
 from model_cursors import Cursors
 from model_ddl import PartitionDDL, ShardedTableDDL
 from spills import LEAST_MEMORY, SPILL_AND_UNDO
+from totals import WITH_INDEX, uses_index
 
 
 def item(key):
@@ -65,6 +73,42 @@ class PartitionedWithCursors(Cursors, PartitionDDL, PartitionedCounters):
     pass
 
 
+class Ranked(Transactions):
+    """Every read of all totals is repeated through an index on them."""
+
+    def __init__(self, db):
+        super().__init__(db)
+        db.execute(f"CALL sc_create_index('{self.view}', 'total DESC')")
+
+    def teardown(self):
+        super().teardown()
+        self.db.execute(f"DROP INDEX IF EXISTS {self.view}_total_idx")
+
+    def totals(self, connection):
+        query = f"SELECT total, key FROM {self.view} WHERE {NOT_FILLER} ORDER BY total DESC"
+        connection.execute(WITH_INDEX)
+        has_index = connection.value(f"SELECT to_regclass('{self.view}_total_idx') IS NOT NULL")
+        assert uses_index(connection, query) == has_index
+        rows = connection.rows(query)
+        connection.execute("RESET enable_sort; RESET enable_seqscan")
+        totals = super().totals(connection)
+        assert [total for total, _ in rows] == sorted((total for total, _ in rows), reverse=True)
+        assert sorted((key, total) for total, key in rows) == sorted(
+            (key, total)
+            for (column, key), total in totals.items()
+            if column == "total" and key != FILLER
+        )
+        return totals
+
+
+class RankedNamed(Ranked, NamedCounters):
+    pass
+
+
+class RankedPartitioned(Ranked, PartitionDDL, PartitionedCounters):
+    pass
+
+
 def run(machine, db, *, share):
     fewer = settings(max_examples=int(settings().max_examples * share))
     run_state_machine_as_test(lambda: machine(db), settings=fewer)
@@ -81,6 +125,12 @@ def test_stock(db):
 @pytest.mark.parametrize("machine", [NamedWithCursors, TypedWithCursors, PartitionedWithCursors])
 def test_cursors_and_ddl(db, machine):
     run(machine, db, share=0.3)
+
+
+@pytest.mark.parametrize("machine", [RankedNamed, RankedPartitioned])
+def test_indexes_on_totals(new_server, machine):
+    # The model knows when rows move, so the rule "compact" stands in for the upkeep worker.
+    run(machine, new_server({"max_worker_processes": 0}), share=0.3)
 
 
 def test_the_models_spill_reaches_a_file(db):

@@ -38,6 +38,7 @@ def test_from_16_to_18(old_installation, installation):
         old.psql(f"{estate.ROLES}; CREATE DATABASE shop OWNER keeper")
         with Database(old, "shop") as before:
             estate.create(before)
+            estate.create_indexes(before)
             definitions = estate.definitions(before)
         old.stop()
 
@@ -49,6 +50,7 @@ def test_from_16_to_18(old_installation, installation):
         new.start()
         with Database(new, "shop") as after:
             assert estate.definitions(after) == definitions
+            estate.assert_indexes_serve(after)
             estate.assert_carries_on(after, 2)
             # The event triggers came along, and named counters are still part of a dump.
             after.execute(f"DROP VIEW {estate.TRAFFIC} CASCADE")

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from model import reconnect
 from random_sql import NUMBERS, SHOWN, WORDS, Constants, Parameters, Queries
-from random_subjects import SUBJECTS
+from random_subjects import SUBJECTS, Indexed
 from spills import FILLER_KEYS, FILLER_LENGTH, LEAST_MEMORY, SPILL_AND_UNDO
 
 STEPS = 60
@@ -102,6 +102,9 @@ class Session:
         memory = "; ".join(f"SET {name} = '{value}'" for name, value in LEAST_MEMORY.items())
         self.execute(f"{memory}; SET jit = off; SET plan_cache_mode = force_generic_plan")
         self.execute(f"TRUNCATE {self.subject.tables}")
+        if isinstance(self.subject, Indexed):
+            # Enough settled keys that the planner likes their indexes.
+            self.add(self.new_rows(1500))
         self.store_in_several_buckets()
         if self.random.random() < 0.5:
             self.execute("ANALYZE counter_buckets")
@@ -261,11 +264,14 @@ def is_ordered(query):
 
 
 @pytest.mark.parametrize("name", SUBJECTS)
-def test_random_queries(db, name):
+def test_random_queries(db, new_server, name):
     subject = SUBJECTS[name]
+    if isinstance(subject, Indexed):
+        # A key that the upkeep worker settled under a DELETE would fail it.
+        db = new_server({"max_worker_processes": 0})
     linguistic = db.rows("SELECT collname FROM pg_collation WHERE collname = 'en-x-icu'")
     collations = ["C", "POSIX", "default", *(name for (name,) in linguistic)]
-    setup = f"{PROBES}; {subject.setup('default' if name == 'partitioned' else collations[-1])}"
+    setup = f"{PROBES}; {subject.setup('default' if 'partitioned' in name else collations[-1])}"
     db.execute(setup)
 
     # A smaller seed is no simpler.

@@ -224,6 +224,21 @@ def test_an_overflow_fails_nobody_else(db, lane, column, nearly_full, too_much, 
     assert db.value("SELECT n FROM t WHERE k = 'b'") == 1
 
 
+def test_a_value_too_long_for_its_index_fails_nobody_else(db, lane):
+    digits = "SELECT string_agg(abs(hashint4(i))::text, '') FROM generate_series({}, {}) i"
+    db.execute("CREATE TABLE t (k text PRIMARY KEY, total sc_sum); SELECT sc_shard('t')")
+    db.execute("CALL sc_create_index('t', 'total')")
+    db.execute(f"INSERT INTO t VALUES ('full', ({digits.format(1, 500)})::numeric)")
+    fraction = "0." + db.value(digits.format(501, 650))
+    lane.fill("INSERT INTO t VALUES ('crowd', 1)")
+    leader = lane.join("INSERT INTO t VALUES ('a', 1)")
+    culprit = lane.join(f"INSERT INTO t VALUES ('full', {fraction})")
+    lane.drain()
+    leader.result()
+    with raises_sqlstate("54000"):
+        culprit.result()
+
+
 def test_a_leader_waits_for_no_index_while_it_has_members(db, lane):
     """The index's holder then waits for the member, which the deadlock detector cannot see."""
     lane.fill()

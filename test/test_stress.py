@@ -31,6 +31,7 @@ def test_checker_sees_a_stray_count_of_every_kind(untouched):
     connection.execute("""
         SELECT sc_increment('n1'), sc_increment('a1'), sc_increment('l'), sc_stock_add('s1', 1);
         INSERT INTO typed_ledger VALUES (1, 1);
+        INSERT INTO ranked VALUES ('r1', 1);
         SET session_replication_role = replica;
         INSERT INTO comments (client, post) VALUES (1, 1)
     """)

@@ -3,6 +3,7 @@
 from bench.cases import (
     asynchronous,
     growth,
+    indexes,
     pending,
     scaling,
     stock,
@@ -21,6 +22,7 @@ CASES = {
         growth,
         typed,
         tracked,
+        indexes,
         stock,
         asynchronous,
         scaling,

@@ -203,4 +203,43 @@ SHARED_SCRIPTS = (
     "BEGIN; SELECT sc_increment('{key}', {amount}); SELECT sc_increment('l', {amount}); COMMIT",
 )
 
-KINDS = {kind.name: kind for kind in (NAMED, TYPED, TRACKED, STOCK, ASYNC, SHARED)}
+# Its many quiet keys make the planner choose the index.
+INDEXED = Kind(
+    "indexed",
+    _ledger("ranked_ledger")
+    + """
+    CREATE TABLE ranked (key text PRIMARY KEY, total sc_count);
+    SELECT sc_shard('ranked');
+    CALL sc_create_index('ranked', 'total');
+    WITH quiet AS (INSERT INTO ranked_ledger SELECT 'q' || i, -i FROM generate_series(1, 3000) i
+                   RETURNING *)
+    INSERT INTO ranked TABLE quiet;
+    ANALYZE ranked_buckets
+    """,
+    [
+        Operation(
+            10,
+            """WITH new AS (INSERT INTO ranked_ledger VALUES ('r{key}', {amount} - 4) RETURNING *)
+               INSERT INTO ranked TABLE new""",
+            only_adds=True,
+        ),
+        Operation(
+            1,
+            """WITH gone AS (DELETE FROM ranked WHERE total > 20 + {key} RETURNING key, -total)
+               INSERT INTO ranked_ledger TABLE gone""",
+        ),
+        Operation(
+            2,
+            """SELECT * FROM (
+                   SELECT ARRAY(SELECT total FROM ranked ORDER BY total DESC LIMIT 10),
+                          ARRAY(SELECT total FROM ranked ORDER BY total + 0 DESC LIMIT 10)
+               ) top (by_index, by_sort) WHERE by_index <> by_sort""",
+        ),
+    ],
+    _unequal(
+        "SELECT key, total::numeric FROM ranked WHERE total > 0",
+        "SELECT key, sum(amount) FROM ranked_ledger GROUP BY key HAVING sum(amount) > 0",
+    ),
+)
+
+KINDS = {kind.name: kind for kind in (NAMED, TYPED, TRACKED, STOCK, ASYNC, SHARED, INDEXED)}

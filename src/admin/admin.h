@@ -73,6 +73,7 @@ extern ErrorData *attempt_on_counter(void (*action)(Oid view), Oid view);
 extern const char *counter_fault(Oid view);
 
 /* procedure.c */
+extern bool procedure_can_commit(FunctionCallInfo fcinfo);
 extern bool connect_procedure(FunctionCallInfo fcinfo);
 extern void finish_procedure(bool can_commit);
 

@@ -11,6 +11,13 @@
 #include "admin/admin.h"
 #include "table/sql.h"
 
+bool
+procedure_can_commit(FunctionCallInfo fcinfo)
+{
+	return fcinfo->context != NULL && IsA(fcinfo->context, CallContext) &&
+		   !((CallContext *) fcinfo->context)->atomic && !IsSubTransaction();
+}
+
 /*
  * Connects to SPI, and returns whether the procedure may commit.  If so it is
  * now at READ COMMITTED, and stays there by using SPI_commit_and_chain.
@@ -18,8 +25,7 @@
 bool
 connect_procedure(FunctionCallInfo fcinfo)
 {
-	bool can_commit = fcinfo->context != NULL && IsA(fcinfo->context, CallContext) &&
-					  !((CallContext *) fcinfo->context)->atomic && !IsSubTransaction();
+	bool can_commit = procedure_can_commit(fcinfo);
 
 	if (SPI_connect_ext(can_commit ? SPI_OPT_NONATOMIC : 0) != SPI_OK_CONNECT)
 		elog(ERROR, "SPI_connect_ext failed");

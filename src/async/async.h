@@ -32,7 +32,6 @@ extern void batch_at_subxact_end(bool committed, SubTransactionId subxact,
 /* worker.c */
 extern void worker_init(void);
 extern bool worker_register(int queue_number, TimestampTz launched_at);
-extern void follow_database_owner(void);
 extern PGDLLEXPORT void sc_async_worker(Datum queue_number);
 
 /* drain.c */

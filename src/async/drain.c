@@ -19,15 +19,18 @@
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
+#include "admin/background.h"
 #include "async/async.h"
 #include "named/named.h"
 #include "write/write.h"
 
 typedef struct Batch
 {
+	Queue *queue;
 	QueuedKey **keys; /* NULL until they are taken */
 	int count;
-	bool begun; /* can its keys be to blame for an error? */
+	bool locked_out; /* was the counter locked against writers? */
+	bool begun;		 /* can its keys be to blame for an error? */
 } Batch;
 
 /* Reset after each drain */
@@ -80,12 +83,14 @@ collect_batch(CounterTable *table, const Batch *batch)
 }
 
 /*
- * False if the counter is locked.  That includes a CREATE EXTENSION that has
- * yet to commit, so a view that is missing under our lock is gone for good.
+ * The counter is also locked by a CREATE EXTENSION that has yet to commit,
+ * so a view that is missing under our lock is gone for good.
  */
-static bool
-write_in_transaction(Queue *queue, Batch *batch)
+static void
+write_in_transaction(void *argument)
 {
+	Batch *batch = argument;
+	Queue *queue = batch->queue;
 	CounterTable *table;
 
 	SetCurrentStatementStartTimestamp();
@@ -94,7 +99,8 @@ write_in_transaction(Queue *queue, Batch *batch)
 	if (!try_lock_counter(queue->view))
 	{
 		AbortCurrentTransaction();
-		return false;
+		batch->locked_out = true;
+		return;
 	}
 	table = builtin_reopen(&named_counters, queue->view, RowExclusiveLock);
 
@@ -116,7 +122,6 @@ write_in_transaction(Queue *queue, Batch *batch)
 	CommitTransactionCommand();
 	if (table != NULL && batch->count > 0)
 		queue_note_flush(queue);
-	return true;
 }
 
 /* An overflow, an index that cannot hold it, or a CHECK that was added after the call */
@@ -127,34 +132,6 @@ is_fault_of_key(const ErrorData *error)
 		   ERRCODE_TO_CATEGORY(error->sqlerrcode) == ERRCODE_PLPGSQL_ERROR ||
 		   error->sqlerrcode == ERRCODE_CHECK_VIOLATION ||
 		   error->sqlerrcode == ERRCODE_PROGRAM_LIMIT_EXCEEDED;
-}
-
-/* Returns the error, if there was one.  Only here can the worker be cancelled. */
-static ErrorData *
-attempt(Queue *queue, Batch *batch, bool *locked)
-{
-	ErrorData *volatile error = NULL;
-
-	QueryCancelPending = false;
-	RESUME_CANCEL_INTERRUPTS();
-	PG_TRY();
-	{
-		*locked = !write_in_transaction(queue, batch);
-		HOLD_CANCEL_INTERRUPTS();
-	}
-	PG_CATCH();
-	{
-		HOLD_CANCEL_INTERRUPTS();
-		HOLD_INTERRUPTS();
-		MemoryContextSwitchTo(drain_context);
-		error = CopyErrorData();
-		FlushErrorState();
-		AbortOutOfAnyTransaction();
-		RESUME_INTERRUPTS();
-	}
-	PG_END_TRY();
-	MemoryContextSwitchTo(drain_context);
-	return error;
 }
 
 /* The log has enough to make the increment again by hand. */
@@ -175,14 +152,14 @@ drop_delta(Queue *queue, QueuedKey *key, int sqlstate, const char *reason)
 }
 
 static DrainResult
-write_batch(Queue *queue, Batch *batch)
+write_batch(Batch *batch)
 {
-	bool locked = false;
-	ErrorData *error = attempt(queue, batch, &locked);
+	Queue *queue = batch->queue;
+	ErrorData *error = worker_attempt(write_in_transaction, batch);
 	DrainResult result = DRAIN_DONE;
 
 	if (error == NULL)
-		return locked ? DRAIN_LOCKED : DRAIN_DONE;
+		return batch->locked_out ? DRAIN_LOCKED : DRAIN_DONE;
 
 	if (!batch->begun || !is_fault_of_key(error))
 	{
@@ -196,12 +173,13 @@ write_batch(Queue *queue, Batch *batch)
 		drop_delta(queue, batch->keys[0], error->sqlerrcode, error->message);
 	else
 	{
-		Batch first = {.keys = batch->keys, .count = batch->count / 2};
-		Batch second = {.keys = batch->keys + first.count,
+		Batch first = {.queue = queue, .keys = batch->keys, .count = batch->count / 2};
+		Batch second = {.queue = queue,
+						.keys = batch->keys + first.count,
 						.count = batch->count - first.count};
 
-		if ((result = write_batch(queue, &first)) == DRAIN_DONE)
-			result = write_batch(queue, &second);
+		if ((result = write_batch(&first)) == DRAIN_DONE)
+			result = write_batch(&second);
 	}
 	FreeErrorData(error);
 	return result;
@@ -211,9 +189,11 @@ write_batch(Queue *queue, Batch *batch)
 DrainResult
 drain(Queue *queue)
 {
-	Batch batch = {0};
-	DrainResult result = write_batch(queue, &batch);
+	Batch batch = {.queue = queue};
+	DrainResult result;
 
+	MemoryContextSwitchTo(drain_context);
+	result = write_batch(&batch);
 	queue_sweep(queue);
 	MemoryContextSwitchTo(TopMemoryContext);
 	MemoryContextReset(drain_context);

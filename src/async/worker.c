@@ -11,42 +11,31 @@
  * While the deltas cannot be written it stays, unless that would hold up a
  * shutdown or a command such as DROP DATABASE for good.  After any exit but
  * the orderly one the postmaster starts it again, and it carries on.
- *
- * It connects as the bootstrap superuser.  The write path runs whatever a
- * user can attach to the table as the table's owner.
  */
 #include "postgres.h"
 
-#include "access/htup_details.h"
-#include "access/xact.h"
-#include "catalog/pg_database.h"
 #include "miscadmin.h"
 #include "pgstat.h"
-#include "postmaster/bgworker.h"
 #include "postmaster/interrupt.h"
 #include "storage/fd.h"
 #include "storage/ipc.h"
-#include "storage/latch.h"
-#include "storage/proc.h"
+#include "storage/lwlock.h"
 #include "storage/procarray.h"
 #include "utils/guc.h"
 #include "utils/pidfile.h"
-#include "utils/syscache.h"
 #include "utils/timeout.h"
 #include "utils/timestamp.h"
 
+#include "admin/background.h"
 #include "async/async.h"
 
 #define WORKER_NAME "sharded_counter worker"
 
-#define IDLE_MS 5000
 #define RETRY_AFTER_ERROR_MS 1000
 
-/* Commands that need a database to themselves wait five seconds for it. */
-#define POLL_MS 100
 #define LEAVING_POLL_MS 10
 
-/* How long failing writes may delay those, or a shutdown */
+/* How long failing writes may delay DROP DATABASE and its like, or a shutdown */
 #define PATIENCE_ALONE_MS 1500
 #define PATIENCE_MS 30000
 #define SLOWEST_KEYS_PER_SECOND 1000
@@ -58,21 +47,6 @@ static int flush_interval = 200;
 
 static TimeoutId watchdog;
 static volatile sig_atomic_t seconds_of_grace;
-
-/* Whatever the server or the database's owner has set */
-static const char *const fixed_settings[][2] = {
-	{"role", "none"},
-	{"search_path", "pg_catalog, pg_temp"},
-	{"default_transaction_isolation", "read committed"},
-	{"default_transaction_read_only", "off"},
-	{"exit_on_error", "off"},
-	{"lock_timeout", "1s"},
-#if HAS_TRANSACTION_TIMEOUT
-	{"transaction_timeout", "0"},
-#endif
-	/* Waiting for an absent standby would stop the flushes, and then the shutdown. */
-	{"synchronous_commit", "local"},
-};
 
 void
 worker_init(void)
@@ -87,46 +61,12 @@ worker_init(void)
 bool
 worker_register(int queue_number, TimestampTz launched_at)
 {
-	BackgroundWorker worker = {.bgw_name = WORKER_NAME,
-							   .bgw_type = WORKER_NAME,
-							   .bgw_flags = BGWORKER_SHMEM_ACCESS |
-											BGWORKER_BACKEND_DATABASE_CONNECTION,
-							   .bgw_start_time = BgWorkerStart_RecoveryFinished,
-							   .bgw_restart_time = 1,
-							   .bgw_library_name = "sharded_counter",
-							   .bgw_function_name = "sc_async_worker",
-							   .bgw_main_arg = Int32GetDatum(queue_number)};
+	BackgroundWorker worker =
+		describe_worker(WORKER_NAME, "sc_async_worker", Int32GetDatum(queue_number));
 
+	worker.bgw_restart_time = 1;
 	memcpy(worker.bgw_extra, &launched_at, sizeof(launched_at));
 	return RegisterDynamicBackgroundWorker(&worker, NULL);
-}
-
-/*
- * DROP DATABASE WITH (FORCE) refuses to start unless it may signal every
- * process there.  This field decides that, and gives the worker no rights.
- */
-void
-follow_database_owner(void)
-{
-	HeapTuple tuple = SearchSysCache1(DATABASEOID, ObjectIdGetDatum(MyDatabaseId));
-
-	if (!HeapTupleIsValid(tuple))
-		elog(ERROR, "cache lookup failed for database %u", MyDatabaseId);
-	MyProc->roleId = ((Form_pg_database) GETSTRUCT(tuple))->datdba;
-	ReleaseSysCache(tuple);
-}
-
-/* Dropping, renaming, moving and copying a database all lock out new connections. */
-static bool
-database_is_wanted(void)
-{
-	LOCKTAG tag;
-
-	SET_LOCKTAG_OBJECT(tag, InvalidOid, DatabaseRelationId, MyDatabaseId, 0);
-	if (LockAcquire(&tag, RowExclusiveLock, true, true) == LOCKACQUIRE_NOT_AVAIL)
-		return true;
-	LockRelease(&tag, RowExclusiveLock, true);
-	return false;
 }
 
 /* SIGTERM does not say who sent it, so ask the postmaster as pg_ctl does. */
@@ -155,20 +95,6 @@ has_passed(TimestampTz since, int milliseconds)
 	TimestampTz now = GetCurrentTimestamp();
 
 	return now < since || TimestampDifferenceExceeds(since, now, milliseconds);
-}
-
-static void
-nap(long milliseconds)
-{
-	(void) WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH,
-					 milliseconds, PG_WAIT_EXTENSION);
-	ResetLatch(MyLatch);
-	CHECK_FOR_INTERRUPTS();
-	if (ConfigReloadPending)
-	{
-		ConfigReloadPending = false;
-		ProcessConfigFile(PGC_SIGHUP);
-	}
 }
 
 /*
@@ -215,7 +141,7 @@ serve(Queue *queue)
 
 		if (!empty)
 			busy_at = GetCurrentTimestamp();
-		else if (has_passed(busy_at, IDLE_MS))
+		else if (has_passed(busy_at, WORKER_IDLE_MS))
 			return;
 
 		if (has_passed(flushed_at, pause))
@@ -225,7 +151,7 @@ serve(Queue *queue)
 		}
 		remaining = TimestampDifferenceMilliseconds(
 			GetCurrentTimestamp(), TimestampTzPlusMilliseconds(flushed_at, pause));
-		nap(Min(remaining, POLL_MS));
+		worker_nap(Min(remaining, WORKER_POLL_MS));
 	}
 }
 
@@ -258,7 +184,7 @@ finish(Queue *queue)
 				failed_at = GetCurrentTimestamp();
 		}
 		if (queue_size(queue) > 0)
-			nap(LEAVING_POLL_MS);
+			worker_nap(LEAVING_POLL_MS);
 	}
 	return true;
 }
@@ -277,19 +203,6 @@ at_early_exit(int code, Datum argument)
 		abandon(
 			queue,
 			"The server is shutting down, and the counter is locked or cannot be written.");
-}
-
-static void
-connect_to(Oid database)
-{
-	BackgroundWorkerInitializeConnectionByOid(database, InvalidOid,
-											  BGWORKER_BYPASS_ALLOWCONN);
-	StartTransactionCommand();
-	for (size_t i = 0; i < lengthof(fixed_settings); i++)
-		SetConfigOption(fixed_settings[i][0], fixed_settings[i][1], PGC_SUSET,
-						PGC_S_OVERRIDE);
-	follow_database_owner();
-	CommitTransactionCommand();
 }
 
 /* Exit code 0 ends the worker for good, and 1 has it restarted. */
@@ -317,7 +230,7 @@ sc_async_worker(Datum queue_number)
 	}
 	else
 	{
-		connect_to(queue->database);
+		worker_connect(queue->database);
 		queue->starts_without_connection = 0;
 		drain_init();
 		watchdog = RegisterTimeout(USER_TIMEOUT, watch_flush);

@@ -17,6 +17,9 @@ const CounterKind named_kind = {
 	.runs_on_any_storage = true,
 	.insert = collect,
 	.update_hint = INSERT_THE_DIFFERENCE,
+	.after_new_index = save_named_indexes,
+	.after_ddl = named_after_ddl,
+	.after_drop = follow_named_indexes,
 };
 
 const BuiltinCounter named_counters = {

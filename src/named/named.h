@@ -16,6 +16,12 @@ enum
 	NAMED_COLUMNS
 };
 
+/* saved_indexes.c */
+extern void save_named_indexes(const CounterTable *root);
+extern void follow_named_indexes(void);
+extern void named_after_ddl(const struct DdlCommand *command);
+
+/* named.c */
 extern const CounterKind named_kind;
 extern const BuiltinCounter named_counters;
 

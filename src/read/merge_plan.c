@@ -32,11 +32,13 @@
 #include "optimizer/prep.h"
 #include "optimizer/restrictinfo.h"
 #include "parser/parsetree.h"
+#include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 
 #include "read/read.h"
 #include "table/kind.h"
 #include "table/storage.h"
+#include "table/totals_index.h"
 
 static set_rel_pathlist_hook_type next_pathlist_hook;
 
@@ -118,6 +120,29 @@ index_finds_whole_keys(const CounterTable *table, const IndexOptInfo *index)
 		   reads_only_key(table, index->rel->relid, (Node *) index->indpred);
 }
 
+/* Could the planner have made a path that reads only some of a key's rows? */
+static bool
+may_have_split_keys(const CounterTable *table, const IndexOptInfo *index)
+{
+	int32 bucket;
+
+	/* No condition on the view implies a test of the bucket, as in an index on totals. */
+	if (index->indpred != NIL && !index->predOK &&
+		(tests_bucket(linitial(index->indpred), table->bucket.attnum, F_INT4EQ,
+					  &bucket) ||
+		 index->indexoid == table->unsettled_index))
+		return false;
+	return !index_finds_whole_keys(table, index);
+}
+
+static Path *
+whole_index_path(PlannerInfo *root, IndexOptInfo *index)
+{
+	return (Path *) create_index_path(root, index, NIL, NIL, NIL, NIL,
+									  ForwardScanDirection, false,
+									  index->rel->lateral_relids, 1.0, false);
+}
+
 /* The ways to read the table that return all or none of each key's rows */
 static List *
 input_paths(PlannerInfo *root, RelOptInfo *rel, const CounterTable *table)
@@ -127,7 +152,7 @@ input_paths(PlannerInfo *root, RelOptInfo *rel, const CounterTable *table)
 	ListCell *cell;
 
 	foreach(cell, rel->indexlist)
-		if (index_finds_whole_keys(table, lfirst(cell)))
+		if (!may_have_split_keys(table, lfirst(cell)))
 			indexes = lappend(indexes, lfirst(cell));
 	if (list_length(indexes) < list_length(rel->indexlist))
 	{
@@ -141,9 +166,7 @@ input_paths(PlannerInfo *root, RelOptInfo *rel, const CounterTable *table)
 	paths = rel->pathlist;
 	foreach(cell, indexes)
 		if (((IndexOptInfo *) lfirst(cell))->indexoid == table->index)
-			paths = lappend(paths, create_index_path(root, lfirst(cell), NIL, NIL, NIL,
-													 NIL, ForwardScanDirection, false,
-													 rel->lateral_relids, 1.0, false));
+			paths = lappend(paths, whole_index_path(root, lfirst(cell)));
 	return paths;
 }
 
@@ -167,13 +190,13 @@ is_in_key_order(const CounterTable *table, const Path *path)
 }
 
 static List *
-unused_positions(const CounterTable *table, RelOptInfo *rel, List *conditions)
+unused_positions(const CounterTable *table, RelOptInfo *rel, List *expressions)
 {
 	Bitmapset *used = NULL;
 	List *unused = NIL;
 
 	pull_varattnos((Node *) rel->reltarget->exprs, rel->relid, &used);
-	pull_varattnos((Node *) conditions, rel->relid, &used);
+	pull_varattnos((Node *) expressions, rel->relid, &used);
 	for (int i = table->nkeys; i < table->ncolumns; i++)
 		if (!has_column(used, InvalidAttrNumber) &&
 			!has_column(used, table->columns[i].attnum))
@@ -206,17 +229,34 @@ rows_before_merging(PlannerInfo *root, const CounterTable *table, Path *input)
 	return Max(clamp_row_est(rel->tuples * Min(filtered, indexed)), input->rows);
 }
 
+/* It starts out with the costs, the order and the parameters of its main input. */
+static Path *
+new_merge_path(Path *main_input, List *inputs, List *unused, bool sorts)
+{
+	CustomPath *merge = makeNode(CustomPath);
+
+	merge->path = *main_input;
+	merge->path.type = T_CustomPath;
+	merge->path.pathtype = T_CustomScan;
+	merge->path.parallel_safe = false;
+	merge->flags = CUSTOMPATH_SUPPORT_PROJECTION;
+	merge->custom_paths = inputs;
+	/* Decided once: REINDEX CONCURRENTLY may swap the index before the plan is made. */
+	merge->custom_private = list_make2(unused, makeBoolean(sorts));
+	merge->methods = &merge_path_methods;
+
+	/* The planner chose this without knowing all the columns that we will ask for. */
+	if (main_input->pathtype == T_IndexOnlyScan)
+		main_input->pathtype = T_IndexScan;
+	return &merge->path;
+}
+
 static Path *
 merge_path(PlannerInfo *root, const CounterTable *table, Path *input, List *unused)
 {
-	CustomPath *merge = makeNode(CustomPath);
-	Path *path = &merge->path;
 	bool sorts = !is_in_key_order(table, input);
+	Path *path = new_merge_path(input, list_make1(input), unused, sorts);
 
-	*path = *input;
-	path->type = T_CustomPath;
-	path->pathtype = T_CustomScan;
-	path->parallel_safe = false;
 	input->rows = rows_before_merging(root, table, input);
 	if (sorts)
 	{
@@ -229,16 +269,27 @@ merge_path(PlannerInfo *root, const CounterTable *table, Path *input, List *unus
 		copy_disabled_nodes(path, &sort);
 	}
 	path->total_cost += cpu_tuple_cost * input->rows;
+	return path;
+}
 
-	/* The planner chose this without knowing all the columns that we will ask for. */
-	if (input->pathtype == T_IndexOnlyScan)
-		input->pathtype = T_IndexScan;
+/* The unsettled keys are read before the first settled one is returned. */
+static Path *
+totals_path(PlannerInfo *root, const CounterTable *table, Path *settled,
+			IndexOptInfo *unsettled_index, List *conditions)
+{
+	List *sorted_by = columns_sorted_by(settled);
+	Path *unsettled = whole_index_path(root, unsettled_index);
+	Path *path = new_merge_path(
+		settled, list_make2(unsettled, settled),
+		unused_positions(table, settled->parent, list_make2(conditions, sorted_by)),
+		false);
 
-	merge->flags = CUSTOMPATH_SUPPORT_PROJECTION;
-	merge->custom_paths = list_make1(input);
-	/* Decided once: REINDEX CONCURRENTLY may swap the index before the plan is made. */
-	merge->custom_private = list_make2(unused, makeBoolean(sorts));
-	merge->methods = &merge_path_methods;
+	unsettled->rows = clamp_row_est(estimate_unsettled_rows(unsettled_index));
+	unsettled->startup_cost = 0;
+	unsettled->total_cost =
+		cost_of_unsettled_keys(unsettled_index, unsettled->rows, sorted_by != NIL);
+	path->startup_cost += unsettled->total_cost;
+	path->total_cost += unsettled->total_cost + cpu_tuple_cost * settled->rows;
 	return path;
 }
 
@@ -288,7 +339,10 @@ static void
 merge_all_paths(PlannerInfo *root, RelOptInfo *rel, const CounterTable *table)
 {
 	PlanRowMark *mark = get_plan_rowmark(root->rowMarks, rel->relid);
-	List *unused = unused_positions(table, rel, real_conditions(rel->baserestrictinfo));
+	List *conditions = real_conditions(rel->baserestrictinfo);
+	List *unused = unused_positions(table, rel, conditions);
+	IndexOptInfo *unsettled = NULL;
+	List *settled;
 	List *inputs;
 	ListCell *cell;
 
@@ -303,11 +357,14 @@ merge_all_paths(PlannerInfo *root, RelOptInfo *rel, const CounterTable *table)
 	if (mark != NULL)
 		mark->markType = ROW_MARK_COPY;
 
+	settled = settled_paths(root, rel, table, &unsettled);
 	inputs = input_paths(root, rel, table);
 	rel->pathlist = NIL;
 	rel->partial_pathlist = NIL;
 	foreach(cell, inputs)
 		add_path(rel, merge_path(root, table, lfirst(cell), unused));
+	foreach(cell, settled)
+		add_path(rel, totals_path(root, table, lfirst(cell), unsettled, conditions));
 }
 
 static void
@@ -399,21 +456,28 @@ index_conditions(const Plan *scan)
 	return NIL;
 }
 
+/* A one-time filter is planned above the merge node too. */
+static Plan *
+without_gates(Plan *scan)
+{
+	while (IsA(scan, Result))
+		scan = scan->lefttree;
+	return scan;
+}
+
 static Plan *
 plan_merge(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tlist,
 		   List *clauses, List *custom_plans)
 {
 	CounterTable *table = table_get(planner_rt_fetch(rel->relid, root)->relid);
 	CustomScan *merge = makeNode(CustomScan);
-	Plan *scan = linitial(custom_plans);
-	Plan *input;
+	bool by_totals = list_length(custom_plans) > 1;
+	Plan *scan = without_gates(linitial(custom_plans));
+	Plan *input = adapt_input(root, table, rel->relid, path, scan);
+	List *totals = NIL;
 	List *searches;
 	bool backward;
 
-	/* A one-time filter is planned above the merge node too. */
-	while (IsA(scan, Result))
-		scan = scan->lefttree;
-	input = adapt_input(root, table, rel->relid, path, scan);
 	backward = IsA(input, IndexScan) &&
 			   ScanDirectionIsBackward(((IndexScan *) input)->indexorderdir);
 
@@ -425,10 +489,19 @@ plan_merge(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tlist,
 	searches = plan_delta_searches(
 		root, table, rel->relid,
 		list_concat_copy(merge->scan.plan.qual, index_conditions(scan)),
-		path->path.pathkeys != NIL && root->tuple_fraction > 0, &merge->custom_exprs);
+		!by_totals && path->path.pathkeys != NIL && root->tuple_fraction > 0,
+		&merge->custom_exprs);
+	if (by_totals)
+	{
+		merge->custom_plans = lappend(
+			merge->custom_plans, adapt_input(root, table, rel->relid, path,
+											 without_gates(lsecond(custom_plans))));
+		totals =
+			plan_totals_scan(table, lsecond(path->custom_paths), &merge->custom_exprs);
+	}
 	merge->custom_private =
-		list_make4(makeBoolean(backward), linitial(path->custom_private),
-				   makeInteger(assign_special_exec_param(root)), searches);
+		list_make5(makeBoolean(backward), linitial(path->custom_private),
+				   makeInteger(assign_special_exec_param(root)), searches, totals);
 	merge->methods = &merge_scan_methods;
 	return &merge->scan.plan;
 }

@@ -3,7 +3,8 @@
  *		The executor node that turns bucket rows into one row a key.
  *
  * It joins two streams in key order: the stored rows from the plan below, and
- * this transaction's pending deltas.
+ * this transaction's pending deltas.  Under an index on totals those are only the
+ * keys that have changed lately, and totals_scan.c adds the rest.
  *
  * Snapshot rules: stored rows are those of the query's snapshot, and deltas
  * are those that were pending when the query started.  So a cursor is stable,
@@ -30,41 +31,13 @@
 #include "utils/snapmgr.h"
 #include "utils/typcache.h"
 
-#include "read/read.h"
+#include "read/merge_scan.h"
 #include "table/buckets.h"
 #include "table/kind.h"
 #include "table/merge.h"
 #include "table/storage.h"
 #include "write/changes.h"
 #include "write/pending.h"
-
-/* Rows in key order, read one ahead */
-typedef struct Stream
-{
-	NullableDatum *row;
-	bool has_row;
-	bool used; /* the row was merged, or there has been none yet */
-} Stream;
-
-typedef struct MergeScanState
-{
-	CustomScanState base;
-	CounterTable *table;
-	bool backward;
-	Fold fold;
-	MemoryContext row_context;
-	Stream stored;
-	Stream pending;
-	Snapshot rows_snapshot; /* what the plan below runs under */
-	const PendingSnapshot *deltas_snapshot;
-	DeltaStream *deltas; /* NULL if nothing was pending */
-
-	/* The innermost subtransaction whose rollback could undo a change that we see */
-	SubTransactionId sees_changes_of;
-	NullableDatum *resume_after; /* a key, while the scan is being read again */
-
-	TupleTableSlot *recheck_slot;
-} MergeScanState;
 
 static PlanState *
 input_of(const MergeScanState *state)
@@ -133,15 +106,18 @@ static void
 begin_merge(CustomScanState *node, EState *estate, int flags)
 {
 	MergeScanState *state = (MergeScanState *) node;
-	Plan *input = linitial(((CustomScan *) node->ss.ps.plan)->custom_plans);
+	List *inputs = ((CustomScan *) node->ss.ps.plan)->custom_plans;
 	Snapshot query_snapshot = estate->es_snapshot;
+	ListCell *cell;
 
 	state->table = table_get(RelationGetRelid(node->ss.ss_currentRelation));
-	check_input_columns(state->table, input);
+	check_input_columns(state->table, linitial(inputs));
 	take_snapshots(state, estate);
 	estate->es_snapshot = state->rows_snapshot;
-	node->custom_ps =
-		list_make1(ExecInitNode(input, estate, flags & ~EXEC_FLAG_REWIND));
+	foreach(cell, inputs)
+		node->custom_ps =
+			lappend(node->custom_ps,
+					ExecInitNode(lfirst(cell), estate, flags & ~EXEC_FLAG_REWIND));
 	estate->es_snapshot = query_snapshot;
 	if (flags & EXEC_FLAG_EXPLAIN_ONLY)
 		return;
@@ -161,18 +137,20 @@ begin_merge(CustomScanState *node, EState *estate, int flags)
 	if (state->deltas_snapshot != NULL)
 		state->deltas = delta_stream_begin(node, state->table, state->deltas_snapshot,
 										   ExecGetResultType(input_of(state)));
+	if (list_length(inputs) > 1)
+		state->totals = totals_scan_begin(state);
 }
 
 /* A scan picks up the query's snapshot when it is first run. */
-static TupleTableSlot *
-next_stored_row(MergeScanState *state)
+TupleTableSlot *
+next_input_row(MergeScanState *state, PlanState *input)
 {
 	EState *estate = state->base.ss.ps.state;
 	Snapshot query_snapshot = estate->es_snapshot;
 	TupleTableSlot *slot;
 
 	estate->es_snapshot = state->rows_snapshot;
-	slot = ExecProcNode(input_of(state));
+	slot = ExecProcNode(input);
 	estate->es_snapshot = query_snapshot;
 	return slot;
 }
@@ -184,7 +162,7 @@ read_ahead(MergeScanState *state)
 
 	if (state->stored.used)
 	{
-		TupleTableSlot *slot = next_stored_row(state);
+		TupleTableSlot *slot = next_input_row(state, input_of(state));
 
 		state->stored.has_row = !TupIsNull(slot);
 		if (state->stored.has_row)
@@ -223,6 +201,9 @@ fold_next_key(MergeScanState *state)
 {
 	int order = order_of_streams(state);
 
+	if (state->totals != NULL)
+		totals_scan_add_settled_row(state->totals, order <= 0 ? state->stored.row
+															  : state->pending.row);
 	if (order <= 0)
 	{
 		do
@@ -232,9 +213,10 @@ fold_next_key(MergeScanState *state)
 			read_ahead(state);
 		} while (state->stored.has_row &&
 				 key_compare(state->table, state->stored.row, state->fold.row) == 0);
+	}
+	if (state->fold.nrows > 0)
 		serializable_note_read(state->table, state->fold.row,
 							   state->base.ss.ps.state->es_snapshot);
-	}
 	if (order >= 0)
 	{
 		fold_add(&state->fold, state->pending.row);
@@ -243,7 +225,7 @@ fold_next_key(MergeScanState *state)
 }
 
 /* Presents a row as one of the bucket table, with a null bucket. */
-static TupleTableSlot *
+TupleTableSlot *
 store_row(MergeScanState *state, const NullableDatum *row)
 {
 	TupleTableSlot *slot = state->base.ss.ss_ScanTupleSlot;
@@ -261,8 +243,13 @@ store_row(MergeScanState *state, const NullableDatum *row)
 static void
 rewind_streams(MergeScanState *state)
 {
-	if (input_of(state)->chgParam == NULL)
-		ExecReScan(input_of(state));
+	ListCell *cell;
+
+	foreach(cell, state->base.custom_ps)
+		if (((PlanState *) lfirst(cell))->chgParam == NULL)
+			ExecReScan(lfirst(cell));
+	if (state->totals != NULL)
+		totals_scan_rewind(state->totals);
 	if (state->deltas != NULL)
 		delta_stream_rewind(state->deltas);
 	state->stored.used = state->pending.used = true;
@@ -300,14 +287,10 @@ is_passed_over(MergeScanState *state, const NullableDatum *row)
 	return row_is_hidden(state->table, row);
 }
 
-static TupleTableSlot *
-next_merged_row(ScanState *node)
+/* The next key of the two streams, valid until the next call, or NULL */
+NullableDatum *
+next_merged_key(MergeScanState *state)
 {
-	MergeScanState *state = (MergeScanState *) node;
-
-	if (unlikely(state->sees_changes_of != TopSubTransactionId) &&
-		!SubTransactionIsActive(state->sees_changes_of))
-		read_again(state);
 	do
 	{
 		MemoryContext caller;
@@ -317,13 +300,32 @@ next_merged_row(ScanState *node)
 		MemoryContextReset(state->row_context);
 		read_ahead(state);
 		if (!state->stored.has_row && !state->pending.has_row)
-			return ExecClearTuple(node->ss_ScanTupleSlot);
+			return NULL;
 
 		caller = MemoryContextSwitchTo(state->row_context);
 		fold_next_key(state);
 		MemoryContextSwitchTo(caller);
 	} while (is_passed_over(state, state->fold.row));
-	return store_row(state, fold_result(&state->fold));
+
+	return fold_result(&state->fold);
+}
+
+static TupleTableSlot *
+next_row(ScanState *node)
+{
+	MergeScanState *state = (MergeScanState *) node;
+	const NullableDatum *row;
+
+	if (state->totals != NULL)
+		row = totals_scan_next(state->totals);
+	else
+	{
+		if (unlikely(state->sees_changes_of != TopSubTransactionId) &&
+			!SubTransactionIsActive(state->sees_changes_of))
+			read_again(state);
+		row = next_merged_key(state);
+	}
+	return row != NULL ? store_row(state, row) : ExecClearTuple(node->ss_ScanTupleSlot);
 }
 
 static bool
@@ -371,16 +373,18 @@ exec_merge(CustomScanState *node)
 
 	if (recheck != NULL && recheck->relsubs_rowmark[rti - 1] != NULL)
 		return repeat_marked_row((MergeScanState *) node, recheck, rti);
-	return ExecScan(&node->ss, next_merged_row, needs_no_recheck);
+	return ExecScan(&node->ss, next_row, needs_no_recheck);
 }
 
 static void
 rescan_merge(CustomScanState *node)
 {
 	MergeScanState *state = (MergeScanState *) node;
+	ListCell *cell;
 
-	if (node->ss.ps.chgParam != NULL)
-		UpdateChangedParamSet(input_of(state), node->ss.ps.chgParam);
+	foreach(cell, node->custom_ps)
+		if (node->ss.ps.chgParam != NULL)
+			UpdateChangedParamSet(lfirst(cell), node->ss.ps.chgParam);
 	ExecScanReScan(&node->ss);
 	rewind_streams(state);
 	fold_reset(&state->fold);
@@ -391,8 +395,12 @@ static void
 end_merge(CustomScanState *node)
 {
 	MergeScanState *state = (MergeScanState *) node;
+	ListCell *cell;
 
-	ExecEndNode(input_of(state));
+	foreach(cell, node->custom_ps)
+		ExecEndNode(lfirst(cell));
+	if (state->totals != NULL)
+		totals_scan_end(state->totals);
 	if (state->rows_snapshot != node->ss.ps.state->es_snapshot)
 		UnregisterSnapshot(state->rows_snapshot);
 	if (state->deltas != NULL)

@@ -17,8 +17,18 @@ typedef enum MergePlanItem
 	MERGE_PLAN_BACKWARD, /* Boolean: does the input come in descending order? */
 	MERGE_PLAN_UNUSED,	 /* integer list: positions in a row that nothing reads */
 	MERGE_PLAN_PARAM, /* Integer: the parameter that leads a recheck to the first scan */
-	MERGE_PLAN_ARMS /* for each arm of an OR, or for the whole WHERE, a list of searches */
+	MERGE_PLAN_ARMS, /* for each arm of an OR, or for the whole WHERE, a list of searches */
+	MERGE_PLAN_TOTALS /* a list of the items below, if an index on totals is used */
 } MergePlanItem;
+
+/* The lists have an element for each column of the index, or none if order does not matter. */
+typedef enum TotalsPlanItem
+{
+	TOTALS_SETTLED_BUCKET, /* Integer */
+	TOTALS_OPERATORS,	   /* OID list: what the rows are sorted by */
+	TOTALS_COLLATIONS,	   /* OID list */
+	TOTALS_NULLS_FIRST	   /* integer list; the values to sort end custom_exprs */
+} TotalsPlanItem;
 
 /* An arm has a search of the deltas in key order, and perhaps one by key index.  Each lists: */
 typedef enum SearchItem
@@ -55,6 +65,16 @@ extern NullableDatum *read_key(CounterTable *root, const NullableDatum *key);
 
 /* merge_plan.c */
 extern void merge_plan_init(void);
+
+/* totals_plan.c */
+extern List *settled_paths(PlannerInfo *root, RelOptInfo *rel,
+						   const CounterTable *table, IndexOptInfo **unsettled);
+extern double estimate_unsettled_rows(const IndexOptInfo *unsettled);
+extern Cost cost_of_unsettled_keys(const IndexOptInfo *unsettled, double rows,
+								   bool sorted);
+extern List *columns_sorted_by(const Path *settled);
+extern List *plan_totals_scan(const CounterTable *table, const Path *settled,
+							  List **values);
 
 /* delta_search.c */
 extern bool can_evaluate_twice(Node *expression);

@@ -100,6 +100,8 @@ list_local_keys(Compaction *compaction, CounterTable *table)
 
 	PushActiveSnapshot(GetTransactionSnapshot());
 	bucket_scan_begin(&scan, table, GetActiveSnapshot(), SCAN_TABLE);
+	if (compaction->mode == SETTLE_IN_BACKGROUND)
+		scan.index_oid = table->unsettled_index;
 	bucket_scan_seek(&scan, NULL, 0);
 	while (bucket_scan_next(&scan))
 	{
@@ -115,8 +117,11 @@ list_local_keys(Compaction *compaction, CounterTable *table)
 			list_key(compaction, table, row);
 		}
 		MemoryContextSwitchTo(caller);
-		if (++rows_read % ROWS_BETWEEN_CLOCK_READS == 0 &&
-			progress_is_due(compaction->progress))
+		if (++rows_read % ROWS_BETWEEN_CLOCK_READS != 0)
+			continue;
+		if (progress_must_stop(compaction->progress))
+			break;
+		if (progress_is_due(compaction->progress))
 			ereport(NOTICE, errmsg("compacting %s: %lld rows read", table->name,
 								   (long long) rows_read));
 	}
@@ -165,8 +170,10 @@ should_rewrite(const Compaction *compaction, CounterTable *table,
 	}
 	else if (fold_overflows(&rows->fold))
 	{
+		/* Settling comes round every second. */
 		ereport(
-			WARNING, errcode(ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE),
+			compaction->mode == SETTLE_IN_BACKGROUND ? DEBUG1 : WARNING,
+			errcode(ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE),
 			errmsg("skipping a key of %s whose total is out of range for type bigint",
 				   table->name),
 			errhint("Reading the counter's view names the key."));
@@ -230,20 +237,56 @@ list_keys(Compaction *compaction, CounterTable *table)
 	table->storage->list_keys_to_compact(compaction, table);
 }
 
+static bool
+runs_in_background(const Compaction *compaction)
+{
+	return compaction->mode == COMPACT_IN_BACKGROUND ||
+		   compaction->mode == SETTLE_IN_BACKGROUND;
+}
+
+/*
+ * Unasked, we must not touch a publisher's rows, whose later updates would be
+ * lost, nor a distributed table's, which its writers would wait for.
+ */
+static bool
+has_work(const Compaction *compaction, const CounterTable *table)
+{
+	if (compaction->mode == SETTLE_IN_BACKGROUND && !OidIsValid(table->unsettled_index))
+		return false;
+	return !runs_in_background(compaction) ||
+		   !(table_is_distributed(table) || is_copy_of_publisher(table->relid));
+}
+
+static void
+end_batch(const Compaction *compaction)
+{
+	MemoryContext context = CurrentMemoryContext;
+
+	if (compaction->mode == COMPACT_COMMITTING)
+		SPI_commit_and_chain();
+	else if (runs_in_background(compaction))
+	{
+		CommitTransactionCommand();
+		StartTransactionCommand();
+		MemoryContextSwitchTo(context);
+	}
+}
+
 static void
 run_compaction(Compaction *compaction)
 {
 	CounterTable *table = open_leaf(compaction, AccessShareLock);
 
-	if (table != NULL)
+	if (table != NULL && has_work(compaction, table))
 		list_keys(compaction, table);
+
 	for (;;)
 	{
 		MemoryContext caller;
 
-		if (compaction->mode == COMPACT_COMMITTING)
-			SPI_commit_and_chain();
+		end_batch(compaction);
 		if (compaction->keys_done == compaction->keys_listed ||
+			progress_must_stop(compaction->progress) ||
 			(table = open_leaf(compaction, RowExclusiveLock)) == NULL ||
 			!has_listed_key(compaction, table))
 			return;
@@ -258,7 +301,7 @@ run_compaction(Compaction *compaction)
 	}
 }
 
-/* To commit, the caller must be a procedure with a nonatomic SPI connection. */
+/* COMPACT_COMMITTING is for a procedure with a nonatomic SPI connection. */
 void
 compact_table(Oid view, Oid leaf, CompactMode mode, Progress *progress)
 {

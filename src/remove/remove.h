@@ -35,7 +35,11 @@ typedef enum CompactMode
 {
 	COMPACT_COMMITTING,		/* commit after each batch; pass over what is in use */
 	COMPACT_IN_TRANSACTION, /* the same, without the commits */
-	COMPACT_COMPLETELY		/* leave one row a key, or fail */
+	COMPACT_COMPLETELY,		/* leave one row a key, or fail */
+
+	/* For a worker: like the first, but only where the rows are this server's */
+	COMPACT_IN_BACKGROUND,
+	SETTLE_IN_BACKGROUND /* just the keys that slow an index on totals down */
 } CompactMode;
 
 /* The compaction of one leaf table.  It outlasts transactions. */

@@ -32,12 +32,12 @@
 #include "common/hashfn.h"
 #include "miscadmin.h"
 #include "pgstat.h"
-#include "portability/instr_time.h"
 #include "storage/latch.h"
 #include "storage/proc.h"
 #include "storage/spin.h"
 
 #include "admin/admin.h"
+#include "clock.h"
 #include "share/share.h"
 
 #define NUM_LANES 1024
@@ -96,16 +96,6 @@ static inline int
 my_seat(void)
 {
 	return (int) (MyProc - ProcGlobal->allProcs);
-}
-
-/* The same in all processes, and never set back */
-static int64
-monotonic_time(void)
-{
-	instr_time now;
-
-	INSTR_TIME_SET_CURRENT(now);
-	return (int64) INSTR_TIME_GET_MICROSEC(now);
 }
 
 /* A hundredth of deadlock_timeout, which is the server's idea of a long wait */

@@ -38,7 +38,10 @@ bucket_scan_begin(BucketScan *scan, CounterTable *table, Snapshot snapshot,
 {
 	refuse_distributed(table, "this operation");
 	Assert(!table->partitioned);
-	*scan = (BucketScan){.table = table, .snapshot = snapshot, .scope = scope};
+	*scan = (BucketScan){.table = table,
+						 .snapshot = snapshot,
+						 .scope = scope,
+						 .index_oid = table->index};
 	scan->heap = open_bucket_table(table);
 	Assert(CheckRelationLockedByMe(scan->heap, AccessShareLock, true));
 	scan->slot = table_slot_create(scan->heap, NULL);
@@ -53,7 +56,7 @@ bucket_scan_seek(BucketScan *scan, const NullableDatum *key, int32 bucket)
 
 	if (scan->scan == NULL)
 	{
-		scan->index = index_open(table->index, AccessShareLock);
+		scan->index = index_open(scan->index_oid, AccessShareLock);
 		scan->scan = begin_index_scan(scan->heap, scan->index, scan->snapshot,
 									  count_scan_keys(scan));
 	}

@@ -29,6 +29,7 @@ typedef struct BucketScan
 	CounterTable *table;
 	Snapshot snapshot;
 	ScanScope scope;
+	Oid index_oid; /* the key's, or before the first seek any that starts with the key */
 	Relation heap;
 	Relation index; /* this and scan are NULL until the first seek */
 	IndexScanDesc scan;

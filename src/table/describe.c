@@ -36,6 +36,7 @@
 #include "table/merge.h"
 #include "table/storage.h"
 #include "table/table.h"
+#include "table/totals_index.h"
 
 /* What a counter's view says */
 typedef struct ViewShape
@@ -422,6 +423,8 @@ describe_table(CounterTable *table, bool missing_index_ok)
 	found = describe_open_table(table, rel, missing_index_ok);
 	if (found && !table->partitioned && rel->rd_tableam != GetHeapamTableAmRoutine())
 		refuse_unsupported(rel, table->index, false);
+	if (found)
+		find_unsettled_index(table, rel);
 	relation_close(rel, AccessShareLock);
 	return found;
 }

@@ -48,6 +48,9 @@ typedef struct CounterKind
 	/* For sc_status: why a sound counter cannot be read, or NULL if it is ready */
 	const char *(*state)(const CounterTable *table);
 
+	/* sc_create_index has given the counter an index. */
+	void (*after_new_index)(const CounterTable *root);
+
 	/* From the event triggers, for all DDL in the database; see admin/events.c */
 	void (*before_ddl)(Node *statement);
 	void (*after_ddl)(const struct DdlCommand *command);

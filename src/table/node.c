@@ -11,6 +11,7 @@
 #include "access/genam.h"
 #include "access/stratnum.h"
 #include "access/table.h"
+#include "catalog/partition.h"
 #include "catalog/pg_subscription_rel.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
@@ -87,6 +88,20 @@ bool
 is_fed_by_other_nodes(Oid relid)
 {
 	return first_own_bucket() != 0 && is_subscribed(relid);
+}
+
+/* Is it such a copy, whose rows only its publisher may change? */
+bool
+is_copy_of_publisher(Oid relid)
+{
+	ListCell *cell;
+
+	if (first_own_bucket() != 0)
+		return false;
+	foreach(cell, lcons_oid(relid, get_partition_ancestors(relid)))
+		if (is_subscribed(lfirst_oid(cell)))
+			return true;
+	return false;
 }
 
 void

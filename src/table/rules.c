@@ -32,6 +32,7 @@
 #include "table/role.h"
 #include "table/sql.h"
 #include "table/table.h"
+#include "table/totals_index.h"
 
 /* A table being looked over */
 typedef struct Inspection
@@ -40,18 +41,23 @@ typedef struct Inspection
 	const char *name; /* quoted and qualified */
 	bool defining;	  /* for DDL, not for a write */
 	bool just_added; /* the error undoes its own cause, so there is nothing to remove */
+	const char *instead; /* advice for that case, if there is better than sc_unshard */
 } Inspection;
 
 static void
 refuse(const Inspection *of, const char *problem, const char *remedy)
 {
-	ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-			errmsg("table \"%s\" cannot hold counters: %s",
-				   RelationGetRelationName(of->rel), problem),
-			of->just_added
-				? errhint("If you need that, make the counter a plain table first, "
-						  "with sc_unshard().")
-				: errhint("To do without it, run: %s;", remedy));
+	ereport(
+		ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+		errmsg("table \"%s\" cannot hold counters: %s",
+			   RelationGetRelationName(of->rel), problem),
+		of->just_added
+			? errhint("%s",
+					  of->instead != NULL
+						  ? of->instead
+						  : "If you need that, make the counter a plain table first, "
+							"with sc_unshard().")
+			: errhint("To do without it, run: %s;", remedy));
 }
 
 static void
@@ -195,6 +201,12 @@ is_twin(Relation index, Relation key_index)
 			   0;
 }
 
+static AttrNumber
+last_column_of(Relation index)
+{
+	return index->rd_index->indkey.values[index->rd_index->indnkeyatts - 1];
+}
+
 static void
 refuse_index(const Inspection *of, Relation index, Relation key_index,
 			 const Bitmapset *key_columns)
@@ -212,10 +224,15 @@ refuse_index(const Inspection *of, Relation index, Relation key_index,
 	else if (index->rd_index->indisunique && index != key_index &&
 			 !(has_bucket && is_twin(index, key_index)))
 		problem = "is a second unique key";
-	else if (of->defining && !bms_is_subset(indexed_columns(index), key_columns))
-		problem = "covers a merged column";
-	else
+	else if (!of->defining || bms_is_subset(indexed_columns(index), key_columns) ||
+			 (has_bucket && is_totals_index(index, last_column_of(key_index))))
 		return;
+	else
+	{
+		problem = "covers a merged column";
+		index_of.instead =
+			"To sort or search by a merged column, use sc_create_index().";
+	}
 
 	/* An invalid index is what an earlier CREATE INDEX CONCURRENTLY left behind. */
 	index_of.just_added &= index->rd_index->indisvalid;
@@ -334,7 +351,7 @@ inspect(const Inspection *of, Oid key_index_oid)
 
 /*
  * Raises an error unless the table, keyed by this index, could be a bucket
- * table.  An index on a merged column is useless but harmless, and may be left
+ * table.  A plain index on a merged column is useless but harmless, and may be left
  * behind by CREATE INDEX CONCURRENTLY, so only DDL is stopped by one.
  */
 void

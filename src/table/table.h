@@ -79,10 +79,15 @@ typedef struct CounterTable
 	KeyOps *keys;			  /* nkeys, shared with the root */
 	struct MergeRule *merges; /* nvalues, shared with the root */
 
+	/* See totals_index.h.  The index is invalid if the table has no indexes on totals. */
+	Oid unsettled_index;
+	int32 settled_bucket;
+
 	/* Filled in by table_prepare_for_writes */
 	bool writable;
 	bool pin_settings;	   /* do writes need a fixed search_path? */
 	bool has_plain_writes; /* do they run no user's code, and fail only by a merge? */
+	bool indexes_values;   /* so that a merged value can be too long for an index */
 	List *indexes;
 	struct KeyChecks *checks;
 

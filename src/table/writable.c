@@ -23,6 +23,7 @@
 #include "table/evaluator.h"
 #include "table/role.h"
 #include "table/storage.h"
+#include "table/totals_index.h"
 
 typedef struct KeyChecks
 {
@@ -88,43 +89,51 @@ prepare_checks(CounterTable *table, Relation rel)
 	return checks;
 }
 
-/* Its entries are no longer than those of the key's own index, which always fit. */
+/* Are its entries no longer than those of the key's own index, which always fit? */
 static bool
-is_plain_index(const CounterTable *table, Oid index_oid)
+is_index_of_key_columns(const CounterTable *table, Relation index)
 {
-	Relation index = index_open(index_oid, AccessShareLock);
 	Bitmapset *unused = bms_make_singleton(table->bucket.attnum);
-	bool plain = index->rd_rel->relam == BTREE_AM_OID &&
-				 heap_attisnull(index->rd_indextuple, Anum_pg_index_indpred, NULL);
 
+	if (index->rd_rel->relam != BTREE_AM_OID ||
+		!heap_attisnull(index->rd_indextuple, Anum_pg_index_indpred, NULL))
+		return false;
 	for (int i = 0; i < table->nkeys; i++)
 		unused = bms_add_member(unused, table->columns[i].attnum);
-	for (int i = 0; plain && i < index->rd_index->indnatts; i++)
+	for (int i = 0; i < index->rd_index->indnatts; i++)
 	{
-		plain = bms_is_member(index->rd_index->indkey.values[i], unused);
+		if (!bms_is_member(index->rd_index->indkey.values[i], unused))
+			return false;
 		unused = bms_del_member(unused, index->rd_index->indkey.values[i]);
 	}
-	index_close(index, AccessShareLock);
-	return plain;
+	return true;
 }
 
-static bool
-has_plain_writes(const CounterTable *table, Relation rel)
+/* Call when pin_settings and has_plain_writes allow for all else. */
+static void
+allow_for_index(CounterTable *table, Oid index_oid)
 {
-	ListCell *cell;
+	Relation index = index_open(index_oid, AccessShareLock);
+	int32 settled_bucket;
 
-	if (table->checks != NULL || RelationGetStatExtList(rel) != NIL ||
-		!merges_without_user_code(table))
-		return false;
+	if (is_totals_index(index, table->bucket.attnum))
+		table->indexes_values = true;
+	else if (!is_unsettled_index(index, table, &settled_bucket))
+	{
+		table->pin_settings = true;
+		table->has_plain_writes &= is_index_of_key_columns(table, index);
+	}
+	index_close(index, AccessShareLock);
+}
 
-	/* A merge can outgrow a length or a precision, which only the UPDATE would notice. */
+/* A merge can outgrow a length or a precision, which only the UPDATE would notice. */
+static bool
+has_bounded_values(const CounterTable *table)
+{
 	for (int i = table->nkeys; i < table->ncolumns; i++)
 		if (table->columns[i].typmod >= 0)
-			return false;
-	foreach(cell, table->indexes)
-		if (!is_plain_index(table, lfirst_oid(cell)))
-			return false;
-	return true;
+			return true;
+	return false;
 }
 
 /* Refuses what the table cannot honour, once for each description of it. */
@@ -132,7 +141,9 @@ void
 table_prepare_for_writes(CounterTable *table)
 {
 	MemoryContext caller;
+	bool has_expressions;
 	Relation rel;
+	ListCell *cell;
 
 	if (table->writable)
 		return;
@@ -144,17 +155,22 @@ table_prepare_for_writes(CounterTable *table)
 	caller = MemoryContextSwitchTo(table->context);
 	table->indexes = RelationGetIndexList(rel);
 	MemoryContextSwitchTo(caller);
-	table->has_plain_writes = has_plain_writes(table, rel);
 
 	/*
-	 * Constraints, other indexes and statistics can hold the owner's
+	 * Constraints, statistics and the owner's indexes can hold the owner's
 	 * expressions.  And without USAGE the owner could not parse our statements
 	 * again, as PostgreSQL would whenever the caller's search_path changed.
 	 */
-	table->pin_settings = table->checks != NULL || list_length(table->indexes) > 1 ||
-						  RelationGetStatExtList(rel) != NIL ||
-						  schema_aclcheck(RelationGetNamespace(rel), table->owner,
-										  ACL_USAGE) != ACLCHECK_OK;
+	has_expressions = table->checks != NULL || RelationGetStatExtList(rel) != NIL;
+	table->pin_settings =
+		has_expressions || schema_aclcheck(RelationGetNamespace(rel), table->owner,
+										   ACL_USAGE) != ACLCHECK_OK;
+	table->has_plain_writes = !has_expressions && merges_without_user_code(table) &&
+							  !has_bounded_values(table);
+	foreach(cell, table->indexes)
+		if (lfirst_oid(cell) != table->index)
+			allow_for_index(table, lfirst_oid(cell));
+
 	table->writable = true;
 	table_close(rel, NoLock);
 }

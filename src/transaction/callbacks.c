@@ -21,6 +21,7 @@
 #include "share/share.h"
 #include "track/track.h"
 #include "transaction/transaction.h"
+#include "upkeep/upkeep.h"
 #include "write/changes.h"
 #include "write/pending.h"
 #include "write/write.h"
@@ -52,6 +53,9 @@ before_commit(bool preparing)
 	pending_close();
 	if (!share_before_commit(preparing, &ran_user_code))
 		ran_user_code |= write_all_pending();
+
+	/* Only the write can tell whether it leaves work behind. */
+	upkeep_before_commit();
 
 	XactReadOnly = read_only;
 
@@ -86,6 +90,7 @@ at_subxact_end(bool committed, SubTransactionId subxact, SubTransactionId parent
 {
 	staleness_at_subxact_end(committed, subxact);
 	batch_at_subxact_end(committed, subxact, parent);
+	changes_at_subxact_end(committed, subxact);
 	pending_at_subxact_end(committed, subxact, parent);
 }
 

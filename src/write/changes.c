@@ -19,15 +19,37 @@ typedef struct Change
 {
 	Oid root;
 	CommandId command;
+	SubTransactionId subxact; /* no later subtransaction has changed the counter */
 	struct Change *next;
 } Change;
 
 static Change *changes;
+static bool met_unsettled_key;
+static dlist_head watches = DLIST_STATIC_INIT(watches);
 
 void
 changes_at_xact_end(void)
 {
 	changes = NULL;
+	met_unsettled_key = false;
+}
+
+/* Subtransactions are numbered as they start, so those from this one on are inside it. */
+void
+changes_at_subxact_end(bool committed, SubTransactionId subxact)
+{
+	dlist_iter iter;
+
+	if (committed)
+		return;
+	for (Change *change = changes; change != NULL; change = change->next)
+		change->subxact = Min(change->subxact, subxact - 1);
+	dlist_foreach(iter, &watches)
+	{
+		ChangeWatch *watch = dlist_container(ChangeWatch, link, iter.cur);
+
+		watch->undone |= watch->subxact >= subxact;
+	}
 }
 
 static Change *
@@ -52,6 +74,7 @@ note_change(const CounterTable *table)
 		changes = change;
 	}
 	change->command = GetCurrentCommandId(true);
+	change->subxact = Max(change->subxact, GetCurrentSubTransactionId());
 }
 
 /* By this command or a later one? */
@@ -61,4 +84,48 @@ changed_since(const CounterTable *table, CommandId command)
 	const Change *change = find_change(table);
 
 	return change != NULL && change->command >= command;
+}
+
+static void
+end_watch(void *arg)
+{
+	dlist_delete(&((ChangeWatch *) arg)->link);
+}
+
+/*
+ * The watch lasts as long as the current memory context.  NULL if no rollback to
+ * a savepoint could undo any of the changes so far.
+ */
+const ChangeWatch *
+watch_changes(const CounterTable *table)
+{
+	const Change *change = find_change(table);
+	ChangeWatch *watch;
+
+	if (change == NULL || change->subxact <= TopSubTransactionId)
+		return NULL;
+	watch = palloc(sizeof(ChangeWatch));
+	*watch = (ChangeWatch){.subxact = change->subxact, .end = {end_watch, watch}};
+	MemoryContextRegisterResetCallback(CurrentMemoryContext, &watch->end);
+	dlist_push_head(&watches, &watch->link);
+	return watch;
+}
+
+bool
+any_counter_changed(void)
+{
+	return changes != NULL;
+}
+
+/* The transaction has written or read a key that compaction could settle. */
+void
+note_unsettled_key(void)
+{
+	met_unsettled_key = true;
+}
+
+bool
+any_key_unsettled(void)
+{
+	return met_unsettled_key;
 }

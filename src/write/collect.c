@@ -46,16 +46,25 @@ value_bytes(const Column *column, Datum value)
 	return VARSIZE_ANY_EXHDR(stored);
 }
 
+/* Of a row's first columns, before any compression */
+Size
+row_bytes(const CounterTable *table, const NullableDatum *row, int ncolumns)
+{
+	Size bytes = 0;
+
+	for (int i = 0; i < ncolumns; i++)
+		if (!row[i].isnull)
+			bytes += value_bytes(&table->columns[i], row[i].value);
+	return bytes;
+}
+
 /* Raises an error for a key that could not be stored. */
 void
 check_key(const CounterTable *table, const NullableDatum *key)
 {
-	Size bytes = 0;
+	Size bytes = row_bytes(table, key, table->nkeys);
 
 	check_not_null(table, key, 0, table->nkeys);
-	for (int i = 0; i < table->nkeys; i++)
-		if (!key[i].isnull)
-			bytes += value_bytes(&table->columns[i], key[i].value);
 	if (unlikely(bytes > MAX_KEY_BYTES))
 		ereport(ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
 				errmsg("key is too long for counter \"%s\"", get_rel_name(table->view)),

@@ -67,6 +67,8 @@ extern void pending_scan_end(PendingScan *scan);
 extern int pending_list(const PendingStore *store, NullableDatum **deltas, int most);
 extern NullableDatum *pending_find(CounterTable *table, const NullableDatum *key,
 								   CommandId *erased_by);
+extern bool pending_has(CounterTable *table, const NullableDatum *key,
+						const PendingSnapshot *snapshot);
 extern DeltaAge pending_age(CounterTable *table, const NullableDatum *key,
 							MemoryContext query);
 

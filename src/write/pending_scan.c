@@ -165,6 +165,24 @@ pending_find(CounterTable *table, const NullableDatum *key, CommandId *erased_by
 	return found;
 }
 
+/* Does the snapshot see a delta for the key? */
+bool
+pending_has(CounterTable *table, const NullableDatum *key,
+			const PendingSnapshot *snapshot)
+{
+	PendingStore *store = pending_store(table, snapshot);
+	KeyRange range = range_of_key(table, key);
+	PendingScan *scan;
+	bool found;
+
+	if (store == NULL)
+		return false;
+	scan = pending_scan_begin(store, snapshot, &range, ForwardScanDirection);
+	found = pending_scan_next(scan) != NULL;
+	pending_scan_end(scan);
+	return found;
+}
+
 /* For a key that has a delta now, and the running query with this es_query_cxt */
 DeltaAge
 pending_age(CounterTable *table, const NullableDatum *key, MemoryContext query)

@@ -379,6 +379,9 @@ upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
 									  : writes[i].claim.has_row);
 		Assert(is_own_bucket(writes[i].claim.bucket));
 		writes[i].missed = false;
+		if (OidIsValid(table->unsettled_index) &&
+			writes[i].claim.bucket != first_own_bucket())
+			note_unsettled_key();
 		if (writes[i].claim.has_row)
 			updates = lappend(updates, &writes[i]);
 		else

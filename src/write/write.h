@@ -33,6 +33,8 @@ typedef struct WriteBatch
 
 /* collect.c */
 extern CounterTable *check_row(CounterTable *root, const NullableDatum *row);
+extern Size row_bytes(const CounterTable *table, const NullableDatum *row,
+					  int ncolumns);
 extern void check_key(const CounterTable *table, const NullableDatum *key);
 extern void collect(CounterTable *root, const NullableDatum *row);
 

@@ -70,6 +70,10 @@ write_rows(CounterTable *table, WriteMode mode, NullableDatum *const *deltas, in
 		else if (writes[i].claim.has_row)
 			row_merge(table, writes[i].row, deltas[i]);
 
+	/* A row as short as a key is sure to fit in an index on totals. */
+	for (int i = 0; in_range && tentative && table->indexes_values && i < count; i++)
+		in_range = row_bytes(table, writes[i].row, table->ncolumns) <= MAX_KEY_BYTES;
+
 	if (in_range)
 		upsert_buckets(table, writes, count);
 	else

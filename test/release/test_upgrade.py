@@ -260,6 +260,15 @@ def test_catalog_equals_a_fresh_one(server, fresh_server):
             assert catalog(db) == catalog(fresh), name
 
 
+@by(*UPDATED)
+def test_old_counters_take_indexes_on_totals(server):
+    with Database(server, "shop") as db:
+        estate.create_indexes(db)
+        estate.write(db)
+        estate.assert_indexes_serve(db)
+        estate.assert_counts(db, 3)
+
+
 @by("library")
 def test_planted_objects_are_not_used(server, installation):
     with Database(server, "elsewhere") as db:

@@ -1,0 +1,52 @@
+/*
+ * merge_scan.h
+ *		The merge node's state, for the files that implement it.
+ */
+#ifndef SC_MERGE_SCAN_H
+#define SC_MERGE_SCAN_H
+
+#include "read/read.h"
+
+/* Rows, read one ahead */
+typedef struct Stream
+{
+	NullableDatum *row;
+	bool has_row;
+	bool used; /* the row was merged, or there has been none yet */
+} Stream;
+
+typedef struct MergeScanState
+{
+	CustomScanState base;
+	CounterTable *table;
+	bool backward;
+	Fold fold;
+	MemoryContext row_context;
+	Stream stored;
+	Stream pending;
+	Snapshot rows_snapshot; /* what the plan below runs under */
+	const PendingSnapshot *deltas_snapshot;
+	DeltaStream *deltas; /* NULL if nothing was pending */
+
+	/* The innermost subtransaction whose rollback could undo a change that we see */
+	SubTransactionId sees_changes_of;
+	NullableDatum *resume_after; /* a key, while the scan is being read again */
+
+	TupleTableSlot *recheck_slot;
+	struct TotalsScan *totals; /* NULL unless the plan uses an index on totals */
+} MergeScanState;
+
+/* merge_scan.c */
+extern TupleTableSlot *next_input_row(MergeScanState *state, PlanState *input);
+extern NullableDatum *next_merged_key(MergeScanState *state);
+extern TupleTableSlot *store_row(MergeScanState *state, const NullableDatum *row);
+
+/* totals_scan.c */
+extern struct TotalsScan *totals_scan_begin(MergeScanState *merge);
+extern void totals_scan_add_settled_row(struct TotalsScan *scan,
+										const NullableDatum *key);
+extern NullableDatum *totals_scan_next(struct TotalsScan *scan);
+extern void totals_scan_rewind(struct TotalsScan *scan);
+extern void totals_scan_end(struct TotalsScan *scan);
+
+#endif /* SC_MERGE_SCAN_H */

@@ -1,0 +1,162 @@
+/*
+ * totals_plan.c
+ *		Planning a scan of an index on totals.
+ *
+ * The planner would not use such an index, since no query implies its predicate.
+ * We show it a copy without one, as if every key were settled, and so get paths
+ * and costs as for a plain table.  The merge node then makes up for the keys that
+ * are not (totals_scan.c), and that is added to the cost.
+ */
+#include "postgres.h"
+
+#include <math.h>
+
+#include "access/genam.h"
+#include "access/stratnum.h"
+#include "catalog/pg_am.h"
+#include "optimizer/cost.h"
+#include "optimizer/optimizer.h"
+#include "optimizer/paths.h"
+#include "optimizer/restrictinfo.h"
+#include "utils/fmgroids.h"
+#include "utils/lsyscache.h"
+#include "utils/rel.h"
+
+#include "read/read.h"
+#include "table/totals_index.h"
+
+/* To find a key's settled row, in units of cpu_operator_cost: much as btcostestimate has it */
+#define COST_OF_DESCENT 200
+
+#define LIVE_FRACTION 0.05
+
+static bool
+has_every_settled_key(const IndexOptInfo *index, const CounterTable *table)
+{
+	int32 bucket;
+
+	return index->relam == BTREE_AM_OID && index->indpred != NIL &&
+		   tests_bucket(linitial(index->indpred), table->bucket.attnum, F_INT4EQ,
+						&bucket) &&
+		   bucket == table->settled_bucket &&
+		   predicate_implied_by(list_copy_tail(index->indpred, 1),
+								index->rel->baserestrictinfo, false);
+}
+
+static IndexOptInfo *
+without_predicate(const IndexOptInfo *index)
+{
+	IndexOptInfo *copy = makeNode(IndexOptInfo);
+
+	*copy = *index;
+	copy->indpred = NIL;
+	copy->indrestrictinfo = index->rel->baserestrictinfo;
+	copy->tuples = index->rel->tuples;
+	return copy;
+}
+
+/* The useful ways to read settled rows.  If there are any, sets *unsettled too. */
+List *
+settled_paths(PlannerInfo *root, RelOptInfo *rel, const CounterTable *table,
+			  IndexOptInfo **unsettled)
+{
+	List *all_indexes = rel->indexlist;
+	List *other_paths = rel->pathlist;
+	List *indexes = NIL;
+	List *paths;
+	ListCell *cell;
+
+	if (!OidIsValid(table->unsettled_index))
+		return NIL;
+
+	*unsettled = NULL;
+	foreach(cell, all_indexes)
+	{
+		IndexOptInfo *index = lfirst(cell);
+
+		if (index->indexoid == table->unsettled_index)
+			*unsettled = index;
+		else if (has_every_settled_key(index, table))
+			indexes = lappend(indexes, without_predicate(index));
+	}
+	if (*unsettled == NULL)
+		return NIL;
+
+	rel->indexlist = indexes;
+	rel->pathlist = NIL;
+	create_index_paths(root, rel);
+	paths = rel->pathlist;
+	rel->indexlist = all_indexes;
+	rel->pathlist = other_paths;
+	return paths;
+}
+
+/*
+ * The planner scales the index's last known density to its present size.  If it
+ * was empty then, the planner takes its pages for full, whereas most of their
+ * entries are of rows that have been settled since.
+ */
+double
+estimate_unsettled_rows(const IndexOptInfo *unsettled)
+{
+	Relation index = index_open(unsettled->indexoid, NoLock);
+	bool density_is_known = index->rd_rel->relpages > 1;
+
+	index_close(index, NoLock);
+	return density_is_known ? unsettled->tuples : unsettled->tuples * LIVE_FRACTION;
+}
+
+Cost
+cost_of_unsettled_keys(const IndexOptInfo *unsettled, double rows, bool sorted)
+{
+	double operators = COST_OF_DESCENT + (sorted ? 2 * log2(rows + 1) : 0);
+
+	return unsettled->pages * seq_page_cost +
+		   rows * (cpu_index_tuple_cost + 2 * cpu_tuple_cost +
+				   operators * cpu_operator_cost);
+}
+
+/* The index's columns, or NIL if nothing depends on the path's order */
+List *
+columns_sorted_by(const Path *settled)
+{
+	const IndexOptInfo *index;
+	List *columns = NIL;
+
+	if (settled->pathkeys == NIL)
+		return NIL;
+	index = castNode(IndexPath, unconstify(Path *, settled))->indexinfo;
+	for (int i = 0; i < index->nkeycolumns; i++)
+		columns =
+			lappend(columns, list_nth_node(TargetEntry, index->indextlist, i)->expr);
+	return columns;
+}
+
+/* Returns MERGE_PLAN_TOTALS, and appends to *values what the rows are sorted by. */
+List *
+plan_totals_scan(const CounterTable *table, const Path *settled, List **values)
+{
+	List *columns = columns_sorted_by(settled);
+	List *operators = NIL;
+	List *collations = NIL;
+	List *nulls_first = NIL;
+
+	for (int i = 0; i < list_length(columns); i++)
+	{
+		const IndexPath *path = (const IndexPath *) settled;
+		const IndexOptInfo *index = path->indexinfo;
+		bool backward = ScanDirectionIsBackward(path->indexscandir);
+
+		operators = lappend_oid(
+			operators, get_opfamily_member(index->sortopfamily[i], index->opcintype[i],
+										   index->opcintype[i],
+										   index->reverse_sort[i] != backward
+											   ? BTGreaterStrategyNumber
+											   : BTLessStrategyNumber));
+		collations = lappend_oid(collations, index->indexcollations[i]);
+		nulls_first = lappend_int(nulls_first, index->nulls_first[i] != backward);
+	}
+	*values = list_concat(*values, copyObject(columns));
+	return list_make4(makeInteger(table->settled_bucket), operators, collations,
+					  nulls_first);
+}

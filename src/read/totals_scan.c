@@ -1,0 +1,370 @@
+/*
+ * totals_scan.c
+ *		Reading a counter through an index on totals.
+ *
+ * Every key comes from exactly one of two streams:
+ *
+ * 	- A key that has a row outside the settled bucket, or a pending delta, is
+ * 	  "changed".  The merge node folds those as usual, with their settled rows
+ * 	  from here.  All are read first, and sorted if the order matters.
+ * 	- Any other key's settled row is its value, and comes from the index.  A row
+ * 	  from there is dropped if its key is changed.
+ *
+ * So a query costs the rows that it reads from the index, plus the changed keys.
+ *
+ * Snapshot rules: both streams, and the test that tells them apart, use the merge
+ * node's one snapshot of the rows and one of the deltas.  The stream of changed
+ * keys leaves out some whose key fails the query's conditions.  Their settled rows
+ * may then pass for values here, but fail the same conditions afterwards.
+ *
+ * At SERIALIZABLE the scan of the unsettled keys' index locks all of it, and so
+ * conflicts with any write outside the settled bucket.  A write inside it meets
+ * the locks on the index on totals, or on a key that we have read.
+ */
+#include "postgres.h"
+
+#include "executor/executor.h"
+#include "miscadmin.h"
+#include "nodes/nodeFuncs.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+#include "utils/tuplesort.h"
+
+#include "read/merge_scan.h"
+#include "table/buckets.h"
+#include "table/kind.h"
+#include "write/changes.h"
+
+/* A row here is followed by the values that it sorts by. */
+typedef struct TotalsScan
+{
+	MergeScanState *merge;
+	CounterTable *table;
+	PlanState *index_scan;
+	int32 settled_bucket;
+	BucketScan settled_rows;
+	BucketScan unsettled_rows;
+	NullableDatum *stored_row;
+	const ChangeWatch *changes;
+
+	int nsorted; /* 0 if the order does not matter */
+	List *sort_values;
+	SortSupport order;
+	TupleTableSlot *unsorted;
+	TupleTableSlot *sorted;
+
+	/* These last until the scan is rewound. */
+	bool started;
+	bool any_changed;
+	Tuplesortstate *sort;
+	Stream changed;
+	Stream settled;
+} TotalsScan;
+
+static List *
+plan_item(const TotalsScan *scan, TotalsPlanItem item)
+{
+	return list_nth(merge_plan_item(&scan->merge->base, MERGE_PLAN_TOTALS), item);
+}
+
+static void
+prepare_order(TotalsScan *scan)
+{
+	PlanState *node = &scan->merge->base.ss.ps;
+	List *all_values = ((CustomScan *) node->plan)->custom_exprs;
+	List *values = list_copy_tail(all_values, list_length(all_values) - scan->nsorted);
+
+	scan->sort_values = ExecInitExprList(values, node);
+	scan->order = palloc0(scan->nsorted * sizeof(SortSupportData));
+	for (int i = 0; i < scan->nsorted; i++)
+	{
+		scan->order[i].ssup_cxt = CurrentMemoryContext;
+		scan->order[i].ssup_collation =
+			list_nth_oid(plan_item(scan, TOTALS_COLLATIONS), i);
+		scan->order[i].ssup_nulls_first =
+			list_nth_int(plan_item(scan, TOTALS_NULLS_FIRST), i);
+		PrepareSortSupportFromOrderingOp(
+			list_nth_oid(plan_item(scan, TOTALS_OPERATORS), i), &scan->order[i]);
+	}
+}
+
+TotalsScan *
+totals_scan_begin(MergeScanState *merge)
+{
+	TotalsScan *scan = palloc0(sizeof(TotalsScan));
+	const PlanState *unsettled_scan = linitial(merge->base.custom_ps);
+	CounterTable *table = merge->table;
+	Size row_size;
+
+	scan->merge = merge;
+	scan->table = table;
+	scan->index_scan = lsecond(merge->base.custom_ps);
+	scan->settled_bucket = intVal(plan_item(scan, TOTALS_SETTLED_BUCKET));
+	scan->stored_row = row_alloc(table);
+	scan->changes = watch_changes(table);
+
+	bucket_scan_begin(&scan->settled_rows, table, merge->rows_snapshot, SCAN_BUCKET);
+	bucket_scan_begin(&scan->unsettled_rows, table, merge->rows_snapshot, SCAN_KEY);
+	scan->unsettled_rows.index_oid = castNode(IndexScan, unsettled_scan->plan)->indexid;
+
+	scan->nsorted = list_length(plan_item(scan, TOTALS_OPERATORS));
+	if (scan->nsorted > 0)
+		prepare_order(scan);
+	row_size = (table->ncolumns + scan->nsorted) * sizeof(NullableDatum);
+	scan->changed.row = palloc(row_size);
+	scan->settled.row = palloc(row_size);
+	totals_scan_rewind(scan);
+	return scan;
+}
+
+void
+totals_scan_rewind(TotalsScan *scan)
+{
+	if (scan->sort != NULL)
+	{
+		ExecClearTuple(scan->sorted);
+		tuplesort_end(scan->sort);
+	}
+	scan->sort = NULL;
+	scan->started = scan->any_changed = false;
+	scan->changed.used = scan->settled.used = true;
+}
+
+void
+totals_scan_end(TotalsScan *scan)
+{
+	totals_scan_rewind(scan);
+	bucket_scan_end(&scan->settled_rows);
+	bucket_scan_end(&scan->unsettled_rows);
+}
+
+static bool
+finds_row(const TotalsScan *scan, BucketScan *rows, const NullableDatum *key)
+{
+	MemoryContext caller =
+		MemoryContextSwitchTo(scan->merge->base.ss.ps.state->es_query_cxt);
+	bool found;
+
+	bucket_scan_seek(rows, key, scan->settled_bucket);
+	found = bucket_scan_next(rows);
+	MemoryContextSwitchTo(caller);
+	return found;
+}
+
+/* The merge node is about to fold a changed key. */
+void
+totals_scan_add_settled_row(TotalsScan *scan, const NullableDatum *key)
+{
+	MergeScanState *merge = scan->merge;
+
+	/* After a restart, say, no writer has asked for this key to be settled. */
+	if (key == merge->stored.row)
+		note_unsettled_key();
+	scan->any_changed = true;
+
+	if (!finds_row(scan, &scan->settled_rows, key))
+		return;
+	(void) read_stored_row(scan->table, scan->settled_rows.slot, scan->stored_row);
+	fold_add(&merge->fold, scan->stored_row);
+}
+
+static void
+evaluate_sort_values(const TotalsScan *scan, const NullableDatum *row,
+					 NullableDatum *values)
+{
+	ExprContext *econtext = scan->merge->base.ss.ps.ps_ExprContext;
+	ListCell *cell;
+
+	econtext->ecxt_scantuple = store_row(scan->merge, row);
+	foreach(cell, scan->sort_values)
+	{
+		NullableDatum *value = &values[foreach_current_index(cell)];
+
+		value->value =
+			ExecEvalExprSwitchContext(lfirst(cell), econtext, &value->isnull);
+	}
+}
+
+static void
+make_sort_slots(TotalsScan *scan)
+{
+	EState *estate = scan->merge->base.ss.ps.state;
+	int ncolumns = scan->table->ncolumns;
+	TupleDesc tupdesc = CreateTemplateTupleDesc(ncolumns + scan->nsorted);
+
+	for (int i = 0; i < tupdesc->natts; i++)
+		TupleDescInitEntry(
+			tupdesc, (AttrNumber) (i + 1), NULL,
+			i < ncolumns ? scan->table->columns[i].type
+						 : exprType((Node *) list_nth_node(ExprState, scan->sort_values,
+														   i - ncolumns)
+										->expr),
+			-1, 0);
+	scan->unsorted = ExecInitExtraTupleSlot(estate, tupdesc, &TTSOpsVirtual);
+	scan->sorted = ExecInitExtraTupleSlot(estate, tupdesc, &TTSOpsMinimalTuple);
+}
+
+static void
+begin_sort(TotalsScan *scan)
+{
+	AttrNumber columns[INDEX_MAX_KEYS];
+	Oid operators[INDEX_MAX_KEYS];
+	Oid collations[INDEX_MAX_KEYS];
+	bool nulls_first[INDEX_MAX_KEYS];
+
+	if (scan->unsorted == NULL)
+		make_sort_slots(scan);
+	for (int i = 0; i < scan->nsorted; i++)
+	{
+		columns[i] = (AttrNumber) (scan->table->ncolumns + i + 1);
+		operators[i] = list_nth_oid(plan_item(scan, TOTALS_OPERATORS), i);
+		collations[i] = scan->order[i].ssup_collation;
+		nulls_first[i] = scan->order[i].ssup_nulls_first;
+	}
+	scan->sort = tuplesort_begin_heap(scan->unsorted->tts_tupleDescriptor,
+									  scan->nsorted, columns, operators, collations,
+									  nulls_first, work_mem, NULL, TUPLESORT_NONE);
+}
+
+static void
+sort_changed_keys(TotalsScan *scan)
+{
+	int ncolumns = scan->table->ncolumns;
+	NullableDatum *sortable = scan->changed.row;
+	const NullableDatum *row;
+
+	while ((row = next_merged_key(scan->merge)) != NULL)
+	{
+		TupleTableSlot *slot;
+
+		if (scan->sort == NULL)
+			begin_sort(scan);
+		memcpy(sortable, row, ncolumns * sizeof(NullableDatum));
+		evaluate_sort_values(scan, row, sortable + ncolumns);
+
+		slot = ExecClearTuple(scan->unsorted);
+		for (int i = 0; i < ncolumns + scan->nsorted; i++)
+		{
+			slot->tts_values[i] = sortable[i].value;
+			slot->tts_isnull[i] = sortable[i].isnull;
+		}
+		tuplesort_puttupleslot(scan->sort, ExecStoreVirtualTuple(slot));
+	}
+	if (scan->sort != NULL)
+		tuplesort_performsort(scan->sort);
+}
+
+static bool
+is_changed(TotalsScan *scan, const NullableDatum *key)
+{
+	const PendingSnapshot *deltas = scan->merge->deltas_snapshot;
+
+	return scan->any_changed &&
+		   (finds_row(scan, &scan->unsettled_rows, key) ||
+			(deltas != NULL && pending_has(scan->table, key, deltas)));
+}
+
+/* Call when all changed keys have been read.  False if there are no more. */
+static bool
+read_settled_key(TotalsScan *scan, NullableDatum *row)
+{
+	CounterTable *table = scan->table;
+	MergeScanState *merge = scan->merge;
+	TupleTableSlot *slot;
+
+	while (slot = next_input_row(merge, scan->index_scan), !TupIsNull(slot))
+	{
+		MemoryContext caller;
+		bool isnull;
+		bool is_value;
+
+		/* A bitmap scan returns whole pages, if it runs short of memory. */
+		if (DatumGetInt32(slot_getattr(slot, table->ncolumns + 1, &isnull)) !=
+			scan->settled_bucket)
+			continue;
+		row_from_slot(slot, row, table->ncolumns);
+
+		MemoryContextReset(merge->row_context);
+		caller = MemoryContextSwitchTo(merge->row_context);
+		is_value = !is_changed(scan, row);
+		if (is_value)
+			serializable_note_read(table, row, merge->base.ss.ps.state->es_snapshot);
+		MemoryContextSwitchTo(caller);
+
+		if (is_value && !row_is_hidden(table, row))
+			return true;
+	}
+	return false;
+}
+
+static bool
+settled_key_is_first(const TotalsScan *scan)
+{
+	const NullableDatum *settled = scan->settled.row + scan->table->ncolumns;
+	const NullableDatum *changed = scan->changed.row + scan->table->ncolumns;
+
+	if (!scan->settled.has_row || !scan->changed.has_row)
+		return scan->settled.has_row;
+
+	evaluate_sort_values(scan, scan->settled.row,
+						 scan->settled.row + scan->table->ncolumns);
+	for (int i = 0; i < scan->nsorted; i++)
+	{
+		int order =
+			ApplySortComparator(settled[i].value, settled[i].isnull, changed[i].value,
+								changed[i].isnull, &scan->order[i]);
+
+		if (order != 0)
+			return order < 0;
+	}
+	return true;
+}
+
+static NullableDatum *
+next_in_order(TotalsScan *scan)
+{
+	Stream *first;
+
+	if (!scan->started)
+		sort_changed_keys(scan);
+	scan->started = true;
+
+	if (scan->changed.used)
+	{
+		scan->changed.has_row =
+			scan->sort != NULL &&
+			tuplesort_gettupleslot(scan->sort, true, false, scan->sorted, NULL);
+		if (scan->changed.has_row)
+			row_from_slot(scan->sorted, scan->changed.row,
+						  scan->table->ncolumns + scan->nsorted);
+	}
+	if (scan->settled.used)
+		scan->settled.has_row = read_settled_key(scan, scan->settled.row);
+	scan->changed.used = scan->settled.used = false;
+
+	first = settled_key_is_first(scan) ? &scan->settled : &scan->changed;
+	first->used = first->has_row;
+	return first->has_row ? first->row : NULL;
+}
+
+/* The next key's row, valid until the next call, or NULL */
+NullableDatum *
+totals_scan_next(TotalsScan *scan)
+{
+	NullableDatum *row;
+
+	/* The rollback may have moved a key from one stream to the other, and so lose it. */
+	if (unlikely(scan->changes != NULL) && scan->changes->undone)
+		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("cannot continue to read an index on counter \"%s\"",
+					   get_rel_name(scan->table->view)),
+				errdetail(
+					"The query began inside a savepoint that had changed the counter's "
+					"rows, and has been rolled back."));
+
+	if (scan->nsorted > 0)
+		return next_in_order(scan);
+	if ((row = next_merged_key(scan->merge)) != NULL)
+		return row;
+	return read_settled_key(scan, scan->settled.row) ? scan->settled.row : NULL;
+}

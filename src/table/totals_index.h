@@ -1,0 +1,34 @@
+/*
+ * totals_index.h
+ *		Indexes on totals: what they look like on a bucket table.
+ *
+ * A key is "settled" when its only row is in the settled bucket, the first of
+ * this node.  That row is then the key's whole value.  A key that one transaction
+ * at a time writes is always so, and compaction makes any other so again.
+ *
+ * So an index on totals is an ordinary partial index over those rows:
+ *
+ * 	CREATE INDEX ON buckets (community, score DESC) WHERE bucket = 0;
+ *
+ * and one more, which all of a table's share, lists the keys that are not settled:
+ *
+ * 	CREATE INDEX ON buckets (key columns) WHERE bucket <> 0;
+ *
+ * PostgreSQL keeps both, so they are right whatever changes the table: a restore,
+ * a subscription, TRUNCATE, or a statement run by hand.
+ */
+#ifndef SC_TOTALS_INDEX_H
+#define SC_TOTALS_INDEX_H
+
+#include "table/table.h"
+
+extern bool tests_bucket(const Node *condition, AttrNumber bucket, Oid function,
+						 int32 *number);
+extern Expr *make_bucket_test(AttrNumber bucket, bool equal, int32 number);
+extern bool is_stored_value(Node *expression);
+extern bool is_totals_index(Relation index, AttrNumber bucket);
+extern bool is_unsettled_index(Relation index, const CounterTable *table,
+							   int32 *settled_bucket);
+extern void find_unsettled_index(CounterTable *table, Relation rel);
+
+#endif /* SC_TOTALS_INDEX_H */

@@ -1,0 +1,184 @@
+"""The upkeep worker: when it comes and goes, what it leaves alone, and whom it gives way to."""
+
+import time
+
+import pytest
+
+from async_support import wait_until_gone
+from support import pgbench
+from totals import UPKEEP, WITH_INDEX, indexed_rows, spread, upkeep_workers
+
+INDEX = "CALL sc_create_index('sc_counters', 'total DESC')"
+TOP = "SELECT key, total FROM sc_counters ORDER BY total DESC LIMIT 1"
+SETTLED = "SELECT count(*) = 0 FROM sc_buckets WHERE bucket <> 0"
+ADD = "SELECT sc_increment('a')"
+
+
+def wait_for_worker(db):
+    db.wait_until(f"SELECT EXISTS ({UPKEEP})")
+    return upkeep_workers(db)[0]
+
+
+def ask_for_worker(db):
+    with db.connect() as reader:
+        reader.execute(f"{WITH_INDEX}; {TOP}")
+
+
+def unsettle(db, keys):
+    db.execute(f"""INSERT INTO sc_buckets SELECT i, b, 1, now()
+                   FROM generate_series(1, {keys}) i, generate_series(0, 1) b""")
+
+
+def test_it_settles_keys_and_then_leaves(db):
+    db.execute(INDEX)
+    pid = wait_for_worker(db)
+    committed = pgbench(db, f"{ADD};", clients=16, transactions=200)
+    db.wait_until(SETTLED)
+    assert db.rows("SELECT total FROM sc_buckets") == [(committed,)]
+    wait_until_gone(db, pid)
+
+    spread(db, ADD)
+    db.wait_until(SETTLED)
+    assert indexed_rows(db, TOP) == [("a", committed + 2)]
+
+
+def test_it_starts_only_for_those_who_use_it(new_server):
+    db = new_server({"log_min_messages": "debug1"})
+    spread(db, ADD)
+    db.execute("TABLE sc_counters")
+    assert "sharded_counter upkeep" not in db.cluster.log()
+
+    # A query that meets unsettled keys asks for it, as a writer does.
+    db.execute(INDEX)
+    db.cluster.restart()
+    db.disconnect()
+    unsettle(db, 3)
+    db.execute("UPDATE sc_buckets SET total = 5 WHERE key = 'a'")
+    assert indexed_rows(db, TOP) == [("a", 5)]
+    db.wait_until(SETTLED)
+
+
+def test_without_a_worker_results_stay_exact(new_server):
+    db = new_server({"max_worker_processes": 0})
+    db.execute(INDEX)
+    spread(db, ADD, times=3)
+    assert indexed_rows(db, TOP) == [("a", 3)]
+    assert not db.value(SETTLED)
+    db.execute("CALL sc_compact()")
+    assert db.value(SETTLED)
+
+
+@pytest.mark.parametrize("verb", ["cancel", "terminate"])
+def test_stopped_in_the_middle_it_loses_nothing(db, verb):
+    db.execute(INDEX)
+    unsettle(db, 30_000)
+    ask_for_worker(db)
+    pid = wait_for_worker(db)
+    db.wait_until("SELECT count(*) < 30000 FROM sc_buckets WHERE bucket <> 0")
+    db.execute(f"SELECT pg_{verb}_backend(%s)", [pid])
+    while not db.value(SETTLED):
+        assert db.rows("SELECT total, count(*) FROM sc_counters GROUP BY 1") == [(2, 30_000)]
+        assert indexed_rows(db, "SELECT total FROM sc_counters ORDER BY total LIMIT 1") == [(2,)]
+    assert db.rows("SELECT total, count(*) FROM sc_buckets GROUP BY 1") == [(2, 30_000)]
+
+
+def test_it_compacts_at_the_interval(new_server):
+    db = new_server({"sharded_counter.compact_interval": "2s"})
+    db.execute("CREATE TABLE events (k int)")
+    db.execute("CALL sc_track('counts', 'SELECT k, count(*) FROM events GROUP BY k')")
+    for _ in range(2):
+        spread(db, f"{ADD}; INSERT INTO events VALUES (1)")
+        db.execute("DELETE FROM events")
+        db.wait_until(SETTLED)
+        db.wait_until("SELECT count(*) = 0 FROM counts_buckets")
+    assert db.rows("SELECT total FROM sc_buckets") == [(4,)]
+
+
+def test_before_the_interval_it_does_not(db):
+    db.execute(f"ALTER DATABASE {db.name} SET sharded_counter.compact_interval = '1h'")
+    spread(db, ADD)
+    db.wait_until(SETTLED)
+    db.wait_until(f"SELECT NOT EXISTS ({UPKEEP})")
+    spread(db, ADD)
+    time.sleep(1.5)
+    assert (upkeep_workers(db), db.value(SETTLED)) == ([], False)
+
+
+def test_a_broken_counter_stops_no_other(db):
+    db.execute("""
+        CREATE FUNCTION fails(a int, b int) RETURNS int STRICT RETURN a / 0;
+        CREATE AGGREGATE sc_merge(int) (sfunc = fails, stype = int);
+        CREATE TABLE broken (k int PRIMARY KEY, n int); SELECT sc_shard('broken');
+        CREATE TABLE sound (k int PRIMARY KEY, n sc_count); SELECT sc_shard('sound')
+    """)
+    for name in ("broken", "sound"):
+        db.execute(f"CALL sc_create_index('{name}', 'n')")
+    start = db.cluster.logfile.stat().st_size
+    for _ in range(2):
+        spread(db, "INSERT INTO sound VALUES (1, 1)")
+        db.execute(
+            "INSERT INTO broken_buckets SELECT count(*), 1, generate_series(0, 1) FROM broken_buckets"
+        )
+        db.wait_until("SELECT count(*) = 1 FROM sound_buckets")
+    assert db.cluster.log(start).count("could not compact") == 1
+
+
+@pytest.mark.parametrize("command", ["DROP DATABASE {}", "CREATE DATABASE copy TEMPLATE {}"])
+@pytest.mark.parametrize("keys", [0, 200_000], ids=["idle", "busy"])
+def test_it_gives_the_database_up(db, new_database, command, keys):
+    admin = new_database()
+    db.execute(INDEX)
+    unsettle(db, keys)
+    ask_for_worker(db)
+    pid = wait_for_worker(db)
+    if keys:
+        db.wait_until("SELECT state = 'active' FROM pg_stat_activity WHERE pid = %s", [pid])
+    db.disconnect()
+    admin.execute(command.format(db.name))
+    if keys and "TEMPLATE" in command:
+        assert not db.value(SETTLED)
+
+
+def test_it_does_not_queue_behind_ddl(db):
+    db.execute(INDEX)
+    spread(db, ADD)
+    holder = db.connect(settings={"deadlock_timeout": "200ms"})
+    holder.execute("BEGIN; LOCK sc_buckets")
+    wait_for_worker(db)
+    # With the view's lock, a worker that waited for the table would deadlock with this.
+    deadline = time.monotonic() + 2.5
+    while time.monotonic() < deadline:
+        holder.execute("SAVEPOINT s; LOCK sc_counters; ROLLBACK TO s")
+    holder.execute("COMMIT")
+    db.wait_until(SETTLED)
+
+
+def test_it_leaves_a_publishers_rows_alone(new_server):
+    publisher, subscriber = new_server({"wal_level": "logical"}), new_server()
+    publisher.execute("CREATE PUBLICATION counters FOR TABLE sc_buckets")
+    spread(publisher, ADD)
+    subscriber.execute(
+        f"CREATE SUBSCRIPTION counters CONNECTION '{publisher.conninfo()}' PUBLICATION counters"
+    )
+    subscriber.wait_until("SELECT sc_total('a') = 2")
+    subscriber.execute(INDEX)
+    subscriber.execute("CREATE TABLE own (k int PRIMARY KEY, n sc_count); SELECT sc_shard('own')")
+    subscriber.execute("ALTER DATABASE postgres SET sharded_counter.compact_interval = 1")
+    for _ in range(2):
+        spread(subscriber, "INSERT INTO own VALUES (1, 1)")
+        subscriber.wait_until("SELECT count(*) = 1 FROM own_buckets")
+
+    assert subscriber.value("SELECT count(*) FROM sc_buckets") == 2
+    spread(publisher, ADD)
+    subscriber.wait_until("SELECT sc_total('a') = 4")
+    assert indexed_rows(subscriber, TOP) == [("a", 4)]
+
+
+def test_it_keeps_to_its_own_nodes_rows(new_server):
+    db = new_server({"sharded_counter.node_id": 1})
+    db.execute(INDEX)
+    db.execute("INSERT INTO sc_buckets VALUES ('a', 0, 10), ('a', 1, 10), ('b', 2 * 65536, 21)")
+    spread(db, ADD)
+    db.wait_until("SELECT count(*) = 1 FROM sc_buckets WHERE bucket / 65536 = 1")
+    assert db.value("SELECT count(*) FROM sc_buckets") == 4
+    assert indexed_rows(db, TOP) == [("a", 22)]
