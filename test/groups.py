@@ -1,6 +1,6 @@
 """Forming a group of committing transactions at will, and holding it at any step."""
 
-import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,14 +16,14 @@ PATIENT = {"deadlock_timeout": "10000s"}
 
 
 def build_commit_hook(installation):
-    library = installation.scratch / "commit_hook.so"
+    directory = installation.scratch / "commit_hook"
+    library = directory / "commit_hook.so"
     if not library.exists():
-        flags = run(installation.pg_config, "--cppflags").stdout.split()
-        source = Path(__file__).with_name("commit_hook.c")
-        compiler = os.environ.get("CC", "cc")
-        run(
-            compiler, "-shared", "-fPIC", f"-I{installation.headers}", *flags, source, "-o", library
-        )
+        directory.mkdir(exist_ok=True)
+        shutil.copy(Path(__file__).with_name("commit_hook.c"), directory)
+        pgxs = run(installation.pg_config, "--pgxs").stdout.strip()
+        make = ("make", "-f", pgxs, "MODULES=commit_hook", *installation.make_options)
+        run(*make, library.name, cwd=directory, env=installation.environment | {"COPT": ""})
     return library
 
 

@@ -114,11 +114,9 @@ def test_a_broken_counter_stops_no_other(db):
     for name in ("broken", "sound"):
         db.execute(f"CALL sc_create_index('{name}', 'n')")
     start = db.cluster.logfile.stat().st_size
-    for _ in range(2):
+    for k in range(2):
         spread(db, "INSERT INTO sound VALUES (1, 1)")
-        db.execute(
-            "INSERT INTO broken_buckets SELECT count(*), 1, generate_series(0, 1) FROM broken_buckets"
-        )
+        db.execute("INSERT INTO broken_buckets VALUES (%(k)s, 1, 0), (%(k)s, 1, 1)", {"k": k})
         db.wait_until("SELECT count(*) = 1 FROM sound_buckets")
     assert db.cluster.log(start).count("could not compact") == 1
 
@@ -148,7 +146,8 @@ def test_it_does_not_queue_behind_ddl(db):
     # With the view's lock, a worker that waited for the table would deadlock with this.
     deadline = time.monotonic() + 2.5
     while time.monotonic() < deadline:
-        holder.execute("SAVEPOINT s; LOCK sc_counters; ROLLBACK TO s")
+        holder.execute("SAVEPOINT s; LOCK sc_counters; ROLLBACK TO s; RELEASE s")
+        time.sleep(0.005)
     holder.execute("COMMIT")
     db.wait_until(SETTLED)
 
