@@ -22,7 +22,8 @@ def build_commit_hook(installation):
         directory.mkdir(exist_ok=True)
         shutil.copy(Path(__file__).with_name("commit_hook.c"), directory)
         pgxs = run(installation.pg_config, "--pgxs").stdout.strip()
-        make = ("make", "-f", pgxs, "MODULES=commit_hook", *installation.make_options)
+        make = ("make", "-f", pgxs, f"PGXS={pgxs}", "MODULES=commit_hook")
+        make += installation.make_options
         run(*make, library.name, cwd=directory, env=installation.environment | {"COPT": ""})
     return library
 
