@@ -184,6 +184,25 @@ def test_an_old_snapshot_keeps_its_order(db):
     assert reader.rows(TOP) == [(7, 207), (100, 100), (99, 99)]
 
 
+@pytest.mark.parametrize(
+    ("write", "total"),
+    [
+        ("INSERT INTO t VALUES (100, 1000); ALTER TABLE t_buckets SET (fillfactor = 80)", 1100),
+        ("INSERT INTO t_buckets VALUES (100, 1, 1), (100, 1, 2); CALL sc_compact('t')", 102),
+    ],
+    ids=["early_write", "compaction"],
+)
+def test_a_write_does_not_reuse_a_bucket_that_its_snapshot_still_sees(db, write, total):
+    create(db)
+    db.execute("CALL sc_create_index('t', 'n')")
+    reader = db.connect()
+    reader.execute(f"{WITH_INDEX}; BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT")
+    db.execute("DELETE FROM t WHERE k = 100")
+    reader.execute(write)
+    assert uses_index(reader, TOP)
+    assert reader.rows(TOP) == [(100, total), (99, 99), (98, 98)]
+
+
 def test_many_changed_keys_and_little_memory(db):
     create(db, keys=60_000)
     db.execute("CALL sc_create_index('t', 'n')")

@@ -247,6 +247,28 @@ claim_and_wait(CounterTable *table, const NullableDatum *key, uint32 hash, int32
 		XactLockTableWait(claim->holder, NULL, NULL, XLTW_None);
 }
 
+/*
+ * Does the transaction's snapshot still show a row in a bucket that the probe has
+ * just found empty?  It would show ours beside it, and an index on totals would
+ * take each for the key's whole value.  Like the probe, this takes no predicate locks.
+ */
+static bool
+reader_sees_removed_row(const Probe *probe, const NullableDatum *key, int32 bucket)
+{
+	BucketScan scan;
+	bool seen = false;
+
+	if (probe->reader == NULL || !IsolationUsesXactSnapshot() ||
+		!probe->scan.passed_dead)
+		return false;
+	bucket_scan_begin(&scan, probe->scan.table, SnapshotAny, SCAN_BUCKET);
+	bucket_scan_seek(&scan, key, bucket);
+	while (!seen && bucket_scan_next(&scan))
+		seen = table_tuple_satisfies_snapshot(scan.heap, scan.slot, probe->reader);
+	bucket_scan_end(&scan);
+	return seen;
+}
+
 /* Claims the first free bucket that the clock offers. */
 void
 claim_any_bucket(Probe *probe, const NullableDatum *key, Spreading spreading,
@@ -256,8 +278,14 @@ claim_any_bucket(Probe *probe, const NullableDatum *key, Spreading spreading,
 	Spread spread;
 	int32 bucket = spread_first(&spread, probe->scan.table->relid, hash, spreading);
 
-	while (!claim_if_free(probe, key, hash, bucket, claim))
-		bucket = spread_next(&spread);
+	for (;; bucket = spread_next(&spread))
+	{
+		if (!claim_if_free(probe, key, hash, bucket, claim))
+			continue;
+		if (claim->has_row || !reader_sees_removed_row(probe, key, bucket))
+			break;
+		claim_release(claim);
+	}
 	spread_taken(&spread);
 }
 

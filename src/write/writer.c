@@ -8,7 +8,7 @@
  * whatever the transaction's snapshot says.  If the transaction goes on, its
  * snapshot would then show both the version it knew and ours, and count the
  * bucket twice.  So an early write passes over rows that the snapshot cannot
- * see.
+ * see, and over empty buckets where it still sees one.
  */
 #include "postgres.h"
 
