@@ -255,7 +255,8 @@ def test_a_cursor_outlives_savepoints_that_it_does_not_depend_on(db):
     assert reader.value("FETCH c") == 98
 
 
-def test_a_query_does_not_outlive_a_change_that_it_saw(db, need_version):
+@pytest.mark.parametrize("change", ["DELETE FROM t WHERE k = 1", "INSERT INTO t VALUES (99, 5)"])
+def test_a_query_does_not_outlive_a_change_that_it_saw(db, need_version, change):
     need_version(18)  # before that, PostgreSQL starts the function again
     create(db)
     db.execute("CALL sc_create_index('t', 'n')")
@@ -263,7 +264,7 @@ def test_a_query_does_not_outlive_a_change_that_it_saw(db, need_version):
                   AS 'SELECT k FROM t ORDER BY n DESC'""")
     reader = db.connect()
     reader.execute(f"{WITH_INDEX}; BEGIN; DECLARE c CURSOR FOR SELECT ranked()")
-    reader.execute("SAVEPOINT s; DELETE FROM t WHERE k = 1; FETCH c; ROLLBACK TO s")
+    reader.execute(f"SAVEPOINT s; {change}; FETCH c; ROLLBACK TO s")
     with raises_sqlstate("55000", "cannot continue"):
         reader.execute("FETCH c")
 

@@ -101,7 +101,9 @@ totals_scan_begin(MergeScanState *merge)
 	scan->index_scan = lsecond(merge->base.custom_ps);
 	scan->settled_bucket = intVal(plan_item(scan, TOTALS_SETTLED_BUCKET));
 	scan->stored_row = row_alloc(table);
-	scan->changes = watch_changes(table);
+	/* A recheck sees nothing that has changed since its query began. */
+	if (merge->base.ss.ps.state->es_epq_active == NULL)
+		scan->changes = watch_changes(table, merge->deltas_snapshot != NULL);
 
 	bucket_scan_begin(&scan->settled_rows, table, merge->rows_snapshot, SCAN_BUCKET);
 	bucket_scan_begin(&scan->unsettled_rows, table, merge->rows_snapshot, SCAN_KEY);
@@ -353,14 +355,14 @@ totals_scan_next(TotalsScan *scan)
 {
 	NullableDatum *row;
 
-	/* The rollback may have moved a key from one stream to the other, and so lose it. */
+	/* The rollback may have moved a key from one stream to the other, to be lost or repeated. */
 	if (unlikely(scan->changes != NULL) && scan->changes->undone)
-		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				errmsg("cannot continue to read an index on counter \"%s\"",
-					   get_rel_name(scan->table->view)),
-				errdetail(
-					"The query began inside a savepoint that had changed the counter's "
-					"rows, and has been rolled back."));
+		ereport(
+			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg("cannot continue to read an index on counter \"%s\"",
+				   get_rel_name(scan->table->view)),
+			errdetail("The query began inside a savepoint that had changed a counter, "
+					  "and has been rolled back."));
 
 	if (scan->nsorted > 0)
 		return next_in_order(scan);

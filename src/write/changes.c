@@ -14,6 +14,7 @@
 #include "utils/memutils.h"
 
 #include "write/changes.h"
+#include "write/pending.h"
 
 typedef struct Change
 {
@@ -94,18 +95,21 @@ end_watch(void *arg)
 
 /*
  * The watch lasts as long as the current memory context.  NULL if no rollback to
- * a savepoint could undo any of the changes so far.
+ * a savepoint could undo any of the changes so far, nor any delta, if those count.
  */
 const ChangeWatch *
-watch_changes(const CounterTable *table)
+watch_changes(const CounterTable *table, bool with_deltas)
 {
 	const Change *change = find_change(table);
+	SubTransactionId subxact = with_deltas ? pending_changed_in() : TopSubTransactionId;
 	ChangeWatch *watch;
 
-	if (change == NULL || change->subxact <= TopSubTransactionId)
+	if (change != NULL)
+		subxact = Max(subxact, change->subxact);
+	if (subxact == TopSubTransactionId)
 		return NULL;
 	watch = palloc(sizeof(ChangeWatch));
-	*watch = (ChangeWatch){.subxact = change->subxact, .end = {end_watch, watch}};
+	*watch = (ChangeWatch){.subxact = subxact, .end = {end_watch, watch}};
 	MemoryContextRegisterResetCallback(CurrentMemoryContext, &watch->end);
 	dlist_push_head(&watches, &watch->link);
 	return watch;

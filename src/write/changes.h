@@ -22,7 +22,7 @@ extern void changes_at_xact_end(void);
 extern void changes_at_subxact_end(bool committed, SubTransactionId subxact);
 extern void note_change(const CounterTable *table);
 extern bool changed_since(const CounterTable *table, CommandId command);
-extern const ChangeWatch *watch_changes(const CounterTable *table);
+extern const ChangeWatch *watch_changes(const CounterTable *table, bool with_deltas);
 
 /* For the upkeep worker */
 extern bool any_counter_changed(void);

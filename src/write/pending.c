@@ -379,6 +379,13 @@ pending_snapshot(Oid relid)
 	return snapshot;
 }
 
+/* The innermost subtransaction whose rollback would change any table's deltas */
+SubTransactionId
+pending_changed_in(void)
+{
+	return savepoints != NULL ? savepoints->subxact : TopSubTransactionId;
+}
+
 /* The one that a running query took.  NULL if it saw no pending delta. */
 const PendingSnapshot *
 pending_snapshot_of(MemoryContext query)

@@ -55,6 +55,7 @@ extern PendingStore *pending_store(CounterTable *table,
 								   const PendingSnapshot *snapshot);
 extern Oid pending_added_by(const PendingStore *store);
 extern const PendingSnapshot *pending_snapshot(Oid relid);
+extern SubTransactionId pending_changed_in(void);
 extern const PendingSnapshot *pending_snapshot_of(MemoryContext query);
 
 /* pending_scan.c */
