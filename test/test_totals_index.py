@@ -171,6 +171,18 @@ def test_without_the_index_of_unsettled_keys_it_is_not_used(db):
     assert reader.rows("EXECUTE top")[0] == (1, 1001)
 
 
+@pytest.mark.parametrize("key", ['k COLLATE "POSIX"', "k text_pattern_ops"])
+def test_a_key_index_with_an_order_of_its_own(db, key):
+    db.execute(f"""
+        CREATE TABLE t (k text PRIMARY KEY, n sc_count); SELECT sc_shard('t');
+        ALTER TABLE t_buckets DROP CONSTRAINT t_pkey;
+        CREATE UNIQUE INDEX ON t_buckets ({key}, bucket);
+    """)
+    db.execute("CALL sc_create_index('t', 'n')")
+    spread(db, "INSERT INTO t VALUES ('a', 1), ('B', 2)")
+    assert indexed_rows(db, TOP) == [("B", 4), ("a", 2)]
+
+
 def test_an_old_snapshot_keeps_its_order(db):
     create(db)
     db.execute("CALL sc_create_index('t', 'n')")

@@ -14,10 +14,14 @@
  */
 #include "postgres.h"
 
+#include "access/htup_details.h"
 #include "access/table.h"
 #include "access/xact.h"
 #include "catalog/dependency.h"
 #include "catalog/partition.h"
+#include "catalog/pg_am.h"
+#include "catalog/pg_collation.h"
+#include "catalog/pg_opclass.h"
 #include "commands/defrem.h"
 #include "commands/tablecmds.h"
 #include "miscadmin.h"
@@ -28,6 +32,7 @@
 #include "utils/portal.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
+#include "utils/syscache.h"
 
 #include "admin/admin.h"
 #include "index/index.h"
@@ -75,6 +80,42 @@ totals_statement(const CounterTable *root, const IndexRequest *request)
 							   list_copy(request->shown)));
 }
 
+static List *
+opclass_name(Oid opclass)
+{
+	HeapTuple tuple = SearchSysCache1(CLAOID, ObjectIdGetDatum(opclass));
+	Form_pg_opclass form;
+	List *name;
+
+	if (!HeapTupleIsValid(tuple))
+		elog(ERROR, "cache lookup failed for operator class %u", opclass);
+	form = (Form_pg_opclass) GETSTRUCT(tuple);
+	name = list_make2(makeString(get_namespace_name(form->opcnamespace)),
+					  makeString(pstrdup(NameStr(form->opcname))));
+	ReleaseSysCache(tuple);
+	return name;
+}
+
+/* Ordered as in the key's index.  Naming what is the default would take USAGE on its schema. */
+static IndexElem *
+key_column(const CounterTable *root, int position)
+{
+	const Column *key = &root->columns[position];
+	Oid collation = root->keys[position].collation;
+	Oid opclass = get_index_column_opclass(root->index, position + 1);
+	IndexElem *column = makeNode(IndexElem);
+
+	column->name = key->name;
+	if (opclass != GetDefaultOpClass(key->type, BTREE_AM_OID))
+		column->opclass = opclass_name(opclass);
+	if (collation != key->collation)
+		column->collation = list_make2(makeString(get_namespace_name(GetSysCacheOid1(
+										   COLLOID, Anum_pg_collation_collnamespace,
+										   ObjectIdGetDatum(collation)))),
+									   makeString(get_collation_name(collation)));
+	return column;
+}
+
 /* NULL if the table has that index already */
 static IndexStmt *
 unsettled_statement(const CounterTable *root)
@@ -84,12 +125,7 @@ unsettled_statement(const CounterTable *root)
 	if (OidIsValid(root->unsettled_index))
 		return NULL;
 	for (int i = 0; i < root->nkeys; i++)
-	{
-		IndexElem *column = makeNode(IndexElem);
-
-		column->name = root->columns[i].name;
-		columns = lappend(columns, column);
-	}
+		columns = lappend(columns, key_column(root, i));
 	return new_statement(columns, list_make1(make_bucket_test(
 									  root->bucket.attnum, false, first_own_bucket())));
 }
