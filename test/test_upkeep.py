@@ -121,6 +121,16 @@ def test_a_broken_counter_stops_no_other(db):
     assert db.cluster.log(start).count("could not compact") == 1
 
 
+def test_a_total_too_long_for_the_index_stops_no_other_key(db):
+    db.execute("CREATE TABLE t (k int PRIMARY KEY, n sc_sum, other sc_sum); SELECT sc_shard('t')")
+    db.execute("CALL sc_create_index('t', 'n')")
+    long = "7::numeric ^ 9000"
+    db.execute(f"INSERT INTO t_buckets VALUES (1, {long}, 1, 1), (2, 1, {long}, 1), (2, 1, 1, 2)")
+    assert indexed_rows(db, "SELECT k FROM t ORDER BY n") == [(2,), (1,)]
+    db.execute("CALL sc_compact()")
+    assert db.rows("SELECT k, bucket FROM t_buckets ORDER BY k") == [(1, 1), (2, 0)]
+
+
 @pytest.mark.parametrize("command", ["DROP DATABASE {}", "CREATE DATABASE copy TEMPLATE {}"])
 @pytest.mark.parametrize("keys", [0, 200_000], ids=["idle", "busy"])
 def test_it_gives_the_database_up(db, new_database, command, keys):

@@ -11,6 +11,7 @@
  */
 #include "postgres.h"
 
+#include "access/genam.h"
 #include "access/xact.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
@@ -22,11 +23,15 @@
 #include "remove/remove.h"
 #include "table/kind.h"
 #include "table/storage.h"
+#include "table/totals_index.h"
 #include "write/upsert.h"
 #include "write/write.h"
 
 #define BATCH_ROWS 1000
 #define ROWS_BETWEEN_CLOCK_READS 4096
+
+/* What a B-tree entry is sure to hold, whatever the headers and padding of its columns */
+#define MAX_INDEXED_BYTES (MAX_KEY_BYTES + 300)
 
 /* NULL if it no longer belongs to the counter */
 static CounterTable *
@@ -146,6 +151,39 @@ next_listed_key(Compaction *compaction, NullableDatum *key)
 	return true;
 }
 
+/* Whether a longer value would be compressed enough, only the attempt could tell. */
+static bool
+fits_in_index(const CounterTable *table, Oid index_oid, const NullableDatum *row)
+{
+	Relation index = index_open(index_oid, AccessShareLock);
+	NullableDatum *held = row_alloc(table);
+	bool is_on_totals = is_totals_index(index, table->bucket.attnum);
+
+	for (int i = 0; i < table->ncolumns; i++)
+	{
+		held[i] = row[i];
+		held[i].isnull |=
+			!is_on_totals || !totals_index_holds(index, table->columns[i].attnum);
+	}
+	index_close(index, AccessShareLock);
+	return row_bytes(table, held, table->ncolumns) <= MAX_INDEXED_BYTES;
+}
+
+/* Outside the settled bucket a value is in no index on totals, and can have any length. */
+static bool
+fits_in_indexes(const CounterTable *table, const NullableDatum *row)
+{
+	ListCell *cell;
+
+	if (!table->indexes_values ||
+		row_bytes(table, row, table->ncolumns) <= MAX_INDEXED_BYTES)
+		return true;
+	foreach(cell, table->indexes)
+		if (!fits_in_index(table, lfirst_oid(cell), row))
+			return false;
+	return true;
+}
+
 /* Rows that are older than a NOT VALID constraint can stay, but not be written again. */
 static bool
 could_be_inserted(CounterTable *table, const NullableDatum *row)
@@ -154,7 +192,7 @@ could_be_inserted(CounterTable *table, const NullableDatum *row)
 		if (row[i].isnull && table->columns[i].notnull)
 			return false;
 	table_prepare_for_writes(table);
-	return violated_check(table, row) == NULL;
+	return violated_check(table, row) == NULL && fits_in_indexes(table, row);
 }
 
 static bool

@@ -14,6 +14,7 @@
 #include "catalog/pg_type.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
+#include "optimizer/optimizer.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
@@ -122,6 +123,19 @@ is_totals_index(Relation index, AttrNumber bucket)
 		   tests_bucket(linitial(predicate), bucket, F_INT4EQ, &number) &&
 		   is_stored_value((Node *) predicate) &&
 		   is_stored_value(stored_tree(index, Anum_pg_index_indexprs));
+}
+
+/* Do the entries of an index on totals hold this column, or a value made from it? */
+bool
+totals_index_holds(Relation index, AttrNumber column)
+{
+	Bitmapset *in_expressions = NULL;
+
+	for (int i = 0; i < index->rd_index->indnatts; i++)
+		if (index->rd_index->indkey.values[i] == column)
+			return true;
+	pull_varattnos(stored_tree(index, Anum_pg_index_indexprs), 1, &in_expressions);
+	return bms_is_member(column - FirstLowInvalidHeapAttributeNumber, in_expressions);
 }
 
 /* It has the keys in the order of the table's unique index. */

@@ -27,6 +27,7 @@ extern bool tests_bucket(const Node *condition, AttrNumber bucket, Oid function,
 extern Expr *make_bucket_test(AttrNumber bucket, bool equal, int32 number);
 extern bool is_stored_value(Node *expression);
 extern bool is_totals_index(Relation index, AttrNumber bucket);
+extern bool totals_index_holds(Relation index, AttrNumber column);
 extern bool is_unsettled_index(Relation index, const CounterTable *table,
 							   int32 *settled_bucket);
 extern void find_unsettled_index(CounterTable *table, Relation rel);
