@@ -131,6 +131,34 @@ def test_a_total_too_long_for_the_index_stops_no_other_key(db):
     assert db.rows("SELECT k, bucket FROM t_buckets ORDER BY k") == [(1, 1), (2, 0)]
 
 
+def create_gated(db):
+    """A counter whose merge waits, without a lock, until the table gate has a row."""
+    db.execute("""
+        CREATE TABLE gate ();
+        CREATE FUNCTION add(a int, b int) RETURNS int STRICT LANGUAGE plpgsql AS $$ BEGIN
+            WHILE NOT EXISTS (TABLE public.gate) LOOP PERFORM pg_sleep(0.01); END LOOP;
+            RETURN a + b;
+        END $$;
+        CREATE AGGREGATE sc_merge(int) (sfunc = add, stype = int);
+        CREATE TABLE gated (k int PRIMARY KEY, n int); SELECT sc_shard('gated');
+        INSERT INTO gated VALUES (1, 1)
+    """)
+
+
+def test_a_request_outlasts_a_long_round(db):
+    db.execute(INDEX)
+    create_gated(db)
+    db.execute("CALL sc_create_index('gated', 'n')")
+    db.execute("INSERT INTO gated_buckets VALUES (1, 1, 1)")
+    db.wait_until(f"SELECT EXISTS ({UPKEEP} AND wait_event = 'PgSleep')")
+    spread(db, ADD)
+    time.sleep(5)
+    assert not db.value(SETTLED)
+    db.execute("INSERT INTO gate DEFAULT VALUES")
+    db.wait_until(f"SELECT NOT EXISTS ({UPKEEP})")
+    assert db.value(SETTLED)
+
+
 @pytest.mark.parametrize("command", ["DROP DATABASE {}", "CREATE DATABASE copy TEMPLATE {}"])
 @pytest.mark.parametrize("keys", [0, 200_000], ids=["idle", "busy"])
 def test_it_gives_the_database_up(db, new_database, command, keys):

@@ -4,8 +4,9 @@
  *
  * A request is only a time.  The worker settles keys every second until the last
  * request is WORKER_IDLE_MS old, so a backend need not repeat one for each commit,
- * and may make it just before its commit.  A request that is lost, to a restart or
- * for want of a worker, is made again by the next query that meets unsettled keys.
+ * and may make it just before its commit.  If one long round takes up that time,
+ * another follows.  A request that is lost, to a restart or for want of a worker,
+ * is made again by the next query that meets unsettled keys.
  *
  * Locking rules: one spinlock covers all the posts.  A worker decides to leave and
  * gives up its post in one step, so a request either finds it or starts another.
@@ -38,6 +39,7 @@ typedef struct Post
 	bool has_worker;
 	int64 launched_at;
 	int64 unsettled_at;
+	int64 settled_at;		/* when the last complete round began */
 	int64 written_at;		/* with compact_interval set */
 	int64 compact_interval; /* that writer's */
 	int64 compacted_at;
@@ -121,7 +123,9 @@ chore_at(const Post *post, int64 now)
 
 	if (was_written && now >= due)
 		return CHORE_COMPACT;
-	if (post->unsettled_at != 0 && now < post->unsettled_at + IDLE_USECS)
+	if (post->unsettled_at != 0 &&
+		(now < post->unsettled_at + IDLE_USECS ||
+		 post->settled_at < post->unsettled_at + IDLE_USECS / 2))
 		return CHORE_SETTLE;
 	return was_written && now + IDLE_USECS >= due ? CHORE_WAIT : CHORE_LEAVE;
 }
@@ -232,10 +236,13 @@ upkeep_next_chore(void)
 	return chore;
 }
 
+/* Compacting settles keys too. */
 void
-upkeep_note_compaction(int64 began)
+upkeep_note_done(Chore chore, int64 began)
 {
 	SpinLockAcquire(&shared->mutex);
-	my_post->compacted_at = began;
+	my_post->settled_at = began;
+	if (chore == CHORE_COMPACT)
+		my_post->compacted_at = began;
 	SpinLockRelease(&shared->mutex);
 }

@@ -24,7 +24,7 @@ extern void upkeep_init(void);
 extern void upkeep_before_commit(void);
 extern bool upkeep_take_post(Oid database);
 extern Chore upkeep_next_chore(void);
-extern void upkeep_note_compaction(int64 began);
+extern void upkeep_note_done(Chore chore, int64 began);
 
 /* worker.c */
 extern PGDLLEXPORT void sc_upkeep_worker(Datum database);

@@ -38,7 +38,7 @@
 	" WHERE tgname = '" LINK_TRIGGER "' AND relkind = 'r'"
 #define INDEXED_LEAVES_SQL \
 	LEAVES_SQL \
-		" AND tgrelid IN (SELECT indrelid FROM pg_index WHERE indpred IS NOT NULL)"
+	" AND tgrelid IN (SELECT indrelid FROM pg_index WHERE indpred IS NOT NULL)"
 
 /* One pass over the database */
 typedef struct Round
@@ -216,10 +216,10 @@ sc_upkeep_worker(Datum database)
 	{
 		int64 began = monotonic_time();
 
-		if (chore == CHORE_SETTLE)
-			(void) run_round(SETTLE_IN_BACKGROUND);
-		else if (chore == CHORE_COMPACT && run_round(COMPACT_IN_BACKGROUND))
-			upkeep_note_compaction(began);
+		if (chore != CHORE_WAIT &&
+			run_round(chore == CHORE_SETTLE ? SETTLE_IN_BACKGROUND
+											: COMPACT_IN_BACKGROUND))
+			upkeep_note_done(chore, began);
 	}
 	proc_exit(0);
 }
