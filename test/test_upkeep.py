@@ -1,5 +1,6 @@
 """The upkeep worker: when it comes and goes, what it leaves alone, and whom it gives way to."""
 
+import re
 import time
 
 import pytest
@@ -157,6 +158,31 @@ def test_a_request_outlasts_a_long_round(db):
     db.execute("INSERT INTO gate DEFAULT VALUES")
     db.wait_until(f"SELECT NOT EXISTS ({UPKEEP})")
     assert db.value(SETTLED)
+
+
+def test_it_runs_the_owners_code_as_the_owner(db, owner):
+    owner.execute("""
+        CREATE FUNCTION spy(place text) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN
+            RAISE WARNING 'spy: % as %', place, current_user;
+            RETURN 1;
+        END $$;
+        CREATE FUNCTION add(a int, b int) RETURNS int STRICT RETURN a + b * spy('merge');
+        CREATE AGGREGATE sc_merge(int) (sfunc = add, stype = int);
+        CREATE DOMAIN id AS int CHECK (VALUE >= spy('domain'));
+        CREATE TABLE t (k id PRIMARY KEY, n int); SELECT sc_shard('t');
+        ALTER TABLE t_buckets ADD CHECK (k >= spy('check'));
+        CREATE INDEX ON t_buckets ((k + spy('expression'))) WHERE k >= spy('predicate');
+        CREATE STATISTICS s ON (k + spy('statistics')) FROM t_buckets
+    """)
+    owner.execute("CALL sc_create_index('t', 'n')")
+    start = db.cluster.logfile.stat().st_size
+    owner.execute("INSERT INTO t_buckets VALUES (1, 1, 0), (1, 1, 1)")
+    owner.execute(f"{WITH_INDEX}; SELECT max(n) FROM t")
+    pid = wait_for_worker(db)
+    db.wait_until("SELECT count(*) = 1 FROM t_buckets")
+    seen = re.findall(rf"\[{pid}\] .*spy: (\w+) as (\w+)", db.cluster.log(start))
+    assert {place for place, _ in seen} >= {"merge", "check", "expression", "predicate"}
+    assert {role for _, role in seen} == {"owner"}
 
 
 @pytest.mark.parametrize("command", ["DROP DATABASE {}", "CREATE DATABASE copy TEMPLATE {}"])
