@@ -257,6 +257,20 @@ def test_a_recheck_sees_the_row_that_was_joined(db, pool):
     assert db.rows("TABLE posts") == [(7, 414, 1)]
 
 
+def test_a_recheck_outlives_the_savepoint_that_it_began_in(db):
+    create(db)
+    db.execute("CALL sc_create_index('t', 'n')")
+    db.execute("CREATE TABLE posts AS SELECT generate_series(1, 2) AS id")
+    query = "SELECT id, (SELECT min(n) FROM t WHERE n > id) FROM posts FOR UPDATE"
+    reader = db.connect()
+    reader.execute(f"{WITH_INDEX}; BEGIN; INSERT INTO t VALUES (13, 1)")
+    assert uses_index(reader, query)
+    reader.execute(f"DECLARE c CURSOR FOR {query}")
+    db.execute("UPDATE posts SET id = id + 10")
+    reader.execute("SAVEPOINT s; INSERT INTO t VALUES (14, -1); FETCH c; ROLLBACK TO s")
+    assert reader.rows("FETCH c") == [(12, 14)]
+
+
 def test_a_cursor_outlives_savepoints_that_it_does_not_depend_on(db):
     create(db)
     db.execute("CALL sc_create_index('t', 'n')")
