@@ -216,6 +216,26 @@ def test_it_does_not_queue_behind_ddl(db):
     db.wait_until(SETTLED)
 
 
+def test_it_stops_reading_a_table_that_ddl_waits_for(db):
+    """Another node's rows make each round a long read, with nothing to settle."""
+    rows = 300_000
+    db.execute(f"INSERT INTO sc_buckets SELECT 'a', 65536 + i, 1 FROM generate_series(1, {rows}) i")
+    db.execute(INDEX)
+    reading = f"""SELECT EXISTS (SELECT FROM pg_locks WHERE pid IN ({UPKEEP})
+                                 AND relation = 'sc_buckets_unsettled_idx'::regclass)"""
+    cut_short = f"""SELECT idx_tup_read % {rows} > 0 FROM pg_stat_user_indexes
+                    WHERE indexrelname = 'sc_buckets_unsettled_idx'"""
+    # The lock may be asked for too late in a round.
+    for _ in range(10):
+        ask_for_worker(db)
+        db.wait_until(reading)
+        db.execute("BEGIN; LOCK sc_buckets; COMMIT")
+        db.wait_until(f"SELECT NOT EXISTS ({UPKEEP} AND state = 'active')")
+        if db.value(cut_short):
+            return
+    pytest.fail("the worker read on to the end")
+
+
 def test_it_leaves_a_publishers_rows_alone(new_server):
     publisher, subscriber = new_server({"wal_level": "logical"}), new_server()
     publisher.execute("CREATE PUBLICATION counters FOR TABLE sc_buckets")
