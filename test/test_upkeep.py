@@ -265,3 +265,14 @@ def test_it_keeps_to_its_own_nodes_rows(new_server):
     db.wait_until("SELECT count(*) = 1 FROM sc_buckets WHERE bucket / 65536 = 1")
     assert db.value("SELECT count(*) FROM sc_buckets") == 4
     assert indexed_rows(db, TOP) == [("a", 22)]
+
+
+@pytest.mark.parametrize("read", ["SELECT sc_total('1')", "SELECT sum(total) FROM sc_counters"])
+def test_a_read_that_does_without_the_index_asks_for_it_too(new_server, read):
+    db = new_server()
+    db.execute(INDEX)
+    db.cluster.restart()
+    db.disconnect()
+    unsettle(db, 3)
+    db.execute(read)
+    db.wait_until(SETTLED)

@@ -61,7 +61,10 @@ read_local_key(CounterTable *table, const NullableDatum *key, Fold *fold)
 	bucket_scan_seek(&scan, key, 0);
 	while (bucket_scan_next(&scan))
 	{
-		(void) read_stored_row(table, scan.slot, row);
+		int32 bucket = read_stored_row(table, scan.slot, row);
+
+		if (OidIsValid(table->unsettled_index))
+			note_row_read(table, bucket);
 		fold_add(fold, row);
 	}
 	bucket_scan_end(&scan);

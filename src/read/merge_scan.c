@@ -162,11 +162,16 @@ read_ahead(MergeScanState *state)
 
 	if (state->stored.used)
 	{
+		const CounterTable *table = state->table;
 		TupleTableSlot *slot = next_input_row(state, input_of(state));
+		bool isnull;
 
 		state->stored.has_row = !TupIsNull(slot);
 		if (state->stored.has_row)
-			row_from_slot(slot, state->stored.row, state->table->ncolumns);
+			row_from_slot(slot, state->stored.row, table->ncolumns);
+		if (state->stored.has_row && OidIsValid(table->unsettled_index))
+			note_row_read(
+				table, DatumGetInt32(slot_getattr(slot, table->ncolumns + 1, &isnull)));
 	}
 	if (state->pending.used && state->deltas != NULL)
 	{

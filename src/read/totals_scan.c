@@ -159,9 +159,6 @@ totals_scan_add_settled_row(TotalsScan *scan, const NullableDatum *key)
 {
 	MergeScanState *merge = scan->merge;
 
-	/* After a restart, say, no writer has asked for this key to be settled. */
-	if (key == merge->stored.row)
-		note_unsettled_key();
 	scan->any_changed = true;
 
 	if (!finds_row(scan, &scan->settled_rows, key))

@@ -128,6 +128,16 @@ note_unsettled_key(void)
 	met_unsettled_key = true;
 }
 
+/*
+ * For each row that is read from a table with an index on totals.  After a restart,
+ * say, no writer has asked for it to be settled, and the planner may shun the index.
+ */
+void
+note_row_read(const CounterTable *table, int32 bucket)
+{
+	met_unsettled_key |= bucket != table->settled_bucket;
+}
+
 bool
 any_key_unsettled(void)
 {

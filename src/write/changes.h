@@ -27,6 +27,7 @@ extern const ChangeWatch *watch_changes(const CounterTable *table, bool with_del
 /* For the upkeep worker */
 extern bool any_counter_changed(void);
 extern void note_unsettled_key(void);
+extern void note_row_read(const CounterTable *table, int32 bucket);
 extern bool any_key_unsettled(void);
 
 #endif /* SC_CHANGES_H */
