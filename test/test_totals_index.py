@@ -373,3 +373,16 @@ def test_the_list_of_indexes_gives_no_rights(db, owner):
     with raises_sqlstate("42501"):
         owner.execute("""CREATE FUNCTION _sc_counters_indexes(text[] DEFAULT '{mine,total}')
                          RETURNS void LANGUAGE sql AS '' """)
+
+
+def test_a_join_does_not_add_up_many_pending_keys_for_each_row(db):
+    db.execute("""
+        CREATE TABLE t (id int PRIMARY KEY, s sc_count);
+        INSERT INTO t SELECT i, i FROM generate_series(1, 50000) i;
+        SELECT sc_shard('t'); CALL sc_create_index('t', 's'); ANALYZE t_buckets;
+        PREPARE probes AS SELECT id FROM generate_series(1, 100) g JOIN t ON s = g
+    """)
+    db.execute("BEGIN; INSERT INTO t SELECT i, 1 FROM generate_series(1, 5000) i")
+    assert not uses_index(db, "EXECUTE probes")
+    db.execute("COMMIT")
+    assert uses_index(db, "EXECUTE probes")

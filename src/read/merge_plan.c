@@ -274,7 +274,7 @@ merge_path(PlannerInfo *root, const CounterTable *table, Path *input, List *unus
 
 /* The unsettled keys are read before the first settled one is returned. */
 static Path *
-totals_path(PlannerInfo *root, const CounterTable *table, Path *settled,
+totals_path(PlannerInfo *root, CounterTable *table, Path *settled,
 			IndexOptInfo *unsettled_index, List *conditions)
 {
 	List *sorted_by = columns_sorted_by(settled);
@@ -286,8 +286,9 @@ totals_path(PlannerInfo *root, const CounterTable *table, Path *settled,
 
 	unsettled->rows = clamp_row_est(estimate_unsettled_rows(unsettled_index));
 	unsettled->startup_cost = 0;
-	unsettled->total_cost =
-		cost_of_unsettled_keys(unsettled_index, unsettled->rows, sorted_by != NIL);
+	unsettled->total_cost = cost_of_unsettled_keys(
+		unsettled_index, unsettled->rows + estimate_pending_keys(root, table),
+		sorted_by != NIL);
 	path->startup_cost += unsettled->total_cost;
 	path->total_cost += unsettled->total_cost + cpu_tuple_cost * settled->rows;
 	return path;
@@ -336,7 +337,7 @@ refuse_distributed_delete(const Query *query, const CounterTable *table)
 }
 
 static void
-merge_all_paths(PlannerInfo *root, RelOptInfo *rel, const CounterTable *table)
+merge_all_paths(PlannerInfo *root, RelOptInfo *rel, CounterTable *table)
 {
 	PlanRowMark *mark = get_plan_rowmark(root->rowMarks, rel->relid);
 	List *conditions = real_conditions(rel->baserestrictinfo);

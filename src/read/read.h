@@ -70,6 +70,7 @@ extern void merge_plan_init(void);
 extern List *settled_paths(PlannerInfo *root, RelOptInfo *rel,
 						   const CounterTable *table, IndexOptInfo **unsettled);
 extern double estimate_unsettled_rows(const IndexOptInfo *unsettled);
+extern double estimate_pending_keys(PlannerInfo *root, CounterTable *table);
 extern Cost cost_of_unsettled_keys(const IndexOptInfo *unsettled, double rows,
 								   bool sorted);
 extern List *columns_sorted_by(const Path *settled);

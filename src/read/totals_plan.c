@@ -24,11 +24,15 @@
 
 #include "read/read.h"
 #include "table/totals_index.h"
+#include "write/pending.h"
 
 /* To find a key's settled row, in units of cpu_operator_cost: much as btcostestimate has it */
 #define COST_OF_DESCENT 200
 
 #define LIVE_FRACTION 0.05
+
+/* Fewer are not worth making a kept plan over again. */
+#define MIN_PENDING_KEYS 1000
 
 static bool
 has_every_settled_key(const IndexOptInfo *index, const CounterTable *table)
@@ -104,6 +108,18 @@ estimate_unsettled_rows(const IndexOptInfo *unsettled)
 
 	index_close(index, NoLock);
 	return density_is_known ? unsettled->tuples : unsettled->tuples * LIVE_FRACTION;
+}
+
+/* Each scan adds these up too.  A plan that allows for them must not be kept for long. */
+double
+estimate_pending_keys(PlannerInfo *root, CounterTable *table)
+{
+	const PendingStore *store = pending_store(table, NULL);
+
+	if (store == NULL || pending_count(store) < MIN_PENDING_KEYS)
+		return 0;
+	root->glob->transientPlan = true;
+	return (double) pending_count(store);
 }
 
 Cost

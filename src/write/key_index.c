@@ -112,8 +112,8 @@ build(PendingStore *store, KeyIndex *index)
 	MemoryContextDelete(context);
 }
 
-static int64
-count_keys(const PendingStore *store)
+int64
+pending_count(const PendingStore *store)
 {
 	int64 count = store->tree_keys;
 	ListCell *cell;
@@ -132,7 +132,7 @@ key_index_if_worthwhile(PendingStore *store, const int *order)
 	/* The caller of a merge function may have a scan open, which a spill would break. */
 	if (!index->complete && !inside_counter() &&
 		index->keys_read >
-			Max(SCANS_BEFORE_BUILDING * count_keys(store), MIN_KEYS_BEFORE_BUILDING))
+			Max(SCANS_BEFORE_BUILDING * pending_count(store), MIN_KEYS_BEFORE_BUILDING))
 		build(store, index);
 	return index->complete ? index->keys : NULL;
 }

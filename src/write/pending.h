@@ -58,6 +58,9 @@ extern const PendingSnapshot *pending_snapshot(Oid relid);
 extern SubTransactionId pending_changed_in(void);
 extern const PendingSnapshot *pending_snapshot_of(MemoryContext query);
 
+/* key_index.c */
+extern int64 pending_count(const PendingStore *store);
+
 /* pending_scan.c */
 extern PendingScan *pending_scan_begin(PendingStore *store,
 									   const PendingSnapshot *snapshot,
