@@ -75,6 +75,7 @@ CALL sc_create_index('scores', 'score) WHERE (true');
 CALL sc_create_index('scores', 'score) INCLUDE (post');
 CALL sc_create_index('scores', 'score); DROP TABLE posts; SELECT (1');
 CALL sc_create_index('scores', 'score', 'posts');
+CALL sc_create_index('scores', 'score', '_sc_unfinished_mine');
 CALL sc_create_index('scores', 'score', 'pg_catalog.elsewhere');
 CALL sc_create_index('tally', 'avg');
 CALL sc_create_index('sc_stock', 'available');

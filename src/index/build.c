@@ -42,7 +42,6 @@
 #include "table/totals_index.h"
 #include "write/changes.h"
 
-#define UNFINISHED "_sc_unfinished"
 #define UNSETTLED_LABEL "unsettled"
 
 /* After a cancel, the user is waiting. */

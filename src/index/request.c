@@ -47,6 +47,14 @@ open_to_index(Oid view, LOCKMODE lockmode)
 	return root;
 }
 
+static int
+hint_at_columns(void)
+{
+	return errhint(
+		"List columns of the counter, each with ASC or DESC and NULLS FIRST or "
+		"LAST, as in 'community_id, score DESC'.");
+}
+
 /* Makes an error's position point into the column list. */
 static void
 locate_error_in_columns(void *columns)
@@ -59,17 +67,17 @@ locate_error_in_columns(void *columns)
 		internalerrposition(position);
 		internalerrquery(columns);
 	}
+	if (geterrcode() == ERRCODE_SYNTAX_ERROR)
+		hint_at_columns();
 	errcontext("the column list of sc_create_index");
 }
 
 static void
 refuse_columns(const char *what)
 {
-	ereport(
-		ERROR, errcode(ERRCODE_SYNTAX_ERROR),
-		errmsg("the column list of an index on totals cannot have %s", what),
-		errhint("List columns of the counter, each with ASC or DESC and NULLS FIRST or "
-				"LAST, as in 'community_id, score DESC'."));
+	ereport(ERROR, errcode(ERRCODE_SYNTAX_ERROR),
+			errmsg("the column list of an index on totals cannot have %s", what),
+			hint_at_columns());
 }
 
 /* Returns IndexElems that have only a name and an order. */
@@ -196,5 +204,10 @@ make_index_request(const CounterTable *root, const char *columns, text *name)
 		name != NULL ? resolve_name(root, name)
 					 : ChooseRelationName(get_rel_name(root->view), request->label,
 										  "idx", get_rel_namespace(root->relid), false);
+	if (strncmp(request->name, UNFINISHED, strlen(UNFINISHED)) == 0)
+		ereport(ERROR, errcode(ERRCODE_RESERVED_NAME),
+				errmsg("index name \"%s\" is reserved", request->name),
+				errdetail("Names that start with \"%s\" are for builds under way.",
+						  UNFINISHED));
 	return request;
 }
