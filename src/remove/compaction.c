@@ -98,7 +98,7 @@ void
 list_local_keys(Compaction *compaction, CounterTable *table)
 {
 	NullableDatum *row = row_alloc(table);
-	NullableDatum last_listed[INDEX_MAX_KEYS];
+	NullableDatum last_listed[INDEX_MAX_KEYS] = {0};
 	MemoryContext caller;
 	BucketScan scan;
 	int64 rows_read = 0;
