@@ -5,11 +5,6 @@
  * The claim has settled whether a bucket has a row, so the upsert is a plain
  * INSERT or a plain UPDATE by TID.  ON CONFLICT would search the index again,
  * and lock the row and log that lock before updating it.
- *
- * Snapshot rules: statements run under the latest snapshot at every isolation
- * level, since they name exactly the rows they change.  They must use TID
- * scans: any other scan would take predicate locks, and make SERIALIZABLE
- * writers fail each other.
  */
 #include "postgres.h"
 
@@ -18,29 +13,22 @@
 #include "access/xact.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_type.h"
-#include "jit/jit.h"
 #include "miscadmin.h"
-#include "optimizer/cost.h"
-#include "optimizer/optimizer.h"
-#include "parser/parsetree.h"
 #include "storage/lmgr.h"
-#include "utils/array.h"
 #include "utils/builtins.h"
 #include "utils/inval.h"
-#include "utils/plancache.h"
 #include "utils/snapmgr.h"
 #include "utils/tuplestore.h"
 
 #include "table/node.h"
 #include "table/role.h"
 #include "table/sql.h"
+#include "write/by_tid.h"
 #include "write/changes.h"
 #include "write/upsert.h"
 
 /* Fewer rows than this are quicker with a statement each. */
 #define MIN_ROWS_FOR_BATCH 3
-
-#define EQUALS "OPERATOR(pg_catalog.=)"
 
 /*
  * A statement's inputs for one row: parameters $1.., or columns c1.. of the
@@ -144,88 +132,22 @@ statement_sql(const CounterTable *table, TableStatement statement)
 	return update_sql(table, statement == UPDATE_MANY);
 }
 
-/* A schema that is renamed just as the statement is parsed could lead to another table. */
-static void
-check_target(const CounterTable *table, SPIPlanPtr plan)
-{
-	CachedPlanSource *source = linitial(SPI_plan_get_plan_sources(plan));
-	Query *query = linitial_node(Query, source->query_list);
-
-	if (rt_fetch(query->resultRelation, query->rtable)->relid != table->relid)
-		ereport(ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
-				errmsg("the schema of %s was renamed concurrently", table->name),
-				errhint("The transaction might succeed if retried."));
-}
-
-/* The settings that could make the planner choose another scan, or spend long on it */
-typedef struct PlannerSettings
-{
-	bool seqscan;
-	bool tidscan;
-	bool nestloop;
-	bool jit;
-	int cache_mode;
-	double page_cost;
-} PlannerSettings;
-
-static const PlannerSettings for_tid_scans = {.tidscan = true,
-											  .nestloop = true,
-											  .cache_mode = PLAN_CACHE_MODE_AUTO,
-											  .page_cost = DEFAULT_RANDOM_PAGE_COST};
-
-/* Any execution may plan again, and the settings machinery is too slow for each. */
-static PlannerSettings
-swap_planner_settings(PlannerSettings wanted)
-{
-	PlannerSettings before = {enable_seqscan, enable_tidscan,  enable_nestloop,
-							  jit_enabled,	  plan_cache_mode, random_page_cost};
-
-	enable_seqscan = wanted.seqscan;
-	enable_tidscan = wanted.tidscan;
-	enable_nestloop = wanted.nestloop;
-	jit_enabled = wanted.jit;
-	plan_cache_mode = wanted.cache_mode;
-	random_page_cost = wanted.page_cost;
-	return before;
-}
-
 /* Returns the number of rows changed.  The caller is connected, and is the owner. */
 static uint64
 execute(CounterTable *table, TableStatement statement, const Inputs *parameters)
 {
 	char *nulls = palloc(parameters->count + 1);
-	PlannerSettings session;
 
 	for (int i = 0; i < parameters->count; i++)
 		nulls[i] = parameters->isnull[i] ? 'n' : ' ';
 	if (!kept_plan_is_usable(table->plans[statement]))
-	{
-		keep_plan(&table->plans[statement], statement_sql(table, statement),
-				  parameters->count, parameters->types);
-		check_target(table, table->plans[statement]);
-	}
+		prepare_by_tid(&table->plans[statement], table->relid,
+					   statement_sql(table, statement), parameters->count,
+					   parameters->types);
 
-	/* Or PostgreSQL would parse it again, as the owner; see table/kept_plan.c. */
-	Assert(inside_counter() && SPI_plan_is_valid(table->plans[statement]));
-	session = swap_planner_settings(for_tid_scans);
-	PG_TRY();
-	{
-		/* Only DELETE has a trigger to consider: the link, which never fires. */
-		int result = SPI_execute_snapshot(table->plans[statement], parameters->values,
-										  nulls, GetLatestSnapshot(), InvalidSnapshot,
-										  false, statement == DELETE_MANY, 0);
-
-		if (result < 0)
-			elog(ERROR, "SPI_execute_snapshot returned %s",
-				 SPI_result_code_string(result));
-	}
-	PG_FINALLY();
-	{
-		(void) swap_planner_settings(session);
-	}
-	PG_END_TRY();
-	check_target(table, table->plans[statement]);
-	return SPI_processed;
+	/* Only DELETE has a trigger to consider: the link, which never fires. */
+	return execute_by_tid(table->plans[statement], table->relid, parameters->values,
+						  nulls, statement == DELETE_MANY);
 }
 
 static TupleDesc
@@ -403,24 +325,15 @@ upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
 void
 delete_locked_rows(CounterTable *table, List *tids)
 {
-	int count = list_length(tids);
 	Inputs inputs;
 	Caller caller;
-	Datum *elements;
 
-	if (count == 0)
+	if (tids == NIL)
 		return;
 	caller = begin_statements(table);
-	elements = palloc(count * sizeof(Datum));
-	for (int i = 0; i < count; i++)
-		elements[i] = PointerGetDatum(list_nth(tids, i));
 	allocate_inputs(&inputs, table);
-	add_input(&inputs, TIDARRAYOID,
-			  PointerGetDatum(construct_array(elements, count, TIDOID,
-											  sizeof(ItemPointerData), false,
-											  TYPALIGN_SHORT)),
-			  false);
-	if (execute(table, DELETE_MANY, &inputs) != (uint64) count)
+	add_input(&inputs, TIDARRAYOID, tid_array(tids), false);
+	if (execute(table, DELETE_MANY, &inputs) != (uint64) list_length(tids))
 		elog(ERROR, "locked rows of %s were not deleted", table->name);
 	end_statements(&caller);
 }
