@@ -17,6 +17,7 @@ SQL_PARTS = \
 	src/async/async.sql \
 	src/track/track.sql \
 	src/stock/stock.sql \
+	src/quota/quota.sql \
 	src/index/index.sql \
 	src/admin/status.sql \
 	src/admin/events.sql

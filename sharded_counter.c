@@ -18,6 +18,7 @@
 #include "async/async.h"
 #include "citus/citus.h"
 #include "named/named.h"
+#include "quota/quota.h"
 #include "read/read.h"
 #include "remove/remove.h"
 #include "share/share.h"
@@ -48,6 +49,7 @@ _PG_init(void)
 	register_kind(&typed_kind);
 	register_kind(&tracked_kind);
 	register_kind(&stock_kind);
+	register_kind(&quota_kind);
 
 	register_storage(&citus_storage);
 	register_storage(&local_storage);

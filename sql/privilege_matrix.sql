@@ -23,13 +23,13 @@ CALL sc_create_index('typed', 'n DESC', 'ranked');
 CREATE TABLE source (k int);
 CALL sc_track('tracked', 'SELECT count(*) FROM source');
 RESET ROLE;
-SELECT sc_increment('k'), sc_stock_add('k', 1);
+SELECT sc_increment('k'), sc_stock_add('k', 1), (sc_quota_take('k', 9, '1000 years')).allowed;
 
-GRANT SELECT ON sc_counters, sc_stock, typed, tracked, plain, source TO regress_select;
-GRANT INSERT ON sc_counters, sc_stock, typed, tracked, plain, source TO regress_insert;
-GRANT UPDATE ON sc_counters, sc_stock, typed, tracked, plain, source TO regress_update;
-GRANT DELETE ON sc_counters, sc_stock, typed, tracked, plain, source TO regress_delete;
-GRANT TRUNCATE, REFERENCES, TRIGGER ON sc_counters, sc_stock, typed, tracked, plain, source
+GRANT SELECT ON sc_counters, sc_stock, sc_quotas, typed, tracked, plain, source TO regress_select;
+GRANT INSERT ON sc_counters, sc_stock, sc_quotas, typed, tracked, plain, source TO regress_insert;
+GRANT UPDATE ON sc_counters, sc_stock, sc_quotas, typed, tracked, plain, source TO regress_update;
+GRANT DELETE ON sc_counters, sc_stock, sc_quotas, typed, tracked, plain, source TO regress_delete;
+GRANT TRUNCATE, REFERENCES, TRIGGER ON sc_counters, sc_stock, sc_quotas, typed, tracked, plain, source
     TO regress_others;
 
 -- A query that finds nothing was not allowed to see anything.
@@ -67,6 +67,13 @@ CREATE TABLE attempts AS SELECT * FROM unnest(ARRAY[
     $$DELETE FROM sc_stock$$,
     $$CALL sc_compact('sc_stock')$$,
 
+    $$SELECT sc_quota_take('k', 9, '1 day')$$,
+    $$SELECT sc_quota_reserve('k', 9, '1 day', 1)$$,
+    $$SELECT sc_quota_settle(gen_random_uuid(), 1)$$,
+    $$SELECT * FROM sc_quotas$$,
+    $$DELETE FROM sc_quotas$$,
+    $$CALL sc_compact('sc_quotas')$$,
+
     $$SELECT sc_shard('plain')$$,
     $$SELECT * FROM typed$$,
     $$INSERT INTO typed VALUES (1, 1)$$,
@@ -90,6 +97,8 @@ CREATE TABLE attempts AS SELECT * FROM unnest(ARRAY[
     $$SELECT _sc_track_state('tracked')$$,
     $$SELECT * FROM sc_buckets$$,
     $$SELECT * FROM sc_stock_buckets$$,
+    $$SELECT * FROM sc_quota_buckets$$,
+    $$SELECT * FROM sc_quota_reservations$$,
     $$SELECT * FROM part WHERE _sc_per_key(bucket, '{}')$$,
     $$SELECT count(*) FROM tracked_buckets$$,
     $$SELECT * FROM tracked_query$$,
@@ -120,8 +129,8 @@ RESET ROLE;
 SELECT sc_total('k'), sc_stock_left('k');
 
 DROP SCHEMA matrix CASCADE;
-REVOKE ALL ON sc_counters, sc_stock
+REVOKE ALL ON sc_counters, sc_stock, sc_quotas
     FROM regress_select, regress_insert, regress_update, regress_delete, regress_others;
 DROP ROLE regress_none, regress_select, regress_insert, regress_update, regress_delete,
     regress_others, regress_owner;
-TRUNCATE sc_buckets, sc_stock_buckets;
+TRUNCATE sc_buckets, sc_stock_buckets, sc_quota_buckets;

@@ -217,6 +217,7 @@ def test_what_does_not_work_is_refused(citus):
         SET citus.enable_unsafe_triggers = on;
         SELECT sc_stock_add('a', 5);
         SELECT create_distributed_table('sc_stock_buckets', 'key');
+        SELECT create_distributed_table('sc_quota_buckets', 'key');
         CREATE TABLE askew (k int PRIMARY KEY, n sc_count);
         SELECT sc_shard('askew');
         SELECT create_distributed_table('askew_buckets', 'bucket');
@@ -230,6 +231,7 @@ def test_what_does_not_work_is_refused(citus):
         ("DROP VIEW usage", "cannot drop a distributed counter by its view"),
         ("SELECT sc_stock_take('a')", "stock counting is not supported"),
         ("SELECT sc_stock_add('a', 1)", "stock counting is not supported"),
+        ("SELECT sc_quota_take('a', 1, '1 s')", "quota counting is not supported"),
         ("TABLE askew", "distributed by its bucket number"),
         ("INSERT INTO askew VALUES (1, 1)", "distributed by its bucket number"),
         ("SELECT sc_shard('plain')", "cannot shard distributed table"),

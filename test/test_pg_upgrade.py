@@ -7,6 +7,7 @@ import pytest
 
 import estate
 from harness import Cluster, temporary_installation
+from quotas import left, reserve, settle
 from support import Database
 
 PACKAGED = Path("/usr/lib/postgresql/16/bin/pg_config")
@@ -39,6 +40,7 @@ def test_from_16_to_18(old_installation, installation):
         with Database(old, "shop") as before:
             estate.create(before)
             estate.create_indexes(before)
+            held = reserve(before, 20)
             definitions = estate.definitions(before)
         old.stop()
 
@@ -51,6 +53,7 @@ def test_from_16_to_18(old_installation, installation):
         with Database(new, "shop") as after:
             assert estate.definitions(after) == definitions
             estate.assert_indexes_serve(after)
+            assert (left(after), settle(after, held, 5), left(after)) == (80, True, 95)
             estate.assert_carries_on(after, 2)
             # The event triggers came along, and named counters are still part of a dump.
             after.execute(f"DROP VIEW {estate.TRAFFIC} CASCADE")

@@ -30,6 +30,7 @@ def test_checker_sees_a_stray_count_of_every_kind(untouched):
     assert not differences(connection, EVERY_KIND)
     connection.execute("""
         SELECT sc_increment('n1'), sc_increment('a1'), sc_increment('l'), sc_stock_add('s1', 1);
+        SELECT sc_quota_take('q1', 1, '1000 years');
         INSERT INTO typed_ledger VALUES (1, 1);
         INSERT INTO ranked VALUES ('r1', 1);
         SET session_replication_role = replica;

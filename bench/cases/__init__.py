@@ -5,6 +5,7 @@ from bench.cases import (
     growth,
     indexes,
     pending,
+    quotas,
     scaling,
     stock,
     tracked,
@@ -24,6 +25,7 @@ CASES = {
         tracked,
         indexes,
         stock,
+        quotas,
         asynchronous,
         scaling,
     )

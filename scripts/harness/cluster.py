@@ -60,6 +60,7 @@ class Cluster:
         self.datadir = self.directory / "data"
         self.logfile = self.directory / "server.log"
         self.port = _free_port() if tcp else 5432
+        self.server_environment: Mapping[str, str] = {}  # more variables, from the next start
         self._postmaster: subprocess.Popen[bytes] | None = None
         self._crashed = False
 
@@ -107,7 +108,7 @@ class Cluster:
                 stdout=log,
                 stderr=log,
                 cwd=self.directory,
-                env=self.environment(),
+                env={**self.environment(), **self.server_environment},
                 start_new_session=True,
                 **self.installation.server_user,
             )

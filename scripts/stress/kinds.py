@@ -242,4 +242,41 @@ INDEXED = Kind(
     ),
 )
 
-KINDS = {kind.name: kind for kind in (NAMED, TYPED, TRACKED, STOCK, ASYNC, SHARED, INDEXED)}
+# Keys "q" have a limit that they reach, and are reset.  Keys "b" reserve and settle.
+# Reservations expire at once, so that compaction races with their settlements.
+QUOTA = Kind(
+    "quota",
+    _ledger("quota_ledger") + "CREATE TABLE held (client integer, key text, reservation uuid)",
+    [
+        Operation(
+            8,
+            "INSERT INTO quota_ledger SELECT 'q{key}', {amount}"
+            " FROM sc_quota_take('q{key}', 60, '1000 years', {amount}) WHERE allowed",
+        ),
+        Operation(
+            3,
+            """INSERT INTO held SELECT {client}, 'b{key}', reservation
+               FROM sc_quota_reserve('b{key}', 1000000, '1000 years', {amount}, '20 ms')""",
+        ),
+        Operation(
+            3,
+            """WITH done AS (DELETE FROM held WHERE client = {client} RETURNING *)
+               INSERT INTO quota_ledger SELECT key, {amount} FROM done
+               WHERE sc_quota_settle(reservation, {amount})""",
+        ),
+        Operation(
+            1,
+            """WITH gone AS (DELETE FROM sc_quotas WHERE key IN ('q{key}', 'b{key}')
+                             RETURNING key, -used)
+               INSERT INTO quota_ledger TABLE gone""",
+        ),
+    ],
+    _unequal("SELECT key, used::numeric FROM sc_quotas WHERE used <> 0", _balances("quota_ledger"))
+    + """ UNION ALL SELECT 'overrun', key, used FROM sc_quotas WHERE key LIKE 'q%' AND used > 60
+          UNION ALL SELECT 'stray reserved amount', key, sum(reserved) FROM (
+              SELECT key, reserved FROM sc_quota_buckets UNION ALL
+              SELECT key, -amount FROM sc_quota_reservations WHERE NOT released) both_sides
+          GROUP BY key HAVING sum(reserved) <> 0""",
+)
+
+KINDS = {kind.name: kind for kind in (NAMED, TYPED, TRACKED, STOCK, ASYNC, SHARED, INDEXED, QUOTA)}

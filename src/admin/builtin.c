@@ -27,8 +27,12 @@ builtin_at_xact_end(void)
 static bool
 has_expected_columns(const CounterTable *table, const BuiltinCounter *counter)
 {
-	if (table->kind != counter->kind || table->nkeys != 1 ||
-		table->columns[0].type != TEXTOID || table->nvalues != counter->nvalues)
+	if (table->kind != counter->kind)
+		return false;
+	if (counter->nvalues == 0)
+		return true;
+	if (table->nkeys != 1 || table->columns[0].type != TEXTOID ||
+		table->nvalues != counter->nvalues)
 		return false;
 	for (int i = 0; i < table->nvalues; i++)
 		if (getBaseType(table->columns[1 + i].type) != counter->base_types[i])

@@ -9,12 +9,12 @@
 
 #include "table/kind.h"
 
-/* One of the extension's own counters, which has a text key */
+/* One of the extension's own counters, which has a text key unless its kind checks its form */
 typedef struct BuiltinCounter
 {
 	const CounterKind *kind;
 	const char *view;
-	int nvalues;
+	int nvalues;	   /* 0 if has_form has checked them all */
 	Oid base_types[2]; /* of the merged columns */
 } BuiltinCounter;
 

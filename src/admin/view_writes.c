@@ -32,11 +32,11 @@ open_for_statement(FunctionCallInfo fcinfo, Relation view)
 		return table;
 
 	table = counter_open(RelationGetRelid(view), RowExclusiveLock);
-	if (table->kind->insert == NULL)
+	if (table->kind->write_hint == NULL)
 		ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
 				errmsg("cannot write to %s counter \"%s\" directly", table->kind->name,
 					   RelationGetRelationName(view)));
-	for (int i = 0; i < table->ncolumns; i++)
+	for (int i = 0; table->kind->insert != NULL && i < table->ncolumns; i++)
 		if (table->columns[i].view_attnum == InvalidAttrNumber)
 			ereport(
 				ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
@@ -51,8 +51,11 @@ row_of_view(const CounterTable *table, TupleTableSlot *slot)
 	NullableDatum *row = row_alloc(table);
 
 	for (int i = 0; i < table->ncolumns; i++)
-		row[i].value =
-			slot_getattr(slot, table->columns[i].view_attnum, &row[i].isnull);
+		if (table->columns[i].view_attnum == InvalidAttrNumber)
+			row[i] = (NullableDatum){.isnull = true};
+		else
+			row[i].value =
+				slot_getattr(slot, table->columns[i].view_attnum, &row[i].isnull);
 	return row;
 }
 
@@ -61,7 +64,24 @@ refuse_update(const CounterTable *table)
 {
 	ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 			errmsg("cannot update counter \"%s\"", get_rel_name(table->view)),
-			errhint("%s", table->kind->update_hint));
+			errhint("%s", table->kind->write_hint));
+}
+
+static void
+insert_row(CounterTable *table, const NullableDatum *row)
+{
+	if (table->kind->insert == NULL)
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("cannot insert into counter \"%s\"", get_rel_name(table->view)),
+				errhint("%s", table->kind->write_hint));
+	table->kind->insert(table, row);
+}
+
+static bool
+delete_row(CounterTable *table, const NullableDatum *row, MemoryContext query)
+{
+	return table->kind->delete_row != NULL ? table->kind->delete_row(table, row)
+										   : delete_scanned_key(table, row, query);
 }
 
 /* INSTEAD OF each row, and BEFORE an UPDATE so that even an empty one is refused */
@@ -83,8 +103,8 @@ sc_view_write(PG_FUNCTION_ARGS)
 	table = open_for_statement(fcinfo, trigger->tg_relation);
 	row = row_of_view(table, trigger->tg_trigslot);
 	if (TRIGGER_FIRED_BY_INSERT(trigger->tg_event))
-		table->kind->insert(table, row);
-	else if (!delete_scanned_key(table, row, trigger->tg_trigslot->tts_mcxt))
+		insert_row(table, row);
+	else if (!delete_row(table, row, trigger->tg_trigslot->tts_mcxt))
 		return PointerGetDatum(NULL);
 	return PointerGetDatum(trigger->tg_trigtuple);
 }

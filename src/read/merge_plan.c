@@ -195,6 +195,8 @@ unused_positions(const CounterTable *table, RelOptInfo *rel, List *expressions)
 	Bitmapset *used = NULL;
 	List *unused = NIL;
 
+	if (table->kind->merge_rows != NULL)
+		return NIL;
 	pull_varattnos((Node *) rel->reltarget->exprs, rel->relid, &used);
 	pull_varattnos((Node *) expressions, rel->relid, &used);
 	for (int i = table->nkeys; i < table->ncolumns; i++)

@@ -309,6 +309,9 @@ next_merged_key(MergeScanState *state)
 
 		caller = MemoryContextSwitchTo(state->row_context);
 		fold_next_key(state);
+		if (state->table->kind->finish_row != NULL)
+			state->table->kind->finish_row(state->table, state->fold.row,
+										   state->rows_snapshot);
 		MemoryContextSwitchTo(caller);
 	} while (is_passed_over(state, state->fold.row));
 

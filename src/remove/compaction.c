@@ -74,7 +74,18 @@ is_compact(const CounterTable *table, const NullableDatum *row, int32 bucket)
 	return bucket == first_own_bucket() && !is_dispensable(table, row);
 }
 
-static void
+static bool
+needs_compacting(const Compaction *compaction, const CounterTable *table,
+				 const NullableDatum *row, int32 bucket)
+{
+	if (!is_own_bucket(bucket) && compaction->mode != COMPACT_COMPLETELY)
+		return false;
+	return table->kind->needs_compacting != NULL
+			   ? table->kind->needs_compacting(table, row, bucket)
+			   : !is_compact(table, row, bucket);
+}
+
+void
 list_key(Compaction *compaction, const CounterTable *table, const NullableDatum *key)
 {
 	Datum values[INDEX_MAX_KEYS];
@@ -113,8 +124,7 @@ list_local_keys(Compaction *compaction, CounterTable *table)
 		int32 bucket = read_stored_row(table, scan.slot, row);
 
 		caller = MemoryContextSwitchTo(compaction->scratch);
-		if ((is_own_bucket(bucket) || compaction->mode == COMPACT_COMPLETELY) &&
-			!is_compact(table, row, bucket) &&
+		if (needs_compacting(compaction, table, row, bucket) &&
 			(compaction->keys_listed == 0 || key_compare(table, row, last_listed) != 0))
 		{
 			MemoryContextReset(compaction->scratch);
@@ -131,6 +141,8 @@ list_local_keys(Compaction *compaction, CounterTable *table)
 								   (long long) rows_read));
 	}
 	bucket_scan_end(&scan);
+	if (table->kind->list_more_keys != NULL)
+		table->kind->list_more_keys(compaction, table);
 	PopActiveSnapshot();
 }
 

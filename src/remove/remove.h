@@ -58,6 +58,8 @@ typedef struct Compaction
 
 /* compaction.c */
 extern void compact_table(Oid view, Oid leaf, CompactMode mode, Progress *progress);
+extern void list_key(Compaction *compaction, const CounterTable *table,
+					 const NullableDatum *key);
 extern bool next_listed_key(Compaction *compaction, NullableDatum *key);
 extern void list_local_keys(Compaction *compaction, CounterTable *table);
 extern void compact_local_batch(Compaction *compaction, CounterTable *table);

@@ -113,5 +113,5 @@ const CounterKind stock_kind = {
 	.check_remainder = check_remainder,
 	.compact_key = stock_sweep,
 	.insert = insert_row,
-	.update_hint = "Use sc_stock_take() or sc_stock_add(), or DELETE the key.",
+	.write_hint = "Use sc_stock_take() or sc_stock_add(), or DELETE the key.",
 };

@@ -29,7 +29,7 @@ count_scan_keys(const BucketScan *scan)
 {
 	if (scan->scope == SCAN_TABLE)
 		return 0;
-	return scan->table->nkeys + (scan->scope == SCAN_BUCKET ? 1 : 0);
+	return scan->table->nkeys + (scan->scope == SCAN_KEY ? 0 : 1);
 }
 
 void
@@ -76,6 +76,9 @@ bucket_scan_seek(BucketScan *scan, const NullableDatum *key, int32 bucket)
 	if (scan->scope == SCAN_BUCKET)
 		ScanKeyInit(&keys[table->nkeys], (AttrNumber) (table->nkeys + 1),
 					BTEqualStrategyNumber, F_INT4EQ, Int32GetDatum(bucket));
+	else if (scan->scope == SCAN_FROM_BUCKET)
+		ScanKeyInit(&keys[table->nkeys], (AttrNumber) (table->nkeys + 1),
+					BTGreaterEqualStrategyNumber, F_INT4GE, Int32GetDatum(bucket));
 
 	ExecClearTuple(scan->slot);
 	index_rescan(scan->scan, keys, count_scan_keys(scan), NULL, 0);

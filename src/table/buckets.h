@@ -14,6 +14,7 @@ typedef enum ScanScope
 {
 	SCAN_TABLE,
 	SCAN_KEY,
+	SCAN_FROM_BUCKET, /* the key's buckets from this one on */
 	SCAN_BUCKET
 } ScanScope;
 

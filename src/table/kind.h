@@ -10,9 +10,11 @@
 #define SC_KIND_H
 
 #include "nodes/nodes.h"
+#include "utils/snapshot.h"
 
 #include "table/table.h"
 
+struct Compaction;
 struct DdlCommand;
 
 typedef struct CounterKind
@@ -32,18 +34,37 @@ typedef struct CounterKind
 	void (*write_delta)(CounterTable *table, const NullableDatum *delta,
 						bool at_commit);
 
+	/* Merges two rows whose columns depend on each other, in place of each column's rule. */
+	void (*merge_rows)(const CounterTable *table, NullableDatum *merged,
+					   const NullableDatum *row);
+
+	/* Completes a row that the view has merged under this snapshot. */
+	void (*finish_row)(CounterTable *table, NullableDatum *row, Snapshot snapshot);
+
 	/* Is this merged row one that readers must take for absent? */
 	bool (*hides_row)(const CounterTable *table, const NullableDatum *row);
 
 	/* Raises an error unless DELETE may put back what arrived in a key after its scan. */
 	void (*check_remainder)(const CounterTable *table, const NullableDatum *remainder);
 
+	/* Does a stored row of this node make its key worth compacting? */
+	bool (*needs_compacting)(const CounterTable *table, const NullableDatum *row,
+							 int32 bucket);
+
+	/* Lists the keys that are worth compacting for some other reason. */
+	void (*list_more_keys)(struct Compaction *compaction, CounterTable *table);
+
 	/* Compacts one key without waiting, and returns the number of rows that it had. */
 	int (*compact_key)(CounterTable *table, const NullableDatum *key);
 
-	/* INSERT on the view, which must show every column.  If NULL, the view takes no writes. */
+	/* INSERT on the view, which must show every column.  If NULL, it is refused. */
 	void (*insert)(CounterTable *root, const NullableDatum *row);
-	const char *update_hint; /* what to do instead of an UPDATE of that view */
+
+	/* DELETE of a row of the view, in which columns that it does not show are null */
+	bool (*delete_row)(CounterTable *root, const NullableDatum *scanned);
+
+	/* What to do instead of a write that is refused.  If NULL, the view takes none. */
+	const char *write_hint;
 
 	/* For sc_status: why a sound counter cannot be read, or NULL if it is ready */
 	const char *(*state)(const CounterTable *table);

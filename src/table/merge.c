@@ -23,6 +23,7 @@
 #include "utils/ruleutils.h"
 #include "utils/syscache.h"
 
+#include "table/kind.h"
 #include "table/merge.h"
 #include "table/role.h"
 #include "table/sql.h"
@@ -506,6 +507,11 @@ fold_add(Fold *fold, const NullableDatum *row)
 	{
 		row_copy(table, fold->row, row, table->ncolumns);
 		memset(fold->wraps, 0, table->nvalues * sizeof(int));
+		return;
+	}
+	if (table->kind->merge_rows != NULL)
+	{
+		table->kind->merge_rows(table, fold->row, row);
 		return;
 	}
 	for (int i = 0; i < table->nvalues; i++)

@@ -42,7 +42,7 @@ const CounterKind typed_kind = {
 	.name = "typed",
 	.runs_on_any_storage = true,
 	.insert = collect,
-	.update_hint = INSERT_THE_DIFFERENCE,
+	.write_hint = INSERT_THE_DIFFERENCE,
 };
 
 /* What to make the primary key again from */

@@ -8,6 +8,9 @@
  * another follows.  A request that is lost, to a restart or for want of a worker,
  * is made again by the next query that meets unsettled keys.
  *
+ * Rows that lapse are swept at the earliest time that anybody has reported, a sweep
+ * included.  If that is far off the worker leaves, and a later report starts it again.
+ *
  * Locking rules: one spinlock covers all the posts.  A worker decides to leave and
  * gives up its post in one step, so a request either finds it or starts another.
  */
@@ -17,6 +20,7 @@
 #include "miscadmin.h"
 #include "storage/ipc.h"
 #include "storage/spin.h"
+#include "utils/timestamp.h"
 
 #include "admin/admin.h"
 #include "admin/background.h"
@@ -28,6 +32,11 @@
 #define REQUEST_USECS 200000 /* between one backend's requests */
 #define LAUNCH_USECS \
 	2000000 /* before a worker that has not arrived is asked for again */
+
+#define STAY_FOR_LAPSE_USECS (3 * IDLE_USECS)
+
+/* A sweep reads the whole table, so it is followed by a pause this many times as long. */
+#define SWEEP_PAUSE_FACTOR 20
 
 /* Beyond one for each possible worker; they remember when idle databases were compacted. */
 #define SPARE_POSTS 256
@@ -43,6 +52,9 @@ typedef struct Post
 	int64 written_at;		/* with compact_interval set */
 	int64 compact_interval; /* that writer's */
 	int64 compacted_at;
+	Lapse lapse; /* by the wall clock */
+	int64 lapse_reported_at;
+	int64 next_sweep_at;
 } Post;
 
 typedef struct Posts
@@ -54,6 +66,7 @@ typedef struct Posts
 static int compact_interval;
 static Posts *shared;
 static Post *my_post; /* in the worker */
+static bool is_sweeping;
 
 void
 upkeep_init(void)
@@ -91,7 +104,7 @@ attach_posts(void)
 static inline int64
 last_request(const Post *post)
 {
-	return Max(post->unsettled_at, post->written_at);
+	return Max(post->lapse_reported_at, Max(post->unsettled_at, post->written_at));
 }
 
 /* Takes over the longest idle post if need be.  The caller holds the lock. */
@@ -113,8 +126,10 @@ post_of(Oid database)
 }
 
 static Chore
-chore_at(const Post *post, int64 now)
+chore_at(const Post *post, int64 now, TimestampTz wall_time)
 {
+	TimestampTz lapses_at = OidIsValid(post->lapse.leaf) ? post->lapse.at : DT_NOEND;
+
 	/* A write may have gone unreported for this long. */
 	bool was_written =
 		post->written_at != 0 && post->written_at + REQUEST_USECS >= post->compacted_at;
@@ -123,11 +138,16 @@ chore_at(const Post *post, int64 now)
 
 	if (was_written && now >= due)
 		return CHORE_COMPACT;
+	if (lapses_at <= wall_time && now >= post->next_sweep_at)
+		return CHORE_SWEEP;
 	if (post->unsettled_at != 0 &&
 		(now < post->unsettled_at + IDLE_USECS ||
 		 post->settled_at < post->unsettled_at + IDLE_USECS / 2))
 		return CHORE_SETTLE;
-	return was_written && now + IDLE_USECS >= due ? CHORE_WAIT : CHORE_LEAVE;
+	if ((was_written && now + IDLE_USECS >= due) ||
+		lapses_at <= wall_time + STAY_FOR_LAPSE_USECS)
+		return CHORE_WAIT;
+	return CHORE_LEAVE;
 }
 
 /* Has this backend been quiet for long enough?  If so it now asks. */
@@ -140,26 +160,56 @@ may_ask(int64 *asked_at, int64 now)
 	return true;
 }
 
+/* A lapse that is sooner than the last one reported cannot wait. */
+static bool
+may_report(Lapse lapse, int64 now)
+{
+	static int64 asked_at;
+	static TimestampTz reported;
+
+	if (lapse.at < reported || my_post != NULL)
+		asked_at = 0;
+	if (!OidIsValid(lapse.leaf) || !may_ask(&asked_at, now))
+		return false;
+	reported = lapse.at;
+	return true;
+}
+
+/* Nothing is known of a table's older rows until it has been swept. */
+static void
+post_lapse(Post *post, Lapse lapse, int64 now)
+{
+	lapse.at =
+		post->lapse.leaf == lapse.leaf ? Min(post->lapse.at, lapse.at) : DT_NOBEGIN;
+	post->lapse = lapse;
+	post->lapse_reported_at = now;
+}
+
 void
 upkeep_before_commit(void)
 {
 	static int64 asked_to_settle;
 	static int64 asked_to_compact;
-	bool settle = any_key_unsettled();
-	bool compact = compact_interval > 0 && any_counter_changed();
+	bool settle = any_key_unsettled() && my_post == NULL;
+	bool compact = compact_interval > 0 && any_counter_changed() && my_post == NULL;
+	Lapse lapse = earliest_lapse();
+	bool sweep;
 	bool launch;
 	Post *post;
+	TimestampTz wall_time;
 	int64 now;
 
-	if (likely(!settle && !compact) || my_post != NULL)
+	if (likely(!settle && !compact && !OidIsValid(lapse.leaf)))
 		return;
 	now = monotonic_time();
 	settle = settle && may_ask(&asked_to_settle, now);
 	compact = compact && may_ask(&asked_to_compact, now);
-	if ((!settle && !compact) || !IsUnderPostmaster || RecoveryInProgress() ||
+	sweep = may_report(lapse, now);
+	if ((!settle && !compact && !sweep) || !IsUnderPostmaster || RecoveryInProgress() ||
 		!attach_posts())
 		return;
 
+	wall_time = GetCurrentTimestamp();
 	SpinLockAcquire(&shared->mutex);
 	post = post_of(MyDatabaseId);
 	if (settle)
@@ -169,7 +219,9 @@ upkeep_before_commit(void)
 		post->written_at = now;
 		post->compact_interval = compact_interval * INT64CONST(1000000);
 	}
-	launch = !post->has_worker && chore_at(post, now) != CHORE_LEAVE &&
+	if (sweep)
+		post_lapse(post, lapse, now);
+	launch = !post->has_worker && chore_at(post, now, wall_time) != CHORE_LEAVE &&
 			 (post->launched_at == 0 || now >= post->launched_at + LAUNCH_USECS);
 	if (launch)
 		post->launched_at = now;
@@ -189,6 +241,8 @@ upkeep_before_commit(void)
 static void
 vacate_post(void)
 {
+	if (is_sweeping)
+		my_post->lapse.at = DT_NOBEGIN;
 	my_post->has_worker = false;
 	my_post->launched_at = 0;
 	my_post = NULL;
@@ -222,16 +276,23 @@ upkeep_take_post(Oid database)
 	return my_post != NULL;
 }
 
-/* After CHORE_LEAVE the post is no longer this worker's. */
+/* After CHORE_LEAVE the post is no longer this worker's.  The lapse is for CHORE_SWEEP. */
 Chore
-upkeep_next_chore(void)
+upkeep_next_chore(Lapse *lapse)
 {
 	int64 now = monotonic_time();
+	TimestampTz wall_time = GetCurrentTimestamp();
 	Chore chore;
 
 	SpinLockAcquire(&shared->mutex);
-	if ((chore = chore_at(my_post, now)) == CHORE_LEAVE)
+	*lapse = my_post->lapse;
+	if ((chore = chore_at(my_post, now, wall_time)) == CHORE_LEAVE)
 		vacate_post();
+	else if (chore == CHORE_SWEEP)
+	{
+		my_post->lapse.at = DT_NOEND;
+		is_sweeping = true;
+	}
 	SpinLockRelease(&shared->mutex);
 	return chore;
 }
@@ -244,5 +305,18 @@ upkeep_note_done(Chore chore, int64 began)
 	my_post->settled_at = began;
 	if (chore == CHORE_COMPACT)
 		my_post->compacted_at = began;
+	SpinLockRelease(&shared->mutex);
+}
+
+void
+upkeep_note_sweep(int64 began, bool finished)
+{
+	int64 now = monotonic_time();
+
+	SpinLockAcquire(&shared->mutex);
+	my_post->next_sweep_at = now + SWEEP_PAUSE_FACTOR * (now - began);
+	if (!finished)
+		my_post->lapse.at = DT_NOBEGIN;
+	is_sweeping = false;
 	SpinLockRelease(&shared->mutex);
 }

@@ -10,11 +10,14 @@
 
 #include "fmgr.h"
 
+#include "write/changes.h"
+
 /* What the worker is to do next */
 typedef enum Chore
 {
 	CHORE_SETTLE,
 	CHORE_COMPACT,
+	CHORE_SWEEP, /* compact the one table whose rows lapse */
 	CHORE_WAIT,
 	CHORE_LEAVE
 } Chore;
@@ -23,8 +26,9 @@ typedef enum Chore
 extern void upkeep_init(void);
 extern void upkeep_before_commit(void);
 extern bool upkeep_take_post(Oid database);
-extern Chore upkeep_next_chore(void);
+extern Chore upkeep_next_chore(Lapse *lapse);
 extern void upkeep_note_done(Chore chore, int64 began);
+extern void upkeep_note_sweep(int64 began, bool finished);
 
 /* worker.c */
 extern PGDLLEXPORT void sc_upkeep_worker(Datum database);

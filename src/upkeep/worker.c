@@ -1,8 +1,8 @@
 /*
  * worker.c
- *		The background worker that settles keys, and compacts counters.
+ *		The background worker that settles keys, compacts counters, and sweeps quotas.
  *
- * Both are compaction (remove/compaction.c), which changes no total and commits
+ * All that is compaction (remove/compaction.c), which changes no total and commits
  * each batch.  So the worker may be cancelled or killed at any moment.
  *
  * It must hold nobody up.  It hardly waits for a lock, and drops what it is doing
@@ -141,14 +141,34 @@ quarantine(Oid leaf)
 	MemoryContextSwitchTo(caller);
 }
 
+/* False if the table was locked, or we were cancelled */
+static bool
+try_next_table(Round *round)
+{
+	Oid leaf = list_nth_oid(round->leaves, round->position);
+	const ErrorData *error;
+
+	if (list_member_oid(quarantined, leaf) ||
+		(error = worker_attempt(compact_next_table, round)) == NULL)
+		return true;
+	if (!report_failure(error, leaf))
+		return false;
+	quarantine(leaf);
+	return true;
+}
+
 /* False if it gave way to somebody before the end */
 static bool
-run_round(CompactMode mode)
+run_round(Chore chore, Lapse lapse)
 {
-	Round round = {.mode = mode,
-				   .context =
-					   AllocSetContextCreate(TopMemoryContext, "sharded_counter upkeep",
-											 ALLOCSET_DEFAULT_SIZES)};
+	static const char *const activities[] = {[CHORE_SETTLE] = "settling keys",
+											 [CHORE_COMPACT] = "compacting counters",
+											 [CHORE_SWEEP] =
+												 "removing what has lapsed"};
+	Round round = {
+		.mode = chore == CHORE_SETTLE ? SETTLE_IN_BACKGROUND : COMPACT_IN_BACKGROUND,
+		.context = AllocSetContextCreate(TopMemoryContext, "sharded_counter upkeep",
+										 ALLOCSET_DEFAULT_SIZES)};
 
 	if (monotonic_time() > quarantine_began + QUARANTINE_USECS)
 	{
@@ -157,22 +177,21 @@ run_round(CompactMode mode)
 	}
 	progress_start(&round.progress);
 	round.progress.must_stop = is_in_the_way;
-	pgstat_report_activity(STATE_RUNNING, mode == SETTLE_IN_BACKGROUND
-											  ? "settling keys"
-											  : "compacting counters");
+	pgstat_report_activity(STATE_RUNNING, activities[chore]);
 
 	MemoryContextSwitchTo(round.context);
-	(void) report_failure(worker_attempt(list_tables, &round), InvalidOid);
+	if (chore == CHORE_SWEEP)
+	{
+		round.views = list_make1_oid(lapse.view);
+		round.leaves = list_make1_oid(lapse.leaf);
+	}
+	else
+		(void) report_failure(worker_attempt(list_tables, &round), InvalidOid);
 	for (; round.position < list_length(round.views) &&
 		   !progress_must_stop(&round.progress);
 		 round.position++)
-	{
-		Oid leaf = list_nth_oid(round.leaves, round.position);
-
-		if (!list_member_oid(quarantined, leaf) &&
-			report_failure(worker_attempt(compact_next_table, &round), leaf))
-			quarantine(leaf);
-	}
+		if (!try_next_table(&round) && chore == CHORE_SWEEP)
+			round.progress.stopped = true;
 	MemoryContextSwitchTo(TopMemoryContext);
 	MemoryContextDelete(round.context);
 
@@ -200,6 +219,7 @@ void
 sc_upkeep_worker(Datum database)
 {
 	Chore chore;
+	Lapse lapse;
 
 	pqsignal(SIGHUP, SignalHandlerForConfigReload);
 	pqsignal(SIGTERM, die);
@@ -212,13 +232,13 @@ sc_upkeep_worker(Datum database)
 	if (!upkeep_take_post(MyDatabaseId))
 		proc_exit(0);
 
-	while (pause_between_rounds() && (chore = upkeep_next_chore()) != CHORE_LEAVE)
+	while (pause_between_rounds() && (chore = upkeep_next_chore(&lapse)) != CHORE_LEAVE)
 	{
 		int64 began = monotonic_time();
 
-		if (chore != CHORE_WAIT &&
-			run_round(chore == CHORE_SETTLE ? SETTLE_IN_BACKGROUND
-											: COMPACT_IN_BACKGROUND))
+		if (chore == CHORE_SWEEP)
+			upkeep_note_sweep(began, run_round(chore, lapse));
+		else if (chore != CHORE_WAIT && run_round(chore, lapse))
 			upkeep_note_done(chore, began);
 	}
 	proc_exit(0);

@@ -26,6 +26,7 @@ typedef struct Change
 
 static Change *changes;
 static bool met_unsettled_key;
+static Lapse lapse;
 static dlist_head watches = DLIST_STATIC_INIT(watches);
 
 void
@@ -33,6 +34,7 @@ changes_at_xact_end(void)
 {
 	changes = NULL;
 	met_unsettled_key = false;
+	lapse = (Lapse){0};
 }
 
 /* Subtransactions are numbered as they start, so those from this one on are inside it. */
@@ -142,4 +144,18 @@ bool
 any_key_unsettled(void)
 {
 	return met_unsettled_key;
+}
+
+/* The transaction has met rows that will lapse.  Only one table of a database has such. */
+void
+note_lapse(const CounterTable *table, TimestampTz at)
+{
+	if (lapse.leaf != table->relid || at < lapse.at)
+		lapse = (Lapse){table->view, table->relid, at};
+}
+
+Lapse
+earliest_lapse(void)
+{
+	return lapse;
 }

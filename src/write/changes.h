@@ -5,6 +5,7 @@
 #ifndef SC_CHANGES_H
 #define SC_CHANGES_H
 
+#include "datatype/timestamp.h"
 #include "lib/ilist.h"
 
 #include "table/table.h"
@@ -18,6 +19,14 @@ typedef struct ChangeWatch
 	MemoryContextCallback end;
 } ChangeWatch;
 
+/* The earliest time from which compacting a table would remove something */
+typedef struct Lapse
+{
+	Oid view;
+	Oid leaf; /* invalid for no lapse */
+	TimestampTz at;
+} Lapse;
+
 extern void changes_at_xact_end(void);
 extern void changes_at_subxact_end(bool committed, SubTransactionId subxact);
 extern void note_change(const CounterTable *table);
@@ -29,5 +38,7 @@ extern bool any_counter_changed(void);
 extern void note_unsettled_key(void);
 extern void note_row_read(const CounterTable *table, int32 bucket);
 extern bool any_key_unsettled(void);
+extern void note_lapse(const CounterTable *table, TimestampTz at);
+extern Lapse earliest_lapse(void);
 
 #endif /* SC_CHANGES_H */

@@ -99,6 +99,29 @@ lock_whole_key(const CounterTable *table, uint32 hash, Claim *claim)
 	claim->locked = true;
 }
 
+/*
+ * Another lock on a key, which nobody holds while waiting for a transaction or a claim.
+ *
+ * A lock that is granted to a sleeping process is of no use until that has woken.  So
+ * a crowd waits at a gate, and the next in line wakes while the lock is still in use.
+ */
+void
+lock_key_briefly(const CounterTable *table, uint32 hash, Claim *claim)
+{
+	LOCKTAG gate;
+
+	SET_LOCKTAG_ADVISORY(claim->lock, MyDatabaseId, table->relid, hash,
+						 BRIEF_KEY_LOCK_CLASS);
+	if (LockAcquire(&claim->lock, ExclusiveLock, false, true) == LOCKACQUIRE_NOT_AVAIL)
+	{
+		SET_LOCKTAG_ADVISORY(gate, MyDatabaseId, table->relid, hash, GATE_LOCK_CLASS);
+		(void) LockAcquire(&gate, ExclusiveLock, false, false);
+		(void) LockAcquire(&claim->lock, ExclusiveLock, false, false);
+		LockRelease(&gate, ExclusiveLock, false);
+	}
+	claim->locked = true;
+}
+
 #ifdef USE_ASSERT_CHECKING
 static bool
 holds_whole_key(const CounterTable *table, uint32 hash)

@@ -14,6 +14,8 @@
 /* The advisory lock functions of SQL use classes 1 and 2, and can reach no other. */
 #define BUCKET_LOCK_CLASS 0x5343
 #define KEY_LOCK_CLASS 0x5344
+#define BRIEF_KEY_LOCK_CLASS 0x5345
+#define GATE_LOCK_CLASS 0x5346
 #define KIND_LOCK_CLASS 0x5348 /* for a lock on a table that its kind needs */
 
 /* Looks at buckets as they are now, whatever any snapshot says. */
@@ -51,6 +53,7 @@ extern void claim_release(const Claim *claim);
 
 extern TM_Result lock_scanned_row(BucketScan *scan, uint32 hash, bool wait,
 								  TupleTableSlot *locked);
+extern void lock_key_briefly(const CounterTable *table, uint32 hash, Claim *claim);
 extern void lock_whole_key(const CounterTable *table, uint32 hash, Claim *claim);
 
 #endif /* SC_CLAIM_H */

@@ -17,6 +17,7 @@ from doc_examples import Page
 from harness import ROOT, Cluster
 from harness.cluster import TROUBLE
 from harness.installation import run
+from quotas import reserve, settle, shown
 from support import Database
 from test_install_script import assert_planted_objects_unused, plant_objects
 
@@ -267,6 +268,14 @@ def test_old_counters_take_indexes_on_totals(server):
         estate.write(db)
         estate.assert_indexes_serve(db)
         estate.assert_counts(db, 3)
+
+
+@by(*UPDATED)
+def test_the_databases_owner_gets_quotas(server):
+    with Database(server, "shop") as db:
+        keeper = db.connect(user="keeper")
+        assert settle(keeper, reserve(keeper, 20), 5)
+        assert shown(keeper) == [(5, 0)]
 
 
 @by("library")

@@ -1,0 +1,349 @@
+"""Quotas under load, through crashes and copies, and left to the upkeep worker."""
+
+import random
+import threading
+from functools import partial
+
+import pytest
+
+from async_support import wait_until_gone
+from quotas import AGE, IMPATIENT, left, reserve, settle, shown, stored, take
+from support import concurrently, meanwhile, pgbench, raises_sqlstate
+from totals import UPKEEP, upkeep_workers
+
+NO_WORKER = {"max_worker_processes": 0}
+
+
+def begin(db, **options):
+    connection = db.connect(settings=IMPATIENT, **options)
+    connection.execute("BEGIN")
+    return connection
+
+
+def expire(db):
+    db.execute("UPDATE sc_quota_reservations SET expires_at = now() - interval '1 s'")
+
+
+def test_a_crowd_is_admitted_exactly_up_to_the_limit(db, level):
+    connections = [db.connect(level=level) for _ in range(40)]
+    doors = threading.Barrier(len(connections))
+
+    def use(connection, dice):
+        kept = 0
+        doors.wait()
+        while True:
+            amount = dice.choice([1, 1, 2, 5])
+            connection.execute("BEGIN; SAVEPOINT s" if dice.random() < 0.5 else "BEGIN")
+            for key in dice.sample(["a", "b", "c"], 3):
+                take(connection, key=key, limit=10**9)
+            if dice.choice([take, reserve])(connection, amount, limit=2000).allowed:
+                keep = dice.random() >= 0.25
+                connection.execute("COMMIT" if keep else "ROLLBACK")
+                kept += amount * keep
+            else:
+                connection.execute("ROLLBACK")
+                if amount == 1:
+                    return kept
+
+    users = [partial(use, each, random.Random(i)) for i, each in enumerate(connections)]
+    kept, _ = meanwhile(lambda: concurrently(*users), lambda: db.execute("CALL sc_compact()"))
+    # Whoever rolls back tries again, so the last refusal has no open take behind it.
+    assert sum(kept) == 2000
+    assert db.value("SELECT used + reserved FROM sc_quotas WHERE key = 'k'") == 2000
+
+
+def test_no_period_admits_more_than_the_limit(db):
+    db.execute("CREATE TABLE admitted (resets_at timestamptz)")
+    script = """INSERT INTO admitted
+                SELECT resets_at FROM sc_quota_take('k', 5, '5 ms') WHERE allowed;"""
+    meanwhile(
+        lambda: pgbench(db, script, clients=16, transactions=400),
+        lambda: db.execute("CALL sc_compact()"),
+    )
+    query = "SELECT count(*) FROM admitted GROUP BY resets_at"
+    assert db.rows(f"SELECT max(count), count(*) > 2 FROM ({query}) periods") == [(5, True)]
+
+
+def test_resets_and_settlements_under_load_keep_the_books(db):
+    db.execute("CREATE TABLE ledger (amount bigint)")
+    script = f"""
+        \\set amount random(0, 9)
+        SELECT reservation FROM sc_quota_reserve('k', 1000000000, '{AGE}', 5, '1 ms') \\gset
+        INSERT INTO ledger SELECT :amount::bigint WHERE sc_quota_settle(:reservation, :amount);
+    """
+    reset = "WITH gone AS (DELETE FROM sc_quotas RETURNING -used) INSERT INTO ledger TABLE gone"
+    chores = [partial(db.connect().execute, sql) for sql in (reset, reset, "CALL sc_compact()")]
+    meanwhile(lambda: pgbench(db, script, clients=8, transactions=200), *chores)
+    owed = db.value("SELECT sum(amount) FROM ledger")
+    assert db.value("SELECT count(*) > 1600 FROM ledger")
+    assert left(db, limit=10**9) == 10**9 - owed
+    assert db.value("SELECT coalesce(sum(reserved), 0) FROM sc_quota_buckets") == 0
+
+
+def test_more_open_takes_than_buckets_wait_for_nothing(db):
+    for _ in range(100):
+        assert take(begin(db)).allowed
+    assert take(begin(db))[:2] == (False, 0)
+
+
+def test_a_refusal_holds_no_lock_and_no_transaction_id(db):
+    reserve(db, 100)
+    refused = begin(db)
+    assert not take(refused).allowed
+    assert not reserve(refused, 1).allowed
+    assert not refused.rows("""SELECT locktype FROM pg_locks WHERE pid = pg_backend_pid()
+                               AND locktype NOT IN ('relation', 'virtualxid')""")
+
+
+def test_a_take_after_a_refusal_sees_what_has_changed(db):
+    other = begin(db)
+    take(other, 100)
+    assert not take(db).allowed
+    other.execute("ROLLBACK")
+    assert take(db, 100).allowed
+    assert not take(db).allowed
+    other.execute("DELETE FROM sc_quotas")
+    assert take(db).remaining == 99
+
+
+def test_a_take_does_not_queue_behind_a_waiting_reset(db):
+    take(db, 10)
+    first, second = begin(db), db.connect()
+    first.execute("DELETE FROM sc_quotas")
+
+    def take_meanwhile():
+        db.wait_until_blocked(second.info.backend_pid)
+        assert take(db.connect(settings=IMPATIENT), 5).remaining == 85
+        first.execute("COMMIT")
+
+    deleted, _ = concurrently(lambda: second.execute("DELETE FROM sc_quotas"), take_meanwhile)
+    assert (deleted.rowcount, shown(db)) == (0, [(5, 0)])
+
+
+def test_a_slow_reset_does_not_give_back_what_another_has(db):
+    take(db, 10)
+    db.execute("SELECT pg_advisory_lock(1)")
+    slow = db.connect()
+
+    def reset_and_use_meanwhile():
+        db.wait_until_blocked(slow.info.backend_pid)
+        db.execute("DELETE FROM sc_quotas")
+        db.execute("CALL sc_compact()")
+        take(db, 30)
+        db.execute("SELECT pg_advisory_unlock(1)")
+
+    late = "DELETE FROM sc_quotas WHERE pg_advisory_xact_lock(sign(used)::int)::text = ''"
+    deleted, _ = concurrently(lambda: slow.execute(late), reset_and_use_meanwhile)
+    assert (deleted.rowcount, shown(db)) == (0, [(30, 0)])
+
+
+def test_what_a_savepoint_could_bring_back_still_counts(db):
+    other = begin(db)
+    held = reserve(other, 80)
+    other.execute("SAVEPOINT s")
+    assert settle(other, held, 10)
+    assert (left(other), left(db)) == (90, 20)
+    other.execute("ROLLBACK TO s; COMMIT")
+    assert shown(db) == [(0, 80)]
+
+
+def test_a_transaction_counts_once_for_what_it_reserves_and_settles(db):
+    other = begin(db)
+    for _ in range(5):
+        assert settle(other, reserve(other, 50), 1)
+    assert left(db) == 100 - 4 - 50
+
+
+@pytest.mark.parametrize("give_back", ["settle", "reset", "compact"])
+def test_an_open_take_is_not_hidden_by_what_its_transaction_gave_back(new_server, give_back):
+    db = new_server(NO_WORKER)
+    held = reserve(db, 100)
+    expire(db)
+    other = begin(db)
+    if give_back == "settle":
+        assert settle(other, held, 0)
+    elif give_back == "reset":
+        take(db, 1)
+        other.execute("DELETE FROM sc_quotas")
+    else:
+        other.execute("CALL sc_compact()")
+    assert left(db) >= 99
+    assert take(other, 100).allowed
+    assert left(db) == 0
+
+
+def test_an_open_take_counts_in_a_row_that_its_transaction_swept(new_server):
+    db = new_server(NO_WORKER)
+    take(db, 100)
+    db.execute("DELETE FROM sc_quotas")
+    other = begin(db)
+    other.execute("CALL sc_compact()")
+    assert stored(other) == (0, 0)
+    take(other, 60)
+    assert left(db) == 40
+
+
+def test_an_open_settlement_of_an_expired_reservation_counts_for_its_amount(new_server):
+    db = new_server(NO_WORKER)
+    held = reserve(db, 70)
+    expire(db)
+    assert settle(begin(db), held, 20)
+    assert left(db) == 80
+
+
+def test_an_old_snapshot_shows_its_own_takes_once(db):
+    take(db, 1)
+    old = begin(db, level="repeatable read")
+    assert shown(old) == [(1, 0)]
+    take(db, 10)
+    assert take(old, 20).remaining == 69
+    assert shown(old) == [(21, 0)]
+
+
+def test_many_calls_in_one_transaction(db):
+    """Its row versions fill many pages, and its reservations many index pages."""
+    other = begin(db)
+    assert other.rows(f"""
+        SELECT count(*) FILTER (WHERE t.allowed), count(r.reservation)
+        FROM generate_series(1, 3000) i, sc_quota_take('k', 5000, '{AGE}', sign(i)::int) t,
+             sc_quota_reserve('k', 5000, '{AGE}', least(i, t.remaining + 1, 1)) r
+    """) == [(2500, 2500)]
+    assert left(db, limit=6000) == 1000
+    other.execute("COMMIT")
+    assert (shown(db), stored(db)) == ([(2500, 2500)], (1, 2500))
+    expire(db)
+    assert left(db, limit=6000) == 3500
+    db.execute("CALL sc_compact()")
+    assert left(db, limit=6000) == 3500
+
+
+def test_prepared_and_committed_takes_survive_a_crash(new_server):
+    db = new_server()
+    held = reserve(db, 10)
+    for amount, end in (20, "PREPARE TRANSACTION 'kept'"), (30, "PREPARE TRANSACTION 'undone'"):
+        other = begin(db)
+        other.execute("SAVEPOINT s")
+        take(other, amount)
+        other.execute(end)
+    take(begin(db), 40)
+    assert left(db) == 0
+    db.execute("CHECKPOINT")
+    db.cluster.crash()
+    db.cluster.start()
+    db.disconnect()
+
+    assert take(db.connect(settings=IMPATIENT)).remaining == 39
+    db.execute("COMMIT PREPARED 'kept'")
+    db.execute("ROLLBACK PREPARED 'undone'")
+    assert settle(db, held, 4)
+    assert (left(db), shown(db)) == (75, [(25, 0)])
+
+
+def test_a_standby_shows_quotas_and_takes_over(new_server):
+    db = new_server(NO_WORKER)
+    take(db, 1)
+    reserve(db, 50)
+    expire(db)
+    held = reserve(db, 20)
+    standby = new_server(standby_of=db.cluster)
+    standby.cluster.wait_for_replay(db.cluster)
+    assert shown(standby) == [(1, 20)]
+    with raises_sqlstate("25006"):
+        take(standby)
+    standby.cluster.promote()
+    assert settle(standby, held, 9)
+    assert left(standby) == 90
+
+
+def test_a_dump_keeps_use_and_reservations(db, new_database):
+    take(db, 1)
+    held = reserve(db, 20)
+    copy = new_database(extension=False)
+    copy.run("psql", "-Xq", "-vON_ERROR_STOP=1", input=db.run("pg_dump").stdout)
+    assert shown(copy) == [(1, 20)]
+    assert settle(copy, held, 9)
+    assert left(copy) == 90
+
+
+def test_a_node_counts_what_has_arrived_and_changes_only_its_own(new_server):
+    db = new_server(NO_WORKER)
+    other = db.connect(settings={"sharded_counter.node_id": 2})
+    take(other, 10)
+    held = reserve(other, 20)
+    assert take(db, 1).remaining == 69
+    with raises_sqlstate("55000", match="another node"):
+        settle(db, held, 5)
+    with raises_sqlstate("55000", match="another node"):
+        db.execute("DELETE FROM sc_quotas")
+    expire(db)
+    db.execute("CALL sc_compact()")
+    assert (left(db), stored(db)) == (89, (2, 1))
+    assert settle(other, held, 5)
+    assert shown(db) == [(16, 0)]
+
+
+def test_the_worker_removes_what_lapses_and_then_leaves(db):
+    take(db, 5)
+    reserve(db, 7, expires_after="1 s")
+    db.execute("SELECT sc_quota_take(i::text, 1, '1 s') FROM generate_series(1, 2500) i")
+    db.wait_until(f"SELECT EXISTS ({UPKEEP})")
+    (pid,) = upkeep_workers(db)
+    db.wait_until("SELECT count(DISTINCT key) = 1 AND sum(reserved) = 0 FROM sc_quota_buckets")
+    wait_until_gone(db, pid)
+    assert left(db) == 95
+
+    db.execute("DELETE FROM sc_quotas")
+    db.wait_until("SELECT count(*) = 0 FROM sc_quota_buckets")
+
+
+def test_any_call_after_a_restart_brings_the_worker_back(new_server):
+    db = new_server(NO_WORKER)
+    take(db, key="brief", period="1 ms")
+    db.cluster.configure({"max_worker_processes": 2})
+    db.cluster.restart()
+    db.disconnect()
+    assert not take(db, 101).allowed
+    db.wait_until("SELECT count(*) = 0 FROM sc_quota_buckets")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "ALTER TABLE sc_quota_reservations ALTER amount TYPE text",
+        "ALTER TABLE sc_quota_reservations DROP COLUMN node",
+        "ALTER TABLE sc_quota_reservations RENAME TO other",
+        "ALTER TABLE sc_quota_reservations ALTER period DROP NOT NULL;"
+        "UPDATE sc_quota_reservations SET period = NULL",
+        "UPDATE sc_quota_reservations SET expires_at = 'infinity'",
+        "ALTER TABLE sc_quota_reservations DROP CONSTRAINT sc_quota_reservations_pkey",
+    ],
+)
+def test_an_altered_table_of_reservations_is_an_error(db, change):
+    held = reserve(db, 5)
+    db.execute(change)
+    with raises_sqlstate("55000", match="sc_quota_reservations.* missing or was altered"):
+        settle(db, held, 1)
+
+
+def test_no_other_table_can_be_linked_as_quotas(db, owner):
+    owner.execute("""
+        CREATE TABLE mine (key text COLLATE "C", period interval, monthly boolean,
+            origin timestamptz, bucket integer, resets_at sc_latest NOT NULL,
+            a sc_count NOT NULL, b sc_count NOT NULL, c sc_count NOT NULL, d sc_count NOT NULL,
+            PRIMARY KEY (key, period, monthly, origin, bucket));
+        CREATE VIEW forged AS SELECT * FROM mine WHERE _sc_per_key(bucket, ARRAY[]::regprocedure[])
+    """)
+    with raises_sqlstate("42P16", match='form of a "quota" counter'):
+        owner.execute("""
+            CREATE CONSTRAINT TRIGGER sc_counter AFTER DELETE ON mine FROM forged
+            FOR EACH ROW WHEN (false) EXECUTE FUNCTION _sc_link('quota'); TABLE forged""")
+
+
+def test_a_tenant_resets_only_what_its_barrier_view_shows(db, owner):
+    for key in "mine", "theirs":
+        reserve(db, 5, key=key)
+    db.execute("""CREATE VIEW own WITH (security_barrier) AS
+                  SELECT * FROM sc_quotas WHERE key = 'mine' AND reserved > 0;
+                  GRANT SELECT, DELETE ON own TO owner""")
+    assert owner.rows("DELETE FROM own RETURNING key, reserved") == [("mine", 5)]
+    assert db.rows("SELECT key FROM sc_quotas") == [("theirs",)]
