@@ -86,6 +86,25 @@ def test_more_open_takes_than_buckets_wait_for_nothing(db):
     assert take(begin(db))[:2] == (False, 0)
 
 
+@pytest.mark.parametrize("undo", [False, True])
+def test_serializable_takes_in_savepoints_do_not_fail_each_other(db, undo):
+    """A savepoint keeps its predicate lock on a row that it updates.  Three lock the page."""
+    for key in "abcdefgh":
+        take(db, key=key)
+    first, second = (begin(db, level="serializable") for _ in range(2))
+    for connection, keys in (first, "abc"), (second, "def"):
+        connection.execute("SAVEPOINT s")
+        for key in keys:
+            take(connection, key=key)
+        if undo:
+            connection.execute("ROLLBACK TO s")
+    for connection, keys in (first, "dg"), (second, "ah"):
+        for key in keys:
+            take(connection, key=key)
+    first.execute("COMMIT")
+    second.execute("COMMIT")
+
+
 def test_a_refusal_holds_no_lock_and_no_transaction_id(db):
     reserve(db, 100)
     refused = begin(db)

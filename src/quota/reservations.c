@@ -264,7 +264,7 @@ change_rows(Reservations *reservations, SPIPlanPtr *plan, const char *verb,
 		prepare_by_tid(plan, relid,
 					   psprintf("%s %s %s", verb, qualified_name(relid), rest), nargs,
 					   types);
-	if (execute_by_tid(*plan, relid, values, NULL, true) != (uint64) rows)
+	if (execute_by_tid(*plan, relid, values, NULL, true, false) != (uint64) rows)
 		report_altered(TABLE_NAME);
 	spi_finish();
 	restore_role(&saved);

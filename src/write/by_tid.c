@@ -9,6 +9,7 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "catalog/pg_type.h"
 #include "jit/jit.h"
 #include "optimizer/cost.h"
@@ -77,19 +78,39 @@ prepare_by_tid(SPIPlanPtr *plan, Oid relid, const char *sql, int nargs, Oid *typ
 	check_target(*plan, relid);
 }
 
-/* Returns the number of rows changed.  The caller is connected, and is the table's owner. */
+/*
+ * A TID scan takes a predicate lock too.  Changing the row drops that, but not in
+ * a subtransaction.  So there we use a snapshot that is not MVCC, which takes none.
+ * It finds the same rows by TID, but is not fit for a user's function to query with.
+ */
+static Snapshot
+statement_snapshot(bool is_plain, SnapshotData *copy)
+{
+	if (!is_plain || !IsolationIsSerializable() || !IsSubTransaction())
+		return GetLatestSnapshot();
+	*copy = *GetLatestSnapshot();
+	copy->snapshot_type = SNAPSHOT_SELF;
+	return copy;
+}
+
+/*
+ * Returns the number of rows changed.  The caller is connected, and is the table's
+ * owner.  A plain statement is one that runs no user's code.
+ */
 uint64
 execute_by_tid(SPIPlanPtr plan, Oid relid, Datum *values, const char *nulls,
-			   bool fire_triggers)
+			   bool fire_triggers, bool is_plain)
 {
 	PlannerSettings session;
+	SnapshotData copy;
 
 	/* Or PostgreSQL would parse it again, as the owner; see table/kept_plan.c. */
 	Assert(inside_counter() && SPI_plan_is_valid(plan));
 	session = swap_planner_settings(for_tid_scans);
 	PG_TRY();
 	{
-		int result = SPI_execute_snapshot(plan, values, nulls, GetLatestSnapshot(),
+		int result = SPI_execute_snapshot(plan, values, nulls,
+										  statement_snapshot(is_plain, &copy),
 										  InvalidSnapshot, false, fire_triggers, 0);
 
 		if (result < 0)

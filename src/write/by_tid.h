@@ -12,7 +12,7 @@
 extern void prepare_by_tid(SPIPlanPtr *plan, Oid relid, const char *sql, int nargs,
 						   Oid *types);
 extern uint64 execute_by_tid(SPIPlanPtr plan, Oid relid, Datum *values,
-							 const char *nulls, bool fire_triggers);
+							 const char *nulls, bool fire_triggers, bool is_plain);
 extern Datum tid_array(List *tids);
 
 #endif /* SC_BY_TID_H */

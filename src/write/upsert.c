@@ -147,7 +147,8 @@ execute(CounterTable *table, TableStatement statement, const Inputs *parameters)
 
 	/* Only DELETE has a trigger to consider: the link, which never fires. */
 	return execute_by_tid(table->plans[statement], table->relid, parameters->values,
-						  nulls, statement == DELETE_MANY);
+						  nulls, statement == DELETE_MANY,
+						  table->has_plain_writes && table_is_current(table));
 }
 
 static TupleDesc
