@@ -139,6 +139,21 @@ def test_a_take_does_not_queue_behind_a_waiting_reset(db):
     assert (deleted.rowcount, shown(db)) == (0, [(5, 0)])
 
 
+def test_a_transaction_can_reset_again_while_another_waits(db):
+    take(db, 10)
+    first, second = begin(db), db.connect()
+    first.execute("DELETE FROM sc_quotas")
+
+    def reset_again():
+        db.wait_until_blocked(second.info.backend_pid)
+        take(first, 5)
+        assert first.rows("DELETE FROM sc_quotas RETURNING used") == [(5,)]
+        first.execute("COMMIT")
+
+    deleted, _ = concurrently(lambda: second.execute("DELETE FROM sc_quotas"), reset_again)
+    assert (deleted.rowcount, left(db)) == (0, 100)
+
+
 def test_a_slow_reset_does_not_give_back_what_another_has(db):
     take(db, 10)
     db.execute("SELECT pg_advisory_lock(1)")

@@ -6,8 +6,9 @@
  * takes that it did not see survive, and it need not wait for them.  Reservations
  * are released, and can still be settled.
  *
- * Locking rules: we wait for the reset bucket under the key's lock, which takes never
- * ask for, and then for each reservation that is being settled.
+ * Locking rules: we wait for the reset bucket, and then for each reservation that is
+ * being settled.  The first wait holds no lock, so that the bucket's holder can reset
+ * the quota again.
  *
  * Snapshot rules: if the DELETE's snapshot cannot see the reset bucket's row, another
  * reset has come first.  So a sweep keeps that row until every snapshot sees it.
@@ -72,23 +73,15 @@ static void
 wait_for_reset_bucket(const Quota *quota, Probe *probe, Claim *claim)
 {
 	int32 bucket = first_bucket_in(BAND_RESETS);
-	Claim key_lock;
 
-	lock_whole_key(quota->table, quota->hash, &key_lock);
 	for (;;)
 	{
-		Claim awaited;
-		bool claimed;
-
-		claim_and_wait(quota->table, quota->key, quota->hash, bucket, &awaited);
 		probe_begin(probe, quota->table, NULL);
-		claimed = claim_if_free(probe, quota->key, quota->hash, bucket, claim);
-		claim_release(&awaited);
-		if (claimed)
-			break;
+		if (claim_if_free(probe, quota->key, quota->hash, bucket, claim))
+			return;
 		probe_end(probe);
+		wait_for_bucket(quota->table, quota->hash, claim);
 	}
-	claim_release(&key_lock);
 }
 
 /* False if another reset has come since the snapshot */

@@ -16,7 +16,8 @@
  * A dirty read takes no predicate locks.
  *
  * Resets and takes of stock may wait, for a claim and then for its row, while
- * they hold the key's lock.  Writers step around both.
+ * they hold the key's lock.  Writers step around both.  A quota's reset waits
+ * for one bucket only, and holds nothing meanwhile.
  *
  * A statement run by hand on a bucket table takes no claims.  Writers step
  * around its rows too, unless it slips in between their probe and their write.
@@ -268,6 +269,18 @@ claim_and_wait(CounterTable *table, const NullableDatum *key, uint32 hash, int32
 	probe_end(&probe);
 	if (TransactionIdIsValid(claim->holder))
 		XactLockTableWait(claim->holder, NULL, NULL, XLTW_None);
+}
+
+/* Waits for whoever made claim_if_free fail.  The caller holds no claim, and tries again. */
+void
+wait_for_bucket(const CounterTable *table, uint32 hash, const Claim *refused)
+{
+	Claim claim;
+
+	if (TransactionIdIsValid(refused->holder))
+		XactLockTableWait(refused->holder, NULL, NULL, XLTW_None);
+	else if (take_claim(&claim, table, hash, refused->bucket, true))
+		claim_release(&claim);
 }
 
 /*

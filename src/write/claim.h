@@ -46,6 +46,8 @@ extern void claim_any_bucket(Probe *probe, const NullableDatum *key,
 							 Spreading spreading, Claim *claim);
 extern void claim_and_wait(CounterTable *table, const NullableDatum *key, uint32 hash,
 						   int32 bucket, Claim *claim);
+extern void wait_for_bucket(const CounterTable *table, uint32 hash,
+							const Claim *refused);
 extern void claim_own_row(Claim *claim, int32 bucket, ItemPointerData tid,
 						  TransactionId xmin);
 extern bool claim_until_commit(const CounterTable *table, uint32 hash, int32 bucket);
