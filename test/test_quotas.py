@@ -225,6 +225,17 @@ def test_an_open_settlement_of_an_expired_reservation_counts_for_its_amount(new_
     assert left(db) == 80
 
 
+def test_an_open_overrun_is_not_hidden_by_the_release_of_an_expired_reservation(new_server):
+    db = new_server(NO_WORKER)
+    expired = reserve(db, 70)
+    expire(db)
+    held = reserve(db, 10)
+    other = begin(db)
+    assert settle(other, expired, 0)
+    assert settle(other, held, 60)
+    assert left(db) == 40
+
+
 def test_an_old_snapshot_shows_its_own_takes_once(db):
     take(db, 1)
     old = begin(db, level="repeatable read")

@@ -92,8 +92,8 @@ typedef struct Usage
  */
 typedef enum Band
 {
-	BAND_ADMISSIONS,  /* takes and reservations */
-	BAND_CORRECTIONS, /* settlements, and releases of reservations */
+	BAND_ADMISSIONS,  /* takes, reservations, and settlements that add */
+	BAND_CORRECTIONS, /* settlements that give back, and releases */
 	BAND_RESETS,	  /* one bucket, so that resets queue for it */
 	NUM_BANDS
 } Band;

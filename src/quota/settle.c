@@ -76,9 +76,13 @@ charge_settlement(const QuotaSurvey *survey, Reservations *reservations, int64 a
 		return;
 	if (own || (held > 0 && survey->now < found->expires_at))
 	{
-		/* Others cannot see our own one expire, so it can go from the row that it is in. */
+		/*
+		 * Others cannot see our own one expire, so it can go from the row that it is in.
+		 * An overrun goes there too, or what we give back elsewhere could hide it.
+		 */
 		check_room_in_bigint(survey, age, amount - held);
-		charge_band(survey, own ? BAND_ADMISSIONS : BAND_CORRECTIONS, &both);
+		charge_band(survey, own || amount > held ? BAND_ADMISSIONS : BAND_CORRECTIONS,
+					&both);
 		return;
 	}
 	check_room_in_bigint(survey, age, amount);
