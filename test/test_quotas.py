@@ -341,6 +341,15 @@ def test_the_worker_removes_what_lapses_and_then_leaves(db):
     db.wait_until("SELECT count(*) = 0 FROM sc_quota_buckets")
 
 
+def test_the_worker_removes_what_a_late_settlement_wrote(db):
+    held = reserve(db, 7, period="3 s", expires_after="1 ms", origin=db.value("SELECT now()"))
+    db.wait_until("SELECT count(*) = 0 FROM sc_quota_buckets")
+    take(db, key="brief", period="1 ms")  # its sweep finds nothing else to come back for
+    db.wait_until("SELECT count(*) = 0 FROM sc_quota_buckets")
+    assert settle(db, held, 5)
+    db.wait_until("SELECT count(*) = 0 FROM sc_quota_buckets")
+
+
 def test_any_call_after_a_restart_brings_the_worker_back(new_server):
     db = new_server(NO_WORKER)
     take(db, key="brief", period="1 ms")

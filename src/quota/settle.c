@@ -15,6 +15,7 @@
 #include "utils/timestamp.h"
 
 #include "quota/reservations.h"
+#include "write/changes.h"
 
 /* False if there is none to settle */
 static bool
@@ -109,6 +110,7 @@ quota_settle(CounterTable *table, Datum id, int64 amount)
 		survey_begin(&survey, &quota, true);
 		charge_settlement(&survey, &reservations, amount);
 		survey_end(&survey);
+		note_lapse(table, lapse_of(&quota.calendar, reservations.found.resets_at));
 		delete_reservations(&reservations, add_found_tid(&reservations, NIL));
 	}
 	reservations_close(&reservations);
