@@ -2,9 +2,11 @@
 
 import random
 import threading
+from contextlib import suppress
 from functools import partial
 
 import pytest
+from psycopg.errors import NumericValueOutOfRange
 
 from async_support import wait_until_gone
 from quotas import AGE, IMPATIENT, left, reserve, settle, shown, stored, take
@@ -78,6 +80,23 @@ def test_resets_and_settlements_under_load_keep_the_books(db):
     assert db.value("SELECT count(*) > 1600 FROM ledger")
     assert left(db, limit=10**9) == 10**9 - owed
     assert db.value("SELECT coalesce(sum(reserved), 0) FROM sc_quota_buckets") == 0
+
+
+def test_settlements_that_race_cannot_pass_the_range_of_bigint(db):
+    connections = [db.connect() for _ in range(8)]
+    doors = threading.Barrier(len(connections))
+
+    def overrun(connection, reservations):
+        for held in reservations:
+            doors.wait()
+            with suppress(NumericValueOutOfRange):
+                settle(connection, held, 2**62)
+
+    keys = [str(i) for i in range(100)]
+    concurrently(
+        *[partial(overrun, each, [reserve(db, 1, key=key) for key in keys]) for each in connections]
+    )
+    assert set(shown(db)) == {(2**62, 7)}
 
 
 def test_more_open_takes_than_buckets_wait_for_nothing(db):
@@ -234,6 +253,33 @@ def test_an_open_overrun_is_not_hidden_by_the_release_of_an_expired_reservation(
     assert settle(other, expired, 0)
     assert settle(other, held, 60)
     assert left(db) == 40
+
+
+def test_takes_in_more_savepoints_than_a_snapshot_lists(db):
+    other = begin(db)
+    for i in range(90):
+        other.execute("SAVEPOINT s")
+        take(other)
+        other.execute("ROLLBACK TO s" if i % 9 == 8 else "RELEASE s")
+    take(db, key="later")  # puts them all below the next snapshot's xmax
+    assert left(db) == 20
+    other.execute("PREPARE TRANSACTION 'many'")
+    assert left(db) == 20
+    db.execute("ROLLBACK PREPARED 'many'")
+    assert left(db) == 100
+
+
+def test_a_key_that_is_stored_out_of_line(db):
+    key = random.Random(0).randbytes(987).hex()
+    first, second = (reserve(db, 10, key=key) for _ in range(2))
+    assert db.value("""SELECT pg_relation_size(reltoastrelid) > 0 FROM pg_class
+                       WHERE relname = 'sc_quota_reservations'""")
+    assert settle(db, first, 3)
+    assert (left(db, key=key), shown(db)) == (87, [(3, 10)])
+    db.execute("DELETE FROM sc_quotas")
+    db.execute("CALL sc_compact()")
+    assert settle(db, second, 4)
+    assert (left(db, key=key), shown(db)) == (96, [(4, 0)])
 
 
 def test_an_old_snapshot_shows_its_own_takes_once(db):
