@@ -13,7 +13,7 @@ import pytest
 from conftest import SETTINGS
 from harness import Cluster
 from quotas import Clock, left, reserve, settle, shown, stored, take, utc
-from support import LEVELS, Database
+from support import LEVELS, Database, concurrently
 
 SECOND, MINUTE, TICK = timedelta(seconds=1), timedelta(minutes=1), timedelta(microseconds=1)
 NOON = utc("2024-06-01 12:00")
@@ -102,6 +102,56 @@ def test_a_take_that_is_open_across_the_edge_counts_in_its_own_period(db, clock)
     assert (left(db, **A_MINUTE), left(db, **SLIDING)) == (100, 40)
     take(other, 10, **A_MINUTE)
     assert (left(db, **A_MINUTE), left(db, **SLIDING)) == (90, 30)
+
+
+def test_an_open_take_still_counts_when_what_its_transaction_settled_expires(db, clock):
+    held = reserve(db, 100, expires_after="1 minute")
+    other = db.connect()
+    other.execute("BEGIN")
+    assert settle(other, held, 0)
+    assert take(other, 100).allowed
+    clock.set(NOON + MINUTE)
+    assert left(db) == 0
+
+
+@pytest.fixture
+def pausable(db):
+    """A write, made under the brief lock, waits for whoever holds advisory lock 1."""
+    db.execute("""
+        CREATE FUNCTION pause(text) RETURNS boolean IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN
+            PERFORM pg_advisory_xact_lock_shared(1) FROM pg_locks
+            WHERE pid = pg_backend_pid() AND locktype = 'advisory' AND objsubid > 2;
+            RETURN true;
+        END $$;
+        ALTER TABLE sc_quota_buckets ADD CHECK (pause(key))""")
+    yield
+    db.disconnect()
+    db.execute("DROP FUNCTION pause CASCADE")
+
+
+@pytest.mark.parametrize("later", [0 * MINUTE, MINUTE], ids=["current", "previous"])
+@pytest.mark.usefixtures("pausable")
+def test_a_refusal_that_rests_on_open_takes_waits_its_turn(db, clock, later):
+    """Without the lock it could count both a take that is rolled back, and the one after it."""
+    other, slow, refused = (db.connect() for _ in range(3))
+    other.execute("BEGIN")
+    other.execute("SELECT pg_advisory_xact_lock(1)")
+    take(other, 100, **A_MINUTE)
+    clock.set(NOON + later)
+    assert not take(refused, **SLIDING).allowed
+
+    def ask_again():
+        db.wait_until_blocked(slow.info.backend_pid)
+        return take(refused, **SLIDING)
+
+    def roll_back():
+        try:
+            db.wait_until_blocked(refused.info.backend_pid)
+        finally:
+            other.execute("ROLLBACK")
+
+    _, answer, _ = concurrently(lambda: take(slow, 7, limit=200, **A_MINUTE), ask_again, roll_back)
+    assert answer[:2] == (True, 92)
 
 
 def test_a_clock_that_steps_back_reopens_no_period(db, clock):

@@ -212,16 +212,16 @@ def test_an_open_take_is_not_hidden_by_what_its_transaction_gave_back(new_server
     db = new_server(NO_WORKER)
     held = reserve(db, 100)
     expire(db)
+    take(db, 1)  # or the row would come to nothing, and be swept
     other = begin(db)
     if give_back == "settle":
         assert settle(other, held, 0)
     elif give_back == "reset":
-        take(db, 1)
         other.execute("DELETE FROM sc_quotas")
     else:
         other.execute("CALL sc_compact()")
-    assert left(db) >= 99
-    assert take(other, 100).allowed
+    assert left(db) == 99
+    assert take(other, 99).allowed
     assert left(db) == 0
 
 
