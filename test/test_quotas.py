@@ -124,6 +124,17 @@ def test_serializable_takes_in_savepoints_do_not_fail_each_other(db, undo):
     second.execute("COMMIT")
 
 
+def test_serializable_settlements_in_savepoints_do_not_fail_each_other(db):
+    held = [reserve(db, 5, key=key) for key in "abcdefgh"]
+    connections = [begin(db, level="serializable") for _ in range(2)]
+    for connection, reservation in zip(connections * 4, held, strict=True):
+        connection.execute("SAVEPOINT s")
+        assert settle(connection, reservation, 1)
+    for connection in connections:
+        connection.execute("COMMIT")
+    assert set(shown(db)) == {(1, 0)}
+
+
 def test_a_refusal_holds_no_lock_and_no_transaction_id(db):
     reserve(db, 100)
     refused = begin(db)

@@ -250,6 +250,17 @@ lock_reservation(Reservations *reservations, bool wait)
 	return true;
 }
 
+/* Has the owner added nothing that could run a query during a write? */
+static bool
+has_plain_writes(Relation heap)
+{
+	const TupleConstr *constraints = RelationGetDescr(heap)->constr;
+
+	return heap->trigdesc == NULL && heap->rd_rules == NULL &&
+		   !heap->rd_rel->relrowsecurity &&
+		   (constraints == NULL || constraints->num_check == 0);
+}
+
 /* Runs a statement as the table's owner.  Its text is split where the table is named. */
 static void
 change_rows(Reservations *reservations, SPIPlanPtr *plan, const char *verb,
@@ -264,7 +275,8 @@ change_rows(Reservations *reservations, SPIPlanPtr *plan, const char *verb,
 		prepare_by_tid(plan, relid,
 					   psprintf("%s %s %s", verb, qualified_name(relid), rest), nargs,
 					   types);
-	if (execute_by_tid(*plan, relid, values, NULL, true, false) != (uint64) rows)
+	if (execute_by_tid(*plan, relid, values, NULL, true,
+					   has_plain_writes(reservations->heap)) != (uint64) rows)
 		report_altered(TABLE_NAME);
 	spi_finish();
 	restore_role(&saved);
