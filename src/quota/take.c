@@ -13,6 +13,9 @@
 #include "quota/reservations.h"
 #include "write/changes.h"
 
+/* A refusal must be cheap, and a later time to retry at is still a true one. */
+#define MOST_EXPIRIES_CONSIDERED 100
+
 typedef struct Take
 {
 	const Request *request;
@@ -123,7 +126,10 @@ time_to_retry(Take *take)
 
 	memcpy(load, take->load, sizeof(load));
 	seek_unreleased(take, take->survey.now, soonest);
-	while (next_reservation(&take->reservations) && found->expires_at < soonest)
+	for (int i = 0;
+		 i < MOST_EXPIRIES_CONSIDERED && next_reservation(&take->reservations) &&
+		 found->expires_at < soonest;
+		 i++)
 	{
 		Age age = age_in(take->survey.period, found->resets_at);
 		TimestampTz time;

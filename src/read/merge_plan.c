@@ -354,7 +354,7 @@ merge_all_paths(PlannerInfo *root, RelOptInfo *rel, CounterTable *table)
 		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				errmsg("cannot lock rows of counter \"%s\"", get_rel_name(table->view)),
 				errdetail("Increments never wait, so a lock would not hold them off."),
-				errhint("To enforce a limit, use sc_stock_take() or SERIALIZABLE."));
+				errhint("To enforce a limit, use stock, a quota or SERIALIZABLE."));
 	refuse_distributed_delete(root->parse, table);
 	/* Partitions do not inherit what sc_per_key_support did to their parent's mark. */
 	if (mark != NULL)

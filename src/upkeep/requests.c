@@ -36,7 +36,7 @@
 #define STAY_FOR_LAPSE_USECS (3 * IDLE_USECS)
 
 /* A sweep reads the whole table, so it is followed by a pause this many times as long. */
-#define SWEEP_PAUSE_FACTOR 20
+#define SWEEP_PAUSE_FACTOR 10
 
 /* Beyond one for each possible worker; they remember when idle databases were compacted. */
 #define SPARE_POSTS 256
