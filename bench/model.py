@@ -38,6 +38,8 @@ METRICS = {
     "pages_after": "heap pages after",
     "written": "rows written",
     "lag": "lag, ms",
+    "reader_wait": "longest read, ms",
+    "writer_wait": "longest write, ms",
     "catch_up": "catching up, ms",
     "locks": "row and bucket locks kept",
 }

@@ -90,6 +90,8 @@ CREATE TABLE attempts AS SELECT * FROM unnest(ARRAY[
     $$SELECT count(*) FROM sc_verify('tracked')$$,
     $$CALL sc_compact('tracked')$$,
     $$SELECT sc_repair('tracked')$$,
+    $$CALL sc_retrack('tracked')$$,
+    $$SELECT _sc_track_suspend('tracked')$$,
     $$SELECT sc_untrack('tracked')$$,
 
     $$SELECT * FROM sc_status$$,

@@ -100,8 +100,7 @@
 #endif
 
 #if PG_VERSION_NUM >= 180000
-#define targets_over_input(query) \
-	((List *) flatten_group_exprs(NULL, query, (Node *) (query)->targetList))
+#define over_input(query, node) flatten_group_exprs(NULL, query, (Node *) (node))
 #define begin_index_scan(heap, index, snapshot, nkeys) \
 	index_beginscan(heap, index, snapshot, NULL, nkeys, 0)
 #define cost_sort_of(result, root, input) \
@@ -110,7 +109,7 @@
 #define copy_disabled_nodes(to, from) ((to)->disabled_nodes = (from)->disabled_nodes)
 #define check_is_enforced(check) ((check)->ccenforced)
 #else
-#define targets_over_input(query) ((query)->targetList)
+#define over_input(query, node) ((Node *) (node))
 #define begin_index_scan(heap, index, snapshot, nkeys) \
 	index_beginscan(heap, index, snapshot, nkeys, 0)
 #define cost_sort_of(result, root, input) \

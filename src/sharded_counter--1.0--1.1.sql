@@ -39,7 +39,7 @@ DROP EVENT TRIGGER sc_after_ddl;
 CREATE EVENT TRIGGER sc_after_ddl ON ddl_command_end
     WHEN TAG IN ('CREATE TABLE', 'ALTER TABLE', 'CREATE FOREIGN TABLE', 'ALTER FOREIGN TABLE',
                  'CREATE INDEX', 'CREATE TRIGGER', 'CREATE RULE', 'ALTER VIEW', 'CREATE SCHEMA',
-                 'ALTER DOMAIN', 'ALTER INDEX', 'CREATE FUNCTION')
+                 'ALTER DOMAIN', 'ALTER INDEX', 'CREATE FUNCTION', 'CREATE VIEW')
     EXECUTE FUNCTION @extschema@._sc_after_ddl();
 COMMENT ON EVENT TRIGGER sc_after_ddl IS 'refuses what a bucket table cannot honour';
 ALTER EVENT TRIGGER sc_after_ddl ENABLE ALWAYS;
@@ -170,6 +170,22 @@ COMMENT ON PROCEDURE sc_create_index(regclass, text, text) IS
 CREATE FUNCTION sc_drop_index(name regclass) RETURNS void
     AS 'MODULE_PATHNAME' LANGUAGE c;
 COMMENT ON FUNCTION sc_drop_index(regclass) IS 'removes an index that sc_create_index made';
+
+CREATE PROCEDURE sc_retrack(counters regclass, query text DEFAULT NULL)
+    AS 'MODULE_PATHNAME' LANGUAGE c;
+COMMENT ON PROCEDURE sc_retrack(regclass, text) IS
+    'gives a tracked count a new query, or reads its own again by the names that it had';
+
+CREATE FUNCTION _sc_track_suspend(counters regclass) RETURNS void
+    AS 'MODULE_PATHNAME', 'sc_track_suspend' LANGUAGE c;
+COMMENT ON FUNCTION _sc_track_suspend(regclass) IS
+    'internal: stops a tracked count until sc_retrack, so that its columns'' types can change';
+
+-- sc_retrack goes by the names that a count's table and columns have now.
+CREATE FUNCTION _sc_track_record_names() RETURNS void
+    AS 'MODULE_PATHNAME', 'sc_track_record_names' LANGUAGE c;
+SELECT @extschema@._sc_track_record_names();
+DROP FUNCTION @extschema@._sc_track_record_names();
 
 CREATE FUNCTION _sc_kinds() RETURNS text[]
     AS 'MODULE_PATHNAME', 'sc_kinds' LANGUAGE c STABLE;

@@ -35,16 +35,11 @@ CASES = [
         "is not a counter",
     ),
     (
-        add_trigger("'v', NEW.tableoid, NEW.a::text"),
-        "INSERT INTO t VALUES (1)",
-        "39P01",
-        "must be called by a trigger",
-    ),
-    (
-        f"CREATE TABLE u (a int); {add_trigger('$$v$$, NEW.tableoid, NEW.a', 'AFTER INSERT ON u')}",
-        "INSERT INTO u VALUES (1)",
-        "39P01",
-        "must be called by a trigger",
+        f"""ALTER EVENT TRIGGER sc_after_ddl DISABLE;
+            {add_trigger("'v', NEW.tableoid, NEW.a::text")}; INSERT INTO t VALUES (1)""",
+        "TABLE v",
+        "55000",
+        "is stale",
     ),
     (
         add_trigger("'ever', OLD.tableoid, OLD.a", "AFTER DELETE ON t"),
@@ -67,11 +62,12 @@ CASES = [
     ),
     *(
         (
-            f"{BARE_VIEW}; ALTER TABLE v_buckets {change}; {TRACKED_VIEW}",
-            "DELETE FROM t",
+            f"{BARE_VIEW}; ALTER TABLE v_buckets {change}; {TRACKED_VIEW}; DELETE FROM t",
+            statement,
             "55000",
-            "were altered",
+            message,
         )
+        for statement, message in (("TABLE v", "stale"), ("SELECT sc_repair('v')", "were altered"))
         for change in ("ALTER a TYPE text", "ALTER count TYPE sc_sum")
     ),
     (

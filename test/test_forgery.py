@@ -192,8 +192,9 @@ def test_a_superuser_gives_away_and_drops_only_real_parts(victim, own_count):
 def test_only_the_real_state_table_is_emptied(victim, owner, own_count, part):
     victim.execute("GRANT ALL ON kept TO owner")
     own_count(**part)
-    for statement in ("SELECT sc_repair('v')", "TRUNCATE t"):
-        with raises_sqlstate("55000", "were altered"):
+    # With its real state table the count becomes stale, and the write goes through.
+    for statement in ("SELECT sc_repair('v')", "CALL sc_retrack('v')", "TRUNCATE t; TABLE v"):
+        with raises_sqlstate("55000", "were altered|lost the link|is stale"):
             owner.execute(statement)
     assert victim.value("TABLE kept") == "precious"
 

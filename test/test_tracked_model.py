@@ -17,7 +17,18 @@ QUERIES = [
     """SELECT part, g % 2 AS odd, count(*) FILTER (WHERE x > 0) AS n, sum(x / 4.0) AS quarters,
               sum(make_interval(days => x)) AS days FROM t WHERE NOT flag GROUP BY 1, 2""",
     "SELECT x FROM t WHERE g > 0 GROUP BY x",
+    """SELECT g + 1 AS next, coalesce(sum(x), 0) / count(*) AS ratio, max(x) AS high,
+              min(x) FILTER (WHERE flag) AS low FROM t GROUP BY g HAVING count(*) > 1""",
+    "SELECT kind(t), count(*) AS n FROM t GROUP BY 1",
 ]
+# The views' columns stay, so that prepared statements on them go on working.
+RETRACKED = [
+    None,
+    "SELECT g, count(x) AS n, sum(x) FILTER (WHERE flag) AS flagged, avg(x::bigint) AS mean"
+    " FROM t WHERE id > 0 GROUP BY g HAVING count(*) > 0",
+    QUERIES[1],
+]
+EXTRAS = "CREATE INDEX ON t (g, x); CREATE FUNCTION kind(r t) RETURNS int RETURN r.g * r.x"
 COLUMNS = "id serial, part int, g int, x int, flag boolean, PRIMARY KEY (id, part)"
 TABLES = {
     "plain": f"CREATE TABLE t ({COLUMNS})",
@@ -114,10 +125,27 @@ class TrackedCounts(Transactions):
             self.outsider.execute(step)
             self.totals(self.outsider)
 
+    @precondition(lambda self: not self.open and not self.prepared)
+    @rule(
+        view=st.integers(0, len(QUERIES) - 1),
+        query=st.sampled_from(RETRACKED),
+        row=fields,
+        ending=st.sampled_from([None, "COMMIT", "ROLLBACK"]),
+    )
+    def retrack(self, view, query, row, ending):
+        call = "CALL sc_retrack(%s, %s)", ["v1" if query else f"v{view}", query]
+        if ending is None:
+            self.outsider.execute(*call)
+            return
+        insert = (INSERT.format(**row),)
+        for step in ("BEGIN",), insert, call, insert, (ending,):
+            self.outsider.execute(*step)
+            self.totals(self.outsider)
+
 
 @pytest.mark.parametrize("table", TABLES)
 def test_tracked_counts(db, table):
-    db.execute(TABLES[table])
+    db.execute(f"{TABLES[table]}; {EXTRAS}")
     for i, query in enumerate(QUERIES):
         db.execute("CALL sc_track(%s, %s)", [f"v{i}", query])
     fewer = settings(max_examples=settings().max_examples // 3)

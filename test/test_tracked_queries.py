@@ -18,9 +18,12 @@ TABLE = f"""CREATE TABLE t (a int, small smallint, place point, x xid, {WIDE});
         ("SELECT count(*) FROM t TABLESAMPLE system (50)", "TABLESAMPLE"),
         ("SELECT sum(a ORDER BY a) FROM t", "ORDER BY in sum"),
         ("SELECT bit_or(a) FROM t", "aggregate bit_or"),
-        ("SELECT count(*) FROM t GROUP BY a", "that it does not select"),
+        ("SELECT array_agg(a ORDER BY a) FROM t", "aggregate array_agg"),
+        ("SELECT n FROM (SELECT count(*) AS n FROM t) s", "a subquery"),
+        ("SELECT grouping(a) FROM t GROUP BY a", "GROUPING"),
+        ("SELECT count(*) * random() FROM t", r"random\(\), which is not immutable"),
+        ("SELECT a FROM t GROUP BY a HAVING now() > '2000-01-01'", "not immutable"),
         ("SELECT x FROM t GROUP BY x", "which has no order"),
-        ("SELECT count(t) FROM t", "a whole row"),
         ("SELECT count(ctid) FROM t", "a system column"),
         (f"SELECT sum({WIDE.replace(' int,', ' +')[:-4]}) FROM t", "more than 48 columns"),
         ("SELECT count(*) INTO u FROM t UNION SELECT 1", "INTO"),
@@ -38,6 +41,14 @@ def test_refused(db, query, reason):
         "SELECT a, sum(small), avg(small) FROM t GROUP BY a",
         "SELECT a AS bucket, count(*) AS sc_rows, count(small) AS bucket_1 FROM t GROUP BY a",
         "SELECT count(*) FROM t WHERE (a, small) > (1, 0)",
+        "SELECT a, coalesce(sum(c1), 0), sum(small) / count(*) AS r, sum(small) * 0.5 AS h"
+        " FROM t GROUP BY a",
+        "SELECT a + count(*), 'x' AS c FROM t GROUP BY a HAVING count(*) > 1 AND sum(small) < 0",
+        "SELECT count(*) FROM t GROUP BY a, small % 2",
+        "SELECT count(*) + 1 FROM t HAVING sum(small) > 0",
+        "SELECT count(*) + 1 FROM t HAVING sum(small) < 0",
+        "SELECT 100 / count(*) FROM t GROUP BY small",
+        "SELECT count(t.*), count(*) FILTER (WHERE t IS NOT NULL) AS full FROM t",
     ],
 )
 def test_counted(db, query):
@@ -47,6 +58,7 @@ def test_counted(db, query):
     db.execute("CALL sc_track('v', %s)", [query])
     db.execute("INSERT INTO t SELECT * FROM t; DELETE FROM t WHERE small = 2")
     assert db.rows("TABLE v ORDER BY 1") == db.rows(f"{query} ORDER BY 1")
+    assert db.rows("SELECT sc_verify('v')") == []
 
 
 def test_a_temporary_name(db):

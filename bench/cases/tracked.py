@@ -1,10 +1,12 @@
 """Tracked counts: comments for each post."""
 
+import time
 from dataclasses import replace
+from threading import Event, Thread
 
 from bench.cases.contenders import ZIPF
-from bench.model import Case, Limit, Ratio, at
-from bench.server import Data
+from bench.model import Case, Limit, Ratio, Sample, at
+from bench.server import Data, Server, Session
 from bench.trials import Job, Load
 
 COMMENTS = """CREATE TABLE comments (
@@ -61,6 +63,80 @@ def backfill(posts: int, statement: str) -> Job:
                END IF;
                DROP TABLE IF EXISTS counts; END $$"""
     return Job([clear], statement, DIFFERENCES, Data(f"posts_{posts}", rows))
+
+
+WIDER = "SELECT post, count(*) AS total, sum(length(body)) AS bytes FROM comments GROUP BY post"
+RETRACK = f"CALL sc_retrack('counts', '{WIDER}')"
+
+
+def retrack(posts: int) -> Job:
+    job = backfill(posts, RETRACK)
+    return replace(job, setup=[*job.setup, TRACK])
+
+
+def longest_waits(server: Server) -> Sample:
+    job = retrack(100_000)
+    statements = {
+        "reader_wait": "SELECT total FROM counts WHERE post = 1",
+        "writer_wait": "UPDATE comments SET post = 3 - post WHERE id = 1",
+    }
+    longest = dict.fromkeys(statements, 0.0)
+    finished = Event()
+
+    def repeat(metric: str, database: str) -> None:
+        with Session(server, database) as client:
+            client.execute(statements[metric])
+            while not finished.wait(0.002):
+                start = time.perf_counter()
+                client.execute(statements[metric])
+                longest[metric] = max(longest[metric], 1000 * (time.perf_counter() - start))
+
+    with server.session(job.setup, job.data) as session:
+        threads = [Thread(target=repeat, args=(name, session.database)) for name in statements]
+        for thread in threads:
+            thread.start()
+        try:
+            session.execute(RETRACK)
+        finally:
+            finished.set()
+            for thread in threads:
+                thread.join()
+        session.expect(DIFFERENCES)
+    return longest
+
+
+BY_POST = "CREATE INDEX ON comments (post, id)"
+PLAIN_SHAPE = "SELECT post, count(*) AS total, sum(id) AS ids FROM comments GROUP BY post"
+WIDE_SHAPE = """SELECT post, count(*) AS total, coalesce(sum(id), 0) / count(*) AS mean,
+                       max(id) AS latest FROM comments GROUP BY post HAVING count(*) > 0"""
+LARGE_GROUPS = Data(
+    "large_groups",
+    (
+        COMMENTS,
+        f"INSERT INTO comments {new_comments(1_000_000, '10')}",
+        BY_POST,
+        f"CALL sc_track('counts', '{WIDE_SHAPE}')",
+    ),
+)
+
+
+def read_group(column: str) -> Load:
+    return Load(
+        [],
+        f"SELECT {column} FROM counts WHERE post = 3;",
+        total=None,
+        clients=1,
+        check="SELECT max(latest), N(1_000_000) FROM counts",
+        data=LARGE_GROUPS,
+    )
+
+
+def write_shape(query: str) -> Load:
+    return Load(
+        [COMMENTS, BY_POST, f"CALL sc_track('counts', '{query}')"],
+        ZIPF + "INSERT INTO comments (post, body) VALUES (:key, 'a comment');",
+        "SELECT sum(total) FROM counts",
+    )
 
 
 STORE = f"CREATE TABLE counts AS {QUERY}; ALTER TABLE counts ADD PRIMARY KEY (post)"
@@ -134,5 +210,46 @@ CASES = [
         },
         [Ratio(at("sc_track", n), at("stored query", n), "seconds", at_most=[2]) for n in POSTS],
         columns=["seconds"],
+    ),
+    Case(
+        "retrack",
+        "Tracked counts: a new query",
+        """A count of a million comments, in 100 or 100,000 groups, gains a sum, beside tracking
+        that query afresh.""",
+        {
+            at(name, posts): job
+            for posts in POSTS
+            for name, job in (
+                ("sc_track", backfill(posts, f"CALL sc_track('counts', '{WIDER}')")),
+                ("sc_retrack", retrack(posts)),
+            )
+        },
+        [Ratio(at("sc_retrack", n), at("sc_track", n), "seconds", at_most=[1.3]) for n in POSTS],
+        columns=["seconds"],
+    ),
+    Case(
+        "retrack-waits",
+        "Tracked counts: beside a new query",
+        "One client reads the count and one writes its table, while that sum is added.",
+        {"sc_retrack": longest_waits},
+        [Limit("sc_retrack", metric, at_most=[100]) for metric in ("reader_wait", "writer_wait")],
+        columns=[],
+    ),
+    Case(
+        "tracked-shapes",
+        "Tracked counts: expressions and max",
+        """One client reads a group of 100,000 rows. 32 insert rows, under a count and a sum, or
+        with their ratio, a `max` and `HAVING`. Both tables have the index that `max` needs.""",
+        {
+            at("read", "count"): read_group("total"),
+            at("read", "max"): read_group("latest"),
+            at("write", "plain"): write_shape(PLAIN_SHAPE),
+            at("write", "wider"): write_shape(WIDE_SHAPE),
+        },
+        [
+            Ratio(at("read", "count"), at("read", "max"), at_most=[3]),
+            Ratio(at("write", "wider"), at("write", "plain"), at_least=[0.95]),
+        ],
+        rounds=5,
     ),
 ]

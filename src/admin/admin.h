@@ -50,6 +50,10 @@ typedef struct SharedMemory
 #define INSERT_THE_DIFFERENCE \
 	"INSERT the difference, which is added to the key, or DELETE the key."
 
+/* carry.c */
+extern void carry_grants_and_comment(Oid from, Oid to);
+extern void carry_over(Oid from, Oid to);
+
 /* ddl_hooks.c */
 extern void ddl_hooks_init(void);
 
@@ -88,6 +92,7 @@ extern Node *event_statement(FunctionCallInfo fcinfo);
 extern Oid altered_relation(Node *statement);
 extern Oid detached_partition(Node *statement, bool *concurrent);
 extern bool regenerates_column(Node *statement);
+extern bool reshapes_rows(Node *statement);
 extern DdlCommand describe_command(Node *statement);
 extern CommandEffects command_effects(void);
 

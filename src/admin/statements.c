@@ -96,6 +96,15 @@ regenerates_column(Node *statement)
 	return HAVE_SET_EXPRESSION && find_subcommand(statement, AT_SetExpression) != NULL;
 }
 
+/* Does it add or drop a column, or change one's type? */
+bool
+reshapes_rows(Node *statement)
+{
+	return find_subcommand(statement, AT_AddColumn) != NULL ||
+		   find_subcommand(statement, AT_DropColumn) != NULL ||
+		   find_subcommand(statement, AT_AlterColumnType) != NULL;
+}
+
 /* The relation whose owner was set, or InvalidOid */
 static Oid
 reowned_relation(Node *statement, Oid *owner)

@@ -29,6 +29,7 @@ typedef struct IndexRequest
 extern CounterTable *open_to_index(Oid view, LOCKMODE lockmode);
 extern IndexRequest *make_index_request(const CounterTable *root, const char *columns,
 										text *name);
+extern char *index_column_list(const CounterTable *root, Oid index_oid);
 
 /* build.c */
 extern void announce_index(Oid view);

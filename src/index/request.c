@@ -7,6 +7,7 @@
  */
 #include "postgres.h"
 
+#include "access/genam.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_am.h"
 #include "commands/defrem.h"
@@ -17,6 +18,7 @@
 #include "rewrite/rewriteManip.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
+#include "utils/rel.h"
 #include "utils/varlena.h"
 
 #include "index/index.h"
@@ -210,4 +212,63 @@ make_index_request(const CounterTable *root, const char *columns, text *name)
 				errdetail("Names that start with \"%s\" are for builds under way.",
 						  UNFINISHED));
 	return request;
+}
+
+static Node *
+comparable(Node *value)
+{
+	value = eval_const_expressions(NULL, value);
+	while (IsA(value, RelabelType))
+		value = (Node *) ((RelabelType *) value)->arg;
+	return value;
+}
+
+/* The column of the view that an index holds as a table's column, or else as an expression */
+static const char *
+column_shown_as(const CounterTable *root, AttrNumber attnum, Node *expression)
+{
+	const Query *view = query_of_view(root->view);
+	ListCell *cell;
+
+	foreach(cell, view->targetList)
+	{
+		const TargetEntry *target = lfirst(cell);
+		Node *value = (Node *) target->expr;
+
+		if (target->resjunk || !is_stored_value(value))
+			continue;
+		value = comparable(over_bucket_table(view, value));
+		if (expression != NULL ? equal(value, comparable(expression))
+							   : IsA(value, Var) && ((Var *) value)->varattno == attnum)
+			return get_attname(root->view, target->resno, false);
+	}
+	return NULL;
+}
+
+/* As sc_create_index takes them, leaving out any that the view does not show */
+char *
+index_column_list(const CounterTable *root, Oid index_oid)
+{
+	Relation index = index_open(index_oid, AccessShareLock);
+	List *expressions = RelationGetIndexExpressions(index);
+	int expressions_read = 0;
+	StringInfoData columns;
+
+	initStringInfo(&columns);
+	for (int i = 0; i < index->rd_index->indnkeyatts; i++)
+	{
+		AttrNumber attnum = index->rd_index->indkey.values[i];
+		const char *name = column_shown_as(
+			root, attnum,
+			attnum == 0 ? list_nth(expressions, expressions_read++) : NULL);
+
+		if (name != NULL)
+			appendStringInfo(&columns, "%s%s %s NULLS %s", columns.len > 0 ? ", " : "",
+							 quote_identifier(name),
+							 index->rd_indoption[i] & INDOPTION_DESC ? "DESC" : "ASC",
+							 index->rd_indoption[i] & INDOPTION_NULLS_FIRST ? "FIRST"
+																			: "LAST");
+	}
+	index_close(index, AccessShareLock);
+	return columns.data;
 }

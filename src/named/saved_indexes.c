@@ -107,27 +107,6 @@ is_missing(const SavedIndex *index)
 	return !OidIsValid(get_relname_relid(index->name, extension_schema()));
 }
 
-/* As sc_create_index takes them */
-static char *
-column_list(const CounterTable *root, Oid index_oid)
-{
-	Relation index = index_open(index_oid, AccessShareLock);
-	StringInfoData columns;
-
-	initStringInfo(&columns);
-	for (int position = 0; position < index->rd_index->indnkeyatts; position++)
-		for (int i = 0; i < root->ncolumns; i++)
-			if (root->columns[i].attnum == index->rd_index->indkey.values[position])
-				appendStringInfo(
-					&columns, "%s%s %s NULLS %s", columns.len > 0 ? ", " : "",
-					quote_identifier(root->columns[i].name),
-					index->rd_indoption[position] & INDOPTION_DESC ? "DESC" : "ASC",
-					index->rd_indoption[position] & INDOPTION_NULLS_FIRST ? "FIRST"
-																		  : "LAST");
-	index_close(index, AccessShareLock);
-	return columns.data;
-}
-
 /* Any member of the table's owner may change its indexes, so the superuser does this. */
 static void
 write_list(const CounterTable *root, Oid owner)
@@ -140,7 +119,7 @@ write_list(const CounterTable *root, Oid owner)
 	foreach(cell, totals_indexes_of(root))
 	{
 		const char *fields[] = {get_rel_name(lfirst_oid(cell)),
-								column_list(root, lfirst_oid(cell))};
+								index_column_list(root, lfirst_oid(cell))};
 
 		for (size_t i = 0; i < lengthof(fields); i++)
 			texts = accumArrayResult(texts, CStringGetTextDatum(fields[i]), false,

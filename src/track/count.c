@@ -233,11 +233,11 @@ negate_row(const Tracker *tracker, NullableDatum *row)
 }
 
 /*
- * Counts a row, given as the query's columns, or takes it back out.  The
- * counter is open with RowExclusiveLock; the memory context is short-lived.
+ * What a row, given as the query's columns, adds to its group, or NULL.  It is valid
+ * until the next call.  The memory context is short-lived.
  */
-void
-count_row(Tracker *tracker, const NullableDatum *columns, bool removed)
+NullableDatum *
+delta_of_row(Tracker *tracker, const NullableDatum *columns)
 {
 	const RowProgram *program = tracker->program;
 	TupleTableSlot *slot = evaluator_begin(program->evaluator);
@@ -266,9 +266,18 @@ count_row(Tracker *tracker, const NullableDatum *columns, bool removed)
 		restore_role(&saved);
 	else if (guc_level > 0)
 		AtEOXact_GUC(false, guc_level);
+	return counts ? program->row : NULL;
+}
 
-	if (counts && removed)
-		negate_row(tracker, program->row);
-	if (counts)
-		collect(tracker->table, program->row);
+/* Counts a row, or takes it back out.  The counter is open with RowExclusiveLock. */
+void
+count_row(Tracker *tracker, const NullableDatum *columns, bool removed)
+{
+	NullableDatum *delta = delta_of_row(tracker, columns);
+
+	if (delta == NULL)
+		return;
+	if (removed)
+		negate_row(tracker, delta);
+	collect(tracker->table, delta);
 }

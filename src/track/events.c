@@ -12,6 +12,7 @@
 #include "catalog/partition.h"
 #include "catalog/pg_inherits.h"
 #include "miscadmin.h"
+#include "utils/guc.h"
 #include "utils/lsyscache.h"
 
 #include "admin/admin.h"
@@ -36,6 +37,7 @@ track_before_ddl(Node *statement)
 {
 	bool concurrent;
 
+	refuse_type_change(statement);
 	if (OidIsValid(detached_partition(statement, &concurrent)) && concurrent)
 		mark_all_stale(counters_tracking(altered_relation(statement)));
 }
@@ -118,6 +120,56 @@ follow_owner(Oid relid, Oid owner)
 			set_owner(lfirst_oid(cell), owner);
 }
 
+/* A function of the whole row may give something else for a row that has changed shape. */
+static void
+table_reshaped(Oid relid)
+{
+	ListCell *cell;
+
+	foreach(cell, counters_tracking(relid))
+	{
+		const Tracker *tracker = tracker_try_open(lfirst_oid(cell), AccessShareLock);
+
+		if (tracker != NULL &&
+			list_member_int(tracker->query.columns, InvalidAttrNumber))
+			mark_stale(lfirst_oid(cell));
+	}
+}
+
+/* A count whose links are not all there is being made or changed by us. */
+static void
+check_still_whole(Oid view)
+{
+	TrackedParts parts;
+
+	if (read_parts(view, &parts) && is_state_of(view, parts.state) &&
+		find_count_trigger(view, parts.query, LINKS_QUERY) != NULL &&
+		table_lookup(bucket_table_of(view)) != NULL && is_out_of_joint(view))
+		(void) ensure_stale(view, &parts);
+}
+
+/*
+ * A migration may replace a count's views, or replay its triggers.  A restore, which
+ * turns check_function_bodies off, makes each trigger once.
+ */
+static void
+check_replaced_parts(const DdlCommand *command)
+{
+	ListCell *cell;
+
+	if (IsA(command->statement, ViewStmt) && ((ViewStmt *) command->statement)->replace)
+		foreach(cell, command->effects.tables)
+			check_still_whole(count_claimed_by(lfirst_oid(cell)));
+	if (IsA(command->statement, CreateTrigStmt) && check_function_bodies)
+		foreach(cell, command->effects.touched_tables)
+		{
+			ListCell *view;
+
+			foreach(view, counters_tracking(lfirst_oid(cell)))
+				check_still_whole(lfirst_oid(view));
+		}
+}
+
 void
 track_after_ddl(const DdlCommand *command)
 {
@@ -138,6 +190,10 @@ track_after_ddl(const DdlCommand *command)
 	if (regenerates_column(command->statement))
 		foreach(cell, find_all_inheritors(command->altered, NoLock, NULL))
 			mark_all_stale(counters_tracking(lfirst_oid(cell)));
+	if (reshapes_rows(command->statement) && OidIsValid(command->altered))
+		foreach(cell, find_all_inheritors(command->altered, NoLock, NULL))
+			table_reshaped(lfirst_oid(cell));
+	check_replaced_parts(command);
 	if (OidIsValid(command->reowned))
 		follow_owner(command->reowned, command->new_owner);
 }

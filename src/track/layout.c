@@ -1,8 +1,8 @@
 /*
  * layout.c
- *		A tracked count's bucket table, and the SELECT that reads it.
+ *		A tracked count's bucket table.
  *
- * Both take the table's column names: the keys, the measures, then the bucket.
+ * A list of its column names has the keys, the measures, then the bucket.
  */
 #include "postgres.h"
 
@@ -18,12 +18,6 @@
 #include "table/merge.h"
 #include "table/sql.h"
 #include "track/track.h"
-
-static int
-count_key_columns(const TrackedQuery *query)
-{
-	return Max(list_length(query->keys), 1);
-}
 
 static const char *
 quoted(List *names, int position)
@@ -46,12 +40,12 @@ name_of_key(const TrackedQuery *query, int position)
 {
 	ListCell *cell;
 
-	foreach(cell, query->outputs)
+	foreach(cell, query->targets)
 	{
-		Output *output = lfirst(cell);
+		const TargetEntry *target = lfirst(cell);
 
-		if (output->kind == OUTPUT_KEY && output->position == position)
-			return output->name;
+		if (!target->resjunk && position_in(query->keys, target->expr) == position)
+			return target->resname;
 	}
 	return "sc_key";
 }
@@ -79,7 +73,7 @@ stored_column_names(const CounterTable *table)
 	return lappend(names, makeString(table->bucket.name));
 }
 
-static char *
+char *
 type_sql(Oid type, int32 typmod, Oid collation)
 {
 	char *name = format_type_with_typemod(type, typmod);
@@ -100,7 +94,7 @@ counter_type_of(const Measure *measure)
 	return measure->type == NUMERICOID ? "sc_sum" : NULL;
 }
 
-static Oid
+Oid
 merge_aggregate_of(const Measure *measure)
 {
 	if (counter_type_of(measure) != NULL || type_merges_itself(measure->type))
@@ -148,58 +142,4 @@ create_bucket_table(const char *name, const TrackedQuery *query, List *names)
 	spi_run("CREATE TABLE %s (%sUNIQUE NULLS NOT DISTINCT (%s%s)) USING heap", name,
 			columns.data, keys.data, bucket);
 	spi_run("ALTER TABLE %s REPLICA IDENTITY FULL", name);
-}
-
-/* Without GROUP BY there is always one row, so an aggregate picks the one value or none. */
-static const char *
-measure_sql(const TrackedQuery *query, List *names, int position)
-{
-	const Measure *measure = list_nth(query->measures, position);
-	const char *column = quoted(names, count_key_columns(query) + position);
-
-	if (query->keys != NIL)
-		return column;
-	if (measure->kind == MEASURE_MERGE)
-		return psprintf("%s(%s)", qualified_function_name(measure->aggregate), column);
-	return psprintf(measure->kind == MEASURE_COUNT ? "coalesce(max(%s), 0)" : "max(%s)",
-					column);
-}
-
-static const char *
-output_sql(const TrackedQuery *query, List *names, const Output *output)
-{
-	const char *value;
-
-	if (output->kind == OUTPUT_KEY)
-		return quoted(names, output->position);
-
-	value = psprintf("%s::%s", measure_sql(query, names, output->position),
-					 format_type_with_typemod(output->type, -1));
-	if (output->kind == OUTPUT_AVG)
-		value = psprintf("%s / %s", value, measure_sql(query, names, output->count));
-	if (output->kind == OUTPUT_SUM || output->kind == OUTPUT_AVG)
-		value = psprintf("CASE WHEN %s <> 0 THEN %s END",
-						 measure_sql(query, names, output->count), value);
-	return value;
-}
-
-/* The query's result, from the counts.  It ends in its WHERE clause. */
-char *
-counts_sql(const TrackedQuery *query, const char *table, List *names)
-{
-	List *aggregates = NIL;
-	StringInfoData sql;
-	ListCell *cell;
-
-	initStringInfo(&sql);
-	foreach(cell, query->outputs)
-		appendStringInfo(&sql, "%s %s AS %s", sql.len == 0 ? "SELECT" : ",",
-						 output_sql(query, names, lfirst(cell)),
-						 quote_identifier(((Output *) lfirst(cell))->name));
-	foreach(cell, query->measures)
-		aggregates = lappend_oid(aggregates, merge_aggregate_of(lfirst(cell)));
-	appendStringInfo(&sql, " FROM %s WHERE %s AND %s <> 0", table,
-					 per_key_condition(strVal(llast(names)), aggregates),
-					 quoted(names, count_key_columns(query)));
-	return sql.data;
 }

@@ -152,6 +152,26 @@ virtual_expression(Oid relid, const char *column)
 							  false);
 }
 
+/* The names of the source's columns that the query reads */
+static List *
+columns_read(const Tracker *tracker)
+{
+	Relation source = relation_open(tracker->parts.source, AccessShareLock);
+	List *columns = tracker->query.columns;
+	List *names = NIL;
+
+	for (int i = 0; i < RelationGetNumberOfAttributes(source); i++)
+	{
+		Form_pg_attribute column = TupleDescAttr(RelationGetDescr(source), i);
+
+		if (!column->attisdropped && (list_member_int(columns, column->attnum) ||
+									  list_member_int(columns, InvalidAttrNumber)))
+			names = lappend(names, pstrdup(NameStr(column->attname)));
+	}
+	relation_close(source, NoLock);
+	return names;
+}
+
 /*
  * The query works a virtual column out by the source's expression, and a row
  * trigger by its partition's.  Raises an error if they differ, at or under top.
@@ -162,9 +182,9 @@ check_virtual_columns(const Tracker *tracker, Oid top)
 	ListCell *column;
 	ListCell *table;
 
-	foreach(column, tracker->query.columns)
+	foreach(column, columns_read(tracker))
 	{
-		char *name = get_attname(tracker->parts.source, lfirst_int(column), false);
+		char *name = lfirst(column);
 		char *expected = virtual_expression(tracker->parts.source, name);
 
 		foreach(table, expected != NULL

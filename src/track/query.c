@@ -9,10 +9,12 @@
 #include "catalog/pg_type.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
+#include "parser/analyze.h"
+#include "parser/parser.h"
 #include "parser/parsetree.h"
+#include "rewrite/rewriteManip.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
-#include "utils/ruleutils.h"
 
 #include "track/track.h"
 
@@ -26,6 +28,44 @@ refuse_query(const char *what, const char *remedy)
 {
 	ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 			errmsg("cannot track a query with %s", what), errhint("%s", remedy));
+}
+
+/* Makes an error's position point into the query, not into the CALL. */
+static void
+locate_error_in_query(void *text)
+{
+	int position = geterrposition();
+
+	if (position > 0)
+	{
+		errposition(0);
+		internalerrposition(position);
+		internalerrquery(text);
+	}
+}
+
+/* Names resolve through the caller's search_path, this once. */
+Query *
+parse_query(char *text)
+{
+	ErrorContextCallback context = {error_context_stack, locate_error_in_query, text};
+	List *statements;
+	SelectStmt *select;
+	Query *query;
+
+	error_context_stack = &context;
+	statements = raw_parser(text, RAW_PARSE_DEFAULT);
+	if (list_length(statements) != 1)
+		refuse_query(statements == NIL ? "no statement" : "more than one statement",
+					 "Give one SELECT.");
+	select = (SelectStmt *) linitial_node(RawStmt, statements)->stmt;
+	if (!IsA(select, SelectStmt) || select->intoClause != NULL)
+		refuse_query("a statement other than SELECT", "Give one SELECT.");
+	query = parse_analyze_fixedparams(linitial(statements), text, NULL, 0, NULL);
+	error_context_stack = context.previous;
+	if (query->commandType != CMD_SELECT)
+		refuse_query("INTO", "Leave it out.");
+	return query;
 }
 
 static void
@@ -43,8 +83,6 @@ refuse_clauses(const Query *query)
 		{query->hasSubLinks, "a subquery",
 		 "Use only the table's own columns, and join when you read the counter."},
 		{query->distinctClause != NIL, "DISTINCT", "Use GROUP BY instead."},
-		{query->havingQual != NULL, "HAVING",
-		 "Leave it out, and use WHERE when you read the counter."},
 		{query->hasWindowFuncs, "a window function", APPLY_ON_READ},
 		{query->limitCount != NULL || query->limitOffset != NULL, "LIMIT or OFFSET",
 		 APPLY_ON_READ},
@@ -53,8 +91,6 @@ refuse_clauses(const Query *query)
 		{query->rowMarks != NIL, "FOR UPDATE or FOR SHARE", "Leave it out."},
 		{query->hasTargetSRFs, "a set-returning function",
 		 "Store the elements in a table of their own, and track that."},
-		{!query->hasAggs && query->groupClause == NIL, "no aggregate and no GROUP BY",
-		 "Add count(*), or another aggregate."},
 	};
 
 	for (size_t i = 0; i < lengthof(clauses); i++)
@@ -73,7 +109,8 @@ find_source(const Query *query)
 	if (from == NIL)
 		refuse_query("no table", "Add a FROM clause.");
 	if (list_length(from) > 1 || !IsA(linitial(from), RangeTblRef))
-		refuse_query("a join", "Track one table, and join when you read the counter.");
+		refuse_query("a join", "Track one table, and join when you read the counter. "
+							   "See the recipe \"A roll-up through a parent table\".");
 	rti = linitial_node(RangeTblRef, from)->rtindex;
 	rte = rt_fetch(rti, query->rtable);
 	if (rte->rtekind != RTE_RELATION)
@@ -84,6 +121,9 @@ find_source(const Query *query)
 		refuse_query("TABLESAMPLE", "Leave it out.");
 	if (!rte->inh && rte->relkind == RELKIND_PARTITIONED_TABLE)
 		refuse_query("ONLY on a partitioned table", "Leave it out.");
+	if (!query->hasAggs && query->groupClause == NIL)
+		refuse_query("no aggregate and no GROUP BY",
+					 "Add count(*), or another aggregate.");
 	return rti;
 }
 
@@ -138,63 +178,93 @@ sum_type(const char *function, Oid argument)
 	}
 }
 
-static void
-analyze_aggregate(TrackedQuery *tracked, Aggref *call, Output *output,
-				  bool inserts_only)
+/* Is it PostgreSQL's own aggregate of this name? */
+bool
+is_standard_aggregate(const Aggref *call, const char *name)
+{
+	return call->aggfnoid < FirstGenbkiObjectId &&
+		   strcmp(get_func_name(call->aggfnoid), name) == 0;
+}
+
+static ValueKind
+kind_of_value(const Aggref *call, bool inserts_only)
 {
 	char *function = get_func_name(call->aggfnoid);
-	bool standard = call->aggfnoid < FirstGenbkiObjectId;
+
+	if (is_standard_aggregate(call, "count"))
+		return VALUE_COUNT;
+	if (is_standard_aggregate(call, "sum"))
+		return VALUE_SUM;
+	if (is_standard_aggregate(call, "avg"))
+		return VALUE_AVG;
+	if (is_standard_aggregate(call, "min") || is_standard_aggregate(call, "max"))
+		return inserts_only ? VALUE_MERGE : VALUE_EXTREME;
+	if (strcmp(function, "sc_merge") != 0 || list_length(call->args) != 1)
+		refuse_query(psprintf("aggregate %s()", function),
+					 "Use PostgreSQL's own count, sum, avg, min or max, or with "
+					 "inserts_only also sc_merge.");
+	if (!inserts_only)
+		refuse_query(
+			"sc_merge() unless it counts inserts only",
+			"A deleted row cannot be taken back out of it. Pass inserts_only => true.");
+	return VALUE_MERGE;
+}
+
+/* The analysis of one column of the select list, or of HAVING */
+typedef struct Analysis
+{
+	TrackedQuery *tracked;
+	bool inserts_only;
+	char *name; /* for the measures that it adds */
+} Analysis;
+
+static void
+analyze_aggregate(const Analysis *analysis, Aggref *call)
+{
+	TrackedQuery *tracked = analysis->tracked;
+	char *function = get_func_name(call->aggfnoid);
 	Expr *argument =
 		call->args != NIL ? linitial_node(TargetEntry, call->args)->expr : NULL;
 	Measure measure = {
-		.argument = argument, .filter = call->aggfilter, .name = output->name};
+		.argument = argument, .filter = call->aggfilter, .name = analysis->name};
+	AggregateValue *value = palloc(sizeof(AggregateValue));
 
+	*value = (AggregateValue){call, kind_of_value(call, analysis->inserts_only)};
 	if (call->aggdistinct != NIL)
 		refuse_query(
 			psprintf("DISTINCT in %s()", function),
-			"Add the argument to GROUP BY, and count the groups when you read the counter.");
-	if (call->aggorder != NIL && !AGGKIND_IS_ORDERED_SET(call->aggkind))
+			"Add the argument to GROUP BY, and count the groups when you read the "
+			"counter. See the recipe \"Distinct values\".");
+	if (call->aggorder != NIL)
 		refuse_query(psprintf("ORDER BY in %s()", function), "Leave it out.");
 
-	if (standard && strcmp(function, "count") == 0)
+	if (value->kind == VALUE_COUNT)
+		value->measure = add_count(tracked, argument, call->aggfilter, analysis->name);
+	else if (value->kind == VALUE_SUM || value->kind == VALUE_AVG)
 	{
-		output->kind = OUTPUT_COUNT;
-		output->position = add_count(tracked, argument, call->aggfilter, output->name);
-	}
-	else if (standard && (strcmp(function, "sum") == 0 || strcmp(function, "avg") == 0))
-	{
-		output->kind = strcmp(function, "sum") == 0 ? OUTPUT_SUM : OUTPUT_AVG;
 		measure.kind = MEASURE_SUM;
 		measure.type = sum_type(function, getBaseType(exprType((Node *) argument)));
-		if (output->kind == OUTPUT_AVG)
-			measure.name = psprintf("%s_sum", output->name);
-		output->position = add_measure(tracked, measure);
-		output->count = add_count(tracked, argument, call->aggfilter,
-								  psprintf("%s_count", output->name));
+		if (value->kind == VALUE_AVG)
+			measure.name = psprintf("%s_sum", analysis->name);
+		value->measure = add_measure(tracked, measure);
+		value->count = add_count(tracked, argument, call->aggfilter,
+								 psprintf("%s_count", analysis->name));
 	}
-	else if (standard
-				 ? strcmp(function, "min") == 0 || strcmp(function, "max") == 0
-				 : strcmp(function, "sc_merge") == 0 && list_length(call->args) == 1)
+	else if (value->kind == VALUE_MERGE)
 	{
-		if (!inserts_only)
-			refuse_query(
-				psprintf("%s() unless it counts inserts only", function),
-				"A deleted row cannot be taken back out of it. Pass inserts_only => true.");
-		output->kind = OUTPUT_MERGE;
 		measure.kind = MEASURE_MERGE;
-		measure.type = standard ? call->aggtype : exprType((Node *) argument);
+		measure.type = call->aggfnoid < FirstGenbkiObjectId
+						   ? call->aggtype
+						   : exprType((Node *) argument);
 		measure.aggregate = call->aggfnoid;
-		output->position = add_measure(tracked, measure);
+		value->measure = add_measure(tracked, measure);
 	}
-	else
-		refuse_query(
-			psprintf("aggregate %s()", function),
-			"Use PostgreSQL's own count, sum or avg, or with inserts_only also its min or "
-			"max, or sc_merge.");
+	tracked->values = lappend(tracked->values, value);
 }
 
-static int
-position_in(List *expressions, Expr *expression)
+/* Of an equal expression, or -1 */
+int
+position_in(List *expressions, const void *expression)
 {
 	ListCell *cell;
 
@@ -204,23 +274,28 @@ position_in(List *expressions, Expr *expression)
 	return -1;
 }
 
-static void
-analyze_target(TrackedQuery *tracked, TargetEntry *target, bool inserts_only)
+/* An expression for a group may read only its keys and its aggregates. */
+static bool
+analyze_result(Node *node, void *arg)
 {
-	Output *output = palloc0(sizeof(Output));
+	const Analysis *analysis = arg;
 
-	output->name = target->resname;
-	output->type = exprType((Node *) target->expr);
-	if (IsA(target->expr, Aggref))
-		analyze_aggregate(tracked, (Aggref *) target->expr, output, inserts_only);
-	else if ((output->position = position_in(tracked->keys, target->expr)) >= 0)
-		output->kind = OUTPUT_KEY;
-	else
+	if (node == NULL || position_in(analysis->tracked->keys, node) >= 0)
+		return false;
+	if (IsA(node, GroupingFunc))
+		refuse_query("GROUPING()", "Leave it out.");
+	if (IsA(node, Var))
 		refuse_query(
-			psprintf("column \"%s\", which is neither grouped by nor a bare aggregate",
-					 target->resname),
-			"Add it to GROUP BY, or compute it when you read the counter.");
-	tracked->outputs = lappend(tracked->outputs, output);
+			((Var *) node)->varattno == InvalidAttrNumber
+				? "a whole row outside an aggregate"
+				: psprintf("column \"%s\", which is not grouped by",
+						   get_attname(analysis->tracked->source,
+									   ((Var *) node)->varattno, false)),
+			"Add it to GROUP BY, or join the table when you read the counter.");
+	if (!IsA(node, Aggref))
+		return expression_tree_walker(node, analyze_result, arg);
+	analyze_aggregate(analysis, (Aggref *) node);
+	return false;
 }
 
 static void
@@ -233,9 +308,9 @@ analyze_keys(TrackedQuery *tracked, List *grouping, List *targets)
 		SortGroupClause *clause = lfirst(cell);
 		TargetEntry *target = get_sortgroupclause_tle(clause, targets);
 
-		if (target->resjunk)
-			refuse_query("a GROUP BY expression that it does not select",
-						 "Add the expression to the select list.");
+		/* The bucket table would keep the source's columns from being changed. */
+		if (exprType((Node *) target->expr) == get_rel_type_id(tracked->source))
+			refuse_query("GROUP BY on a whole row", "Name the table's own columns.");
 		if (!OidIsValid(clause->sortop))
 			refuse_query(psprintf("GROUP BY on type %s, which has no order",
 								  format_type_be(exprType((Node *) target->expr))),
@@ -261,17 +336,16 @@ query_expressions(const TrackedQuery *query)
 }
 
 static void
-find_columns(TrackedQuery *tracked, int rti)
+find_columns(TrackedQuery *tracked)
 {
 	Bitmapset *columns = NULL;
 	int member = -1;
 
-	pull_varattnos((Node *) query_expressions(tracked), rti, &columns);
+	pull_varattnos((Node *) query_expressions(tracked), 1, &columns);
 	while ((member = bms_next_member(columns, member)) >= 0)
 	{
-		if (member + FirstLowInvalidHeapAttributeNumber <= 0)
-			refuse_query("a system column or a whole row",
-						 "Name the table's own columns.");
+		if (member + FirstLowInvalidHeapAttributeNumber < 0)
+			refuse_query("a system column", "Name the table's own columns.");
 		tracked->columns =
 			lappend_int(tracked->columns, member + FirstLowInvalidHeapAttributeNumber);
 	}
@@ -280,98 +354,41 @@ find_columns(TrackedQuery *tracked, int rti)
 					 "Split it into several tracked counts.");
 }
 
-/* Takes a SELECT that the parser has analysed. */
+/* A copy of a part of the query, in which the source is the first relation */
+static Node *
+over_source(Query *query, const void *part, int rti)
+{
+	Node *copy = copyObject(over_input(query, part));
+
+	ChangeVarNodes(copy, rti, 1, 0);
+	return copy;
+}
+
+/* Takes a SELECT that the parser has analysed.  The order of the measures is stored. */
 TrackedQuery
 analyze_query(Query *query, bool inserts_only)
 {
 	TrackedQuery tracked = {0};
-	List *targets;
+	Analysis analysis = {&tracked, inserts_only};
 	ListCell *cell;
 	int rti;
 
 	refuse_clauses(query);
 	rti = find_source(query);
 	tracked.source = rt_fetch(rti, query->rtable)->relid;
-	tracked.where = (Expr *) query->jointree->quals;
+	tracked.where = (Expr *) over_source(query, query->jointree->quals, rti);
+	tracked.targets = (List *) over_source(query, query->targetList, rti);
+	tracked.having = (Expr *) over_source(query, query->havingQual, rti);
 
-	targets = targets_over_input(query);
-	analyze_keys(&tracked, query->groupClause, targets);
+	analyze_keys(&tracked, query->groupClause, tracked.targets);
 	(void) add_count(&tracked, NULL, NULL, "sc_rows");
-	foreach(cell, targets)
-		analyze_target(&tracked, lfirst(cell), inserts_only);
-	find_columns(&tracked, rti);
+	foreach(cell, tracked.targets)
+	{
+		analysis.name = lfirst_node(TargetEntry, cell)->resname;
+		(void) analyze_result((Node *) lfirst_node(TargetEntry, cell)->expr, &analysis);
+	}
+	analysis.name = "sc_having";
+	(void) analyze_result((Node *) tracked.having, &analysis);
+	find_columns(&tracked);
 	return tracked;
-}
-
-static bool
-reads_timestamptz(Node *expression)
-{
-	ListCell *cell;
-
-	foreach(cell, pull_var_clause(expression, 0))
-		if (getBaseType(exprType(lfirst(cell))) == TIMESTAMPTZOID)
-			return true;
-	return false;
-}
-
-/* Raises the error for the innermost part that is not immutable. */
-static bool
-blame_mutable(Node *node, void *source)
-{
-	if (node == NULL || !contain_mutable_functions(node))
-		return false;
-	(void) expression_tree_walker(node, blame_mutable, source);
-	refuse_query(
-		psprintf("%s, which is not immutable",
-				 deparse_expression(node, deparse_context_for("t", *(Oid *) source),
-									false, false)),
-		reads_timestamptz(node)
-			? "It depends on the time zone. Name one, as in (created_at AT TIME ZONE 'UTC')::date."
-			: "A row must always fall in the same group. Store the value in a column.");
-	return true;
-}
-
-static bool
-list_operators(Node *node, void *arg)
-{
-	List **operators = arg;
-
-	if (node == NULL)
-		return false;
-	if (IsA(node, OpExpr) || IsA(node, DistinctExpr) || IsA(node, NullIfExpr))
-		*operators = lappend_oid(*operators, ((OpExpr *) node)->opno);
-	else if (IsA(node, RowCompareExpr))
-		*operators = list_concat(*operators, ((RowCompareExpr *) node)->opnos);
-	return expression_tree_walker(node, list_operators, arg);
-}
-
-/*
- * Some syntax has no place for an operator's schema.  Storing such a query, or
- * restoring a dump of it, would quietly pick another operator.
- */
-void
-refuse_changed_operators(const TrackedQuery *asked, const TrackedQuery *stored)
-{
-	List *before = NIL;
-	List *after = NIL;
-
-	(void) list_operators((Node *) query_expressions(asked), &before);
-	(void) list_operators((Node *) query_expressions(stored), &after);
-	if (!equal(before, after))
-		refuse_query(
-			"an extension's operator in IS DISTINCT FROM, NULLIF, a simple CASE "
-			"or a row comparison",
-			"Write the operator out, as in CASE WHEN a = b.");
-}
-
-/* For a query fresh from the parser.  Planning exposes default arguments. */
-void
-refuse_mutable(const TrackedQuery *query)
-{
-	Oid source = query->source;
-	ListCell *cell;
-
-	foreach(cell, query_expressions(query))
-		if (lfirst(cell) != NULL)
-			(void) blame_mutable((Node *) expression_planner(lfirst(cell)), &source);
 }

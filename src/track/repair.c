@@ -45,6 +45,7 @@ typedef struct RowCounter
 {
 	DestReceiver receiver;
 	Tracker *tracker;
+	const History *history; /* if set, the measures that it has are left out */
 	MemoryContext row_context;
 	Progress progress;
 	int64 rows;
@@ -60,6 +61,21 @@ report_progress(const Tracker *tracker, Progress *progress, int64 done,
 					   (long long) done, what));
 }
 
+static void
+count_in_new_measures(Tracker *tracker, const NullableDatum *columns,
+					  const History *history)
+{
+	const CounterTable *table = tracker->table;
+	NullableDatum *delta = delta_of_row(tracker, columns);
+
+	if (delta == NULL)
+		return;
+	for (int i = table->nkeys; i < table->ncolumns; i++)
+		if (history->columns[i] >= 0)
+			delta[i] = (NullableDatum){Int64GetDatum(0), !table->columns[i].notnull};
+	collect(tracker->table, delta);
+}
+
 static bool
 receive_row(TupleTableSlot *slot, DestReceiver *receiver)
 {
@@ -68,7 +84,10 @@ receive_row(TupleTableSlot *slot, DestReceiver *receiver)
 	NullableDatum columns[FUNC_MAX_ARGS];
 
 	row_from_slot(slot, columns, slot->tts_tupleDescriptor->natts);
-	count_row(counter->tracker, columns, false);
+	if (counter->history != NULL)
+		count_in_new_measures(counter->tracker, columns, counter->history);
+	else
+		count_row(counter->tracker, columns, false);
 	report_progress(counter->tracker, &counter->progress, ++counter->rows, "rows read");
 	MemoryContextSwitchTo(caller);
 	MemoryContextReset(counter->row_context);
@@ -98,21 +117,24 @@ source_scan_sql(const Tracker *tracker, Oid relid)
 
 	initStringInfo(&columns);
 	foreach(cell, tracker->query.columns)
-		appendStringInfo(
-			&columns, "%s%s", columns.len > 0 ? ", " : "",
-			quote_identifier(get_attname(tracker->parts.source,
-										 (AttrNumber) lfirst_int(cell), false)));
-	return psprintf("SELECT %s FROM %s", columns.data, qualified_name(relid));
+	{
+		appendStringInfo(&columns, "%st.%s", columns.len > 0 ? ", " : "",
+						 source_column_sql(tracker, lfirst_int(cell)));
+		if (lfirst_int(cell) == InvalidAttrNumber)
+			appendStringInfo(&columns, "::%s", qualified_name(tracker->parts.source));
+	}
+	return psprintf("SELECT %s FROM %s t", columns.data, qualified_name(relid));
 }
 
 /* Counts what the active snapshot sees in the source, or a partition, reading as this role. */
 static void
-count_existing_rows(Tracker *tracker, Oid relid, Oid role)
+count_existing_rows(Tracker *tracker, Oid relid, Oid role, const History *history)
 {
 	RowCounter counter = {
 		.receiver = {receive_row, start_receiving, stop_receiving, stop_receiving,
 					 DestTuplestore},
 		.tracker = tracker,
+		.history = history,
 		.row_context = AllocSetContextCreate(
 			CurrentMemoryContext, "sharded_counter source row", ALLOCSET_SMALL_SIZES)};
 	SavedRole saved;
@@ -170,7 +192,9 @@ write_differences(Tracker *tracker, MemoryContext row_context)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(row_context);
 
-		if (!row_is_zero(table, delta))
+		/* A group that has expired from a history must not come back in new measures. */
+		if (tracker->parts.inserts_only ? !row_is_hidden(table, delta)
+										: !row_is_zero(table, delta))
 		{
 			writer_add(writer, delta);
 			report_progress(tracker, &progress, ++written, "groups written");
@@ -207,7 +231,7 @@ void
 count_latest_rows(Tracker *tracker, Oid relid, Oid role)
 {
 	push_fresh_snapshot();
-	count_existing_rows(tracker, relid, role);
+	count_existing_rows(tracker, relid, role, NULL);
 	PopActiveSnapshot();
 }
 
@@ -246,7 +270,7 @@ start_afresh(Tracker *tracker)
 	push_fresh_snapshot();
 	state = current_state(&tracker->parts);
 	PopActiveSnapshot();
-	if (state == NULL)
+	if (state == NULL || strcmp(state, STATE_BACKFILLING) != 0)
 		refuse_for_inserts_only(tracker->table->view, "repair");
 
 	/* ATTACH PARTITION counts its own rows, which we must not see as well. */
@@ -260,15 +284,47 @@ start_afresh(Tracker *tracker)
 	UnlockRelationOid(buckets, ShareLock);
 }
 
-/* Returns the number of groups corrected. */
+/*
+ * Returns the number of groups corrected.  The caller keeps out other repairs.  A
+ * history is for the first filling of an inserts_only count.
+ */
 int64
-repair(Oid view)
+recount(Tracker *tracker, const History *history)
 {
 	MemoryContext row_context = AllocSetContextCreate(
 		CurrentMemoryContext, "sharded_counter repair", ALLOCSET_SMALL_SIZES);
+	int64 corrected;
+
+	/* The pending store is about to hold the difference, and nothing else. */
+	flush_table(tracker->table->relid);
+	Assert(pending_store(tracker->table, NULL) == NULL);
+	if (tracker->parts.inserts_only)
+		start_afresh(tracker);
+	else
+	{
+		push_fresh_snapshot();
+		refuse_pending_detach(tracker);
+		subtract_stored_counts(tracker, row_context);
+	}
+	if (history != NULL)
+		carry_history(history, tracker);
+	if (history == NULL || !history->is_whole)
+		count_existing_rows(tracker, tracker->parts.source, tracker->table->owner,
+							history);
+	corrected = write_differences(tracker, row_context);
+	run_as_owner(tracker,
+				 psprintf("DELETE FROM %s", qualified_name(tracker->parts.state)));
+	PopActiveSnapshot();
+	MemoryContextDelete(row_context);
+	return corrected;
+}
+
+/* The same, with the locks and the checks */
+int64
+repair(Oid view, const History *history)
+{
 	Tracker *tracker;
 	TrackedParts parts;
-	int64 corrected;
 
 	(void) lock_source_first(view, AccessShareLock);
 	lock_relation_until_end(view, ShareUpdateExclusiveLock);
@@ -277,27 +333,12 @@ repair(Oid view)
 	parts = lock_source_first(view, AccessShareLock);
 	check_source(parts.source, tracker->table->owner);
 	check_virtual_columns(tracker, parts.source);
+	if (has_stray_trigger(tracker))
+		report_altered_parts(view);
 	write_stale_states();
 	if (!parts.inserts_only)
 		follow_unseen_partitions(tracker);
-
-	/* The pending store is about to hold the difference, and nothing else. */
-	flush_table(tracker->table->relid);
-	Assert(pending_store(tracker->table, NULL) == NULL);
-	if (parts.inserts_only)
-		start_afresh(tracker);
-	else
-	{
-		push_fresh_snapshot();
-		refuse_pending_detach(tracker);
-		subtract_stored_counts(tracker, row_context);
-	}
-	count_existing_rows(tracker, parts.source, tracker->table->owner);
-	corrected = write_differences(tracker, row_context);
-	run_as_owner(tracker, psprintf("DELETE FROM %s", qualified_name(parts.state)));
-	PopActiveSnapshot();
-	MemoryContextDelete(row_context);
-	return corrected;
+	return recount(tracker, history);
 }
 
 Datum
@@ -307,5 +348,5 @@ sc_repair(PG_FUNCTION_ARGS)
 
 	check_can_write("sc_repair()");
 	check_owner(view);
-	PG_RETURN_INT64(repair(view));
+	PG_RETURN_INT64(repair(view, NULL));
 }

@@ -4,7 +4,7 @@
  *
  * A row must leave the group that it joined, yet some immutable expressions read
  * a setting: AT TIME ZONE 'CST' reads timezone_abbreviations.  So sc_track
- * records its session's values, as arguments of the query view's link.  A count
+ * records its session's values (record.c).  A count
  * that has none recorded runs under the database's defaults.
  */
 #include "postgres.h"
@@ -77,18 +77,15 @@ current_value(int position)
 									   *((struct config_enum *) setting)->variable);
 }
 
-/* The session's settings, as the arguments of a trigger */
-char *
+/* The session's settings, for a count's record */
+List *
 settings_to_record(void)
 {
-	StringInfoData arguments;
+	List *record = NIL;
 
-	initStringInfo(&arguments);
 	for (int i = 0; i < (int) lengthof(names); i++)
-		appendStringInfo(
-			&arguments, "%s%s", i > 0 ? ", " : "",
-			quote_literal_cstr(psprintf("%s=%s", names[i], current_value(i))));
-	return arguments.data;
+		record = lappend(record, psprintf("%s=%s", names[i], current_value(i)));
+	return record;
 }
 
 static char *
@@ -118,21 +115,6 @@ try_value(int position, const char *value)
 	return strcmp(current_value(position), value) == 0 ||
 		   set_config_option(names[position], value, PGC_USERSET, PGC_S_SESSION,
 							 GUC_ACTION_SAVE, true, DEBUG1, false) != 0;
-}
-
-static const char *
-recorded_value(List *recorded, const char *name)
-{
-	ListCell *cell;
-
-	foreach(cell, recorded)
-	{
-		const char *argument = lfirst(cell);
-
-		if (strncmp(argument, name, strlen(name)) == 0 && argument[strlen(name)] == '=')
-			return argument + strlen(name) + 1;
-	}
-	return NULL;
 }
 
 /* Sets each value and reads it back, so as to have it in the spelling that a session would. */

@@ -130,6 +130,17 @@ choose_trigger_name(Oid relid, Oid view, const char *event)
 	return quote_identifier(name);
 }
 
+/* What follows the table's name and a dot */
+const char *
+source_column_sql(const Tracker *tracker, int attnum)
+{
+	Oid source = tracker->parts.source;
+
+	return attnum == InvalidAttrNumber
+			   ? "*"
+			   : quote_identifier(get_attname(source, (AttrNumber) attnum, false));
+}
+
 static char *
 row_arguments(const Tracker *tracker, const char *row)
 {
@@ -139,10 +150,8 @@ row_arguments(const Tracker *tracker, const char *row)
 	initStringInfo(&sql);
 	appendStringInfo(&sql, "%s.tableoid", row);
 	foreach(cell, tracker->query.columns)
-		appendStringInfo(
-			&sql, ", %s.%s", row,
-			quote_identifier(get_attname(tracker->parts.source,
-										 (AttrNumber) lfirst_int(cell), false)));
+		appendStringInfo(&sql, ", %s.%s", row,
+						 source_column_sql(tracker, lfirst_int(cell)));
 	return sql.data;
 }
 
@@ -226,9 +235,84 @@ refuse_overloads(void)
 					   extension_prefix(), "_sc_track_row"));
 }
 
+/* When the count's triggers fire: a logical subscriber may have changed that. */
+char
+firing_of(Oid view, Oid source)
+{
+	const CountTrigger *trigger = find_count_trigger(view, source, COUNTS_ROWS);
+
+	return trigger != NULL && trigger->firing != TRIGGER_DISABLED
+			   ? trigger->firing
+			   : TRIGGER_FIRES_ON_ORIGIN;
+}
+
+static void
+set_firing(Oid view, char firing)
+{
+	ListCell *cell;
+
+	foreach(cell, triggers_of_count(view, NULL))
+	{
+		const CountTrigger *trigger = lfirst(cell);
+
+		if (trigger->job != LINKS_QUERY && !trigger->is_clone)
+			spi_run("ALTER TABLE %s ENABLE %s TRIGGER %s",
+					qualified_name(trigger->relid),
+					firing == TRIGGER_FIRES_ALWAYS ? "ALWAYS" : "REPLICA",
+					quote_identifier(trigger->name));
+	}
+}
+
+/* Does a row trigger pass the columns that the query reads, in order, after each tableoid? */
+static bool
+passes_query_columns(const Tracker *tracker, const CountTrigger *trigger)
+{
+	List *expected = tracker->query.columns;
+	List *columns = NIL;
+	ListCell *cell;
+
+	if (!IsA(trigger->condition, FuncExpr))
+		return false;
+	if (tracker->parts.inserts_only && TRIGGER_FOR_DELETE(trigger->events))
+		return true;
+	for_each_from(cell, ((FuncExpr *) trigger->condition)->args, 1)
+	{
+		const Var *column = lfirst(cell);
+
+		if (!IsA(column, Var))
+			return false;
+		if (column->varattno >= 0)
+			columns = lappend_int(columns, column->varattno);
+	}
+	return equal(columns, TRIGGER_FOR_UPDATE(trigger->events)
+							  ? list_concat_copy(expected, expected)
+							  : expected);
+}
+
+/* Has the source a trigger that would count a row again, or by other columns? */
+bool
+has_stray_trigger(const Tracker *tracker)
+{
+	int events = 0;
+	ListCell *cell;
+
+	foreach(cell, count_triggers_on(tracker->parts.source))
+	{
+		const CountTrigger *trigger = lfirst(cell);
+
+		if (trigger->view != tracker->table->view || trigger->job != COUNTS_ROWS)
+			continue;
+		if ((events & trigger->events & TRIGGER_TYPE_EVENT_MASK) != 0 ||
+			!passes_query_columns(tracker, trigger))
+			return true;
+		events |= trigger->events;
+	}
+	return false;
+}
+
 /* This waits for the source's open writers, and holds off new ones until commit. */
 void
-create_source_triggers(const Tracker *tracker)
+create_source_triggers(const Tracker *tracker, char firing)
 {
 	char *old = row_arguments(tracker, "OLD");
 	char *new = row_arguments(tracker, "NEW");
@@ -246,4 +330,6 @@ create_source_triggers(const Tracker *tracker)
 	create_truncate_trigger(tracker->table->view, source, "AFTER");
 	watch_truncation(tracker->table->view, source);
 	refuse_overloads();
+	if (firing != TRIGGER_FIRES_ON_ORIGIN)
+		set_firing(tracker->table->view, firing);
 }

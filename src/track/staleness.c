@@ -123,7 +123,7 @@ type_is_in_use(Oid type)
 }
 
 /* Every view that calls _sc_track_ready */
-static List *
+List *
 tracked_views(void)
 {
 	Oid types[] = {REGCLASSOID, REGCLASSOID, REGCLASSOID, BOOLOID};
@@ -174,9 +174,11 @@ computes_with(const TrackedQuery *query, Oid row_type)
 static bool
 mentions(Query *query, Oid row_type)
 {
-	return list_member_oid(row_types_in((Node *) list_make2(targets_over_input(query),
-															query->jointree->quals)),
-						   row_type);
+	return list_member_oid(
+		row_types_in((Node *) list_make3(over_input(query, query->targetList),
+										 over_input(query, query->havingQual),
+										 query->jointree->quals)),
+		row_type);
 }
 
 /* The row type is given by its pg_class entry. */

@@ -37,16 +37,16 @@ typedef struct State
 	Oid owner;
 	const char *name; /* NULL if ready */
 	bool is_newer;	  /* than the snapshot, which itself sees no reason */
+	bool lasts;		  /* a new snapshot would find a reason too */
 } State;
 
-/* Changes one of the counter's tables, as they are in the active snapshot. */
-void
-run_as_owner(const Tracker *tracker, const char *sql)
+static void
+run_as(Oid owner, const char *sql)
 {
 	SavedRole saved;
 	SPIPlanPtr plan;
 
-	become_owner(tracker->table->owner, true, &saved);
+	become_owner(owner, true, &saved);
 	spi_connect();
 	if ((plan = SPI_prepare(sql, 0, NULL)) == NULL ||
 		SPI_execute_snapshot(plan, NULL, NULL, GetActiveSnapshot(), InvalidSnapshot,
@@ -56,14 +56,26 @@ run_as_owner(const Tracker *tracker, const char *sql)
 	restore_role(&saved);
 }
 
+/* Changes one of the counter's tables, as they are in the active snapshot. */
+void
+run_as_owner(const Tracker *tracker, const char *sql)
+{
+	run_as(tracker->table->owner, sql);
+}
+
+static void
+insert_state(Oid owner, Oid table, const char *state)
+{
+	PushActiveSnapshot(GetTransactionSnapshot());
+	run_as(owner, psprintf("INSERT INTO %s VALUES (%s)", qualified_name(table),
+						   quote_literal_cstr(state)));
+	PopActiveSnapshot();
+}
+
 void
 add_state(const Tracker *tracker, const char *state)
 {
-	PushActiveSnapshot(GetTransactionSnapshot());
-	run_as_owner(tracker, psprintf("INSERT INTO %s VALUES (%s)",
-								   qualified_name(tracker->parts.state),
-								   quote_literal_cstr(state)));
-	PopActiveSnapshot();
+	insert_state(tracker->table->owner, tracker->parts.state, state);
 }
 
 /* Our own ATTACH is newer too: others may have written the partition since the snapshot. */
@@ -82,6 +94,7 @@ apply_state_row(State *state, TupleTableSlot *slot, Snapshot snapshot)
 	BufferHeapTupleTableSlot *stored = (BufferHeapTupleTableSlot *) slot;
 	TransactionId creator;
 	bool visible;
+	bool outdated;
 	bool isnull;
 	Datum name;
 
@@ -89,6 +102,8 @@ apply_state_row(State *state, TupleTableSlot *slot, Snapshot snapshot)
 	visible =
 		HeapTupleSatisfiesVisibility(stored->base.tuple, snapshot, stored->buffer);
 	creator = HeapTupleHeaderGetXmin(stored->base.tuple->t_data);
+	outdated =
+		!HeapTupleSatisfiesVisibility(stored->base.tuple, SnapshotSelf, stored->buffer);
 	LockBuffer(stored->buffer, BUFFER_LOCK_UNLOCK);
 
 	if (!visible && (state->name != NULL || !is_newer_than(creator, snapshot)))
@@ -99,6 +114,7 @@ apply_state_row(State *state, TupleTableSlot *slot, Snapshot snapshot)
 	else if (state->name == NULL || state->is_newer)
 		state->name = STATE_STALE;
 	state->is_newer = !visible;
+	state->lasts |= !outdated;
 }
 
 static State
@@ -131,6 +147,20 @@ read_state(Oid state_table)
 	return state;
 }
 
+/*
+ * For a count that cannot be kept up, and may have no Tracker.  False if it has no
+ * state table either.  Only sc_retrack cures such a count, and that waits for us.
+ */
+bool
+ensure_stale(Oid view, const TrackedParts *parts)
+{
+	if (!is_state_of(view, parts->state))
+		return false;
+	if (!read_state(parts->state).lasts)
+		insert_state(owner_of(parts->state), parts->state, STATE_STALE);
+	return true;
+}
+
 /* With the reasons that have no row in the state table */
 static State
 state_of_parts(const TrackedParts *parts)
@@ -143,6 +173,7 @@ state_of_parts(const TrackedParts *parts)
 	{
 		state.name = STATE_STALE;
 		state.is_newer = false;
+		state.lasts = true;
 	}
 	return state;
 }
@@ -157,17 +188,17 @@ current_state(const TrackedParts *parts)
 }
 
 static void
-refuse_read(const State *state)
+refuse_read(const State *state, const TrackedParts *parts)
 {
 	char *name = get_rel_name(state->view);
 	char *literal = quote_literal_cstr(qualified_name(state->view));
 
-	if (state->is_newer)
+	if (state->is_newer || !state->lasts)
 		ereport(
 			ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
 			errmsg("tracked count \"%s\" is stale for this snapshot", name),
 			errdetail(
-				"It was created, or its table's partitions changed, after the snapshot "
+				"It was filled, or its table's partitions changed, after the snapshot "
 				"was taken."),
 			errhint("The transaction might succeed if retried."));
 	if (strcmp(state->name, STATE_BACKFILLING) == 0)
@@ -178,6 +209,12 @@ refuse_read(const State *state)
 				"If sc_track was interrupted, finish with SELECT sc_repair(%s), or remove "
 				"the count with sc_untrack().",
 				literal));
+	refuse_if_suspended(state->view, record_of(state->view, parts->query));
+	if (parts->inserts_only || is_out_of_joint(state->view))
+		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("tracked count \"%s\" is stale", name),
+				errdetail("Its query or its triggers were replaced."),
+				errhint("Run: CALL sc_retrack(%s);", literal));
 	ereport(
 		ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 		errmsg("tracked count \"%s\" is stale", name),
@@ -198,7 +235,7 @@ sc_track_ready(PG_FUNCTION_ARGS)
 		State state = state_of_parts(&parts);
 
 		if (state.name != NULL)
-			refuse_read(&state);
+			refuse_read(&state, &parts);
 		check_row_security(parts.source, state.owner);
 		fcinfo->flinfo->fn_extra = fcinfo->flinfo;
 	}

@@ -22,6 +22,9 @@
 #define LINK_STATE "state"
 #define LINK_SOURCE "source"
 
+/* In the record of a suspended count */
+#define RECORDED_QUERY "query"
+
 #define STATE_BACKFILLING "backfilling"
 #define STATE_STALE "stale"
 
@@ -43,24 +46,23 @@ typedef struct Measure
 	char *name;	   /* to suggest for its column */
 } Measure;
 
-typedef enum OutputKind
+typedef enum ValueKind
 {
-	OUTPUT_KEY,
-	OUTPUT_COUNT,
-	OUTPUT_SUM,
-	OUTPUT_AVG,
-	OUTPUT_MERGE
-} OutputKind;
+	VALUE_COUNT,
+	VALUE_SUM,
+	VALUE_AVG,
+	VALUE_MERGE,
+	VALUE_EXTREME /* a min or max that is not stored, but looked up in the source */
+} ValueKind;
 
-/* A column of the query */
-typedef struct Output
+/* How one of the query's aggregates is read */
+typedef struct AggregateValue
 {
-	OutputKind kind;
-	char *name;
-	Oid type;
-	int position; /* among the keys, or else among the measures */
-	int count;	  /* for a sum or an average, the measure that counts its values */
-} Output;
+	Aggref *call;
+	ValueKind kind;
+	int measure;
+	int count; /* for a sum or an average, the measure that counts its values */
+} AggregateValue;
 
 typedef struct TrackedQuery
 {
@@ -68,8 +70,10 @@ typedef struct TrackedQuery
 	Expr *where;
 	List *keys; /* expressions; if none, the table's key is a constant */
 	List *measures;
-	List *outputs;
-	List *columns; /* attribute numbers of the source that all these read, ascending */
+	List *values;  /* an AggregateValue for each different aggregate */
+	List *targets; /* the select list, and then as junk the keys that it leaves out */
+	Expr *having;
+	List *columns; /* the source's that are counted by, ascending; 0 is the whole row */
 } TrackedQuery;
 
 /* What a tracked count's view names */
@@ -96,6 +100,10 @@ typedef struct CountTrigger
 	Oid view;
 	TriggerJob job;
 	bool is_clone; /* of its partitioned table's */
+	char *name;
+	char firing;  /* tgenabled */
+	int16 events; /* tgtype */
+	Node *condition;
 	List *arguments;
 } CountTrigger;
 
@@ -127,6 +135,36 @@ typedef struct TrackedCache
 	Oid matched_source; /* whose partitions were found to have the count's triggers */
 } TrackedCache;
 
+/* What a new inserts_only count takes over from the one that it replaces */
+typedef struct History
+{
+	Oid view; /* the old one */
+	int *
+		columns; /* for each column of the new bucket table the old one's position, or -1 */
+	bool is_whole; /* there is no -1 */
+} History;
+
+/* A relation that is about to be created */
+typedef struct NewRelation
+{
+	Oid schema;
+	char *name;
+	char *qualified;
+} NewRelation;
+
+/* All that it takes to create a count */
+typedef struct NewCount
+{
+	NewRelation view;
+	NewRelation definition;
+	NewRelation buckets;
+	NewRelation state;
+	Query *parsed;
+	TrackedQuery query;
+	bool inserts_only;
+	List *settings; /* to record */
+} NewCount;
+
 /* kind.c */
 extern const CounterKind tracked_kind;
 extern TrackedCache *tracked_cache(CounterTable *table);
@@ -136,25 +174,87 @@ extern void track_before_ddl(Node *statement);
 extern void track_after_ddl(const struct DdlCommand *command);
 
 /* query.c */
+extern Query *parse_query(char *text);
 extern TrackedQuery analyze_query(Query *query, bool inserts_only);
+extern List *query_expressions(const TrackedQuery *query);
+extern bool is_standard_aggregate(const Aggref *call, const char *name);
+extern int position_in(List *expressions, const void *expression);
+extern void refuse_query(const char *what, const char *remedy);
+
+/* immutable.c */
 extern void refuse_changed_operators(const TrackedQuery *asked,
 									 const TrackedQuery *stored);
 extern void refuse_mutable(const TrackedQuery *query);
-extern List *query_expressions(const TrackedQuery *query);
-extern void refuse_query(const char *what, const char *remedy);
 
 /* layout.c */
+extern char *type_sql(Oid type, int32 typmod, Oid collation);
+extern Oid merge_aggregate_of(const Measure *measure);
 extern List *choose_column_names(const TrackedQuery *query);
 extern List *stored_column_names(const CounterTable *table);
 extern void create_bucket_table(const char *name, const TrackedQuery *query,
 								List *names);
-extern char *counts_sql(const TrackedQuery *query, const char *table, List *names);
+
+/* view.c */
+extern char *counts_sql(const TrackedQuery *query, Oid table, List *names,
+						const char *condition);
+
+/* extremes.c */
+extern bool looks_up_extremes(const TrackedQuery *query);
+extern char *extreme_sql(const TrackedQuery *query, const Aggref *call, List *keys);
+extern void require_indexes_for_extremes(const TrackedQuery *query);
+
+/* parts.c */
+extern NewRelation new_relation(Oid schema, char *name);
+extern NewRelation named_after(const NewRelation *view, Oid schema, const char *suffix);
+extern char *view_sql(const TrackedQuery *query, const TrackedParts *parts, Oid buckets,
+					  List *names);
+extern char *view_options_sql(Oid view);
+extern void replace_view(Oid view, const char *select);
+extern void create_view_triggers(Oid view);
+extern void link_query(Oid view, Oid query, List *record);
+extern void link_parts(Oid view, const TrackedParts *parts, Oid buckets, List *record);
+extern Oid create_count(const NewCount *count, Oid owner);
+extern void start_counting(Oid view, char firing);
+extern void drop_triggers_of(Oid view);
+extern void drop_count(Oid view);
+extern void require_read_committed(const char *procedure);
+
+/* record.c */
+extern const char *recorded_value(List *record, const char *name);
+extern List *record_of(Oid view, Oid query);
+extern List *recorded_settings(List *record);
+extern List *named_columns(const TrackedQuery *query);
+extern List *with_names(List *settings, const TrackedQuery *query);
+extern char *query_by_recorded_names(Oid view, const TrackedParts *parts);
+extern const char *name_with_new_meaning(const Tracker *tracker);
+
+/* history.c */
+extern History *plan_history(Oid view, const TrackedQuery *old, NewCount *count);
+extern void carry_history(const History *history, Tracker *tracker);
+
+/* switch.c */
+extern Oid replacement_of(Oid view);
+extern char *replacement_name(Oid view);
+extern void check_links(Oid view);
+extern void check_switchable(Oid view, Oid replacement);
+extern void lock_for_switch(Oid view, bool patient);
+extern void switch_to_replacement(Oid view);
+
+/* expire.c */
+extern bool expire_group(Oid view, TupleTableSlot *row);
+
+/* suspend.c */
+extern void refuse_type_change(Node *statement);
+extern void refuse_if_suspended(Oid view, List *record);
 
 /* tracker.c */
 extern bool read_parts(Oid view, TrackedParts *parts);
 extern TrackedParts lock_source_first(Oid view, LOCKMODE lockmode);
 extern Tracker *tracker_open(Oid view, LOCKMODE lockmode);
+extern Tracker *tracker_try_open(Oid view, LOCKMODE lockmode);
 extern Tracker *tracker_open_for_table(Oid view, Oid relid);
+extern bool is_out_of_joint(Oid view);
+extern void report_altered_parts(Oid view);
 extern bool is_state_of(Oid view, Oid relid);
 extern bool is_within_source(Oid relid, Oid source);
 
@@ -168,7 +268,7 @@ extern const CountTrigger *find_count_trigger(Oid view, Oid relid, TriggerJob jo
 extern Needs needs_of(Node *expression);
 
 /* settings.c */
-extern char *settings_to_record(void);
+extern List *settings_to_record(void);
 extern CountSettings *resolve_settings(List *recorded);
 extern bool session_has_settings(const CountSettings *settings);
 extern void pin_count_settings(const CountSettings *settings);
@@ -177,6 +277,7 @@ extern int pin_count_time_zone(const CountSettings *settings);
 /* count.c */
 extern struct RowProgram *build_row_program(const Tracker *tracker);
 extern Oid source_column_type(const Tracker *tracker, int position);
+extern NullableDatum *delta_of_row(Tracker *tracker, const NullableDatum *columns);
 extern void count_row(Tracker *tracker, const NullableDatum *columns, bool removed);
 extern void negate_row(const Tracker *tracker, NullableDatum *row);
 
@@ -189,7 +290,10 @@ extern void check_source(Oid source, Oid owner);
 extern void check_source_table(Oid relid);
 extern void check_row_security(Oid source, Oid owner);
 extern List *counters_tracking(Oid relid);
-extern void create_source_triggers(const Tracker *tracker);
+extern void create_source_triggers(const Tracker *tracker, char firing);
+extern const char *source_column_sql(const Tracker *tracker, int attnum);
+extern char firing_of(Oid view, Oid source);
+extern bool has_stray_trigger(const Tracker *tracker);
 extern void watch_truncation(Oid view, Oid top);
 extern void unwatch_truncation(Oid view, Oid top);
 extern void drop_trigger(Oid trigger);
@@ -203,14 +307,17 @@ extern void check_virtual_columns(const Tracker *tracker, Oid top);
 /* state.c */
 extern void run_as_owner(const Tracker *tracker, const char *sql);
 extern void add_state(const Tracker *tracker, const char *state);
+extern bool ensure_stale(Oid view, const TrackedParts *parts);
 extern const char *current_state(const TrackedParts *parts);
 
 /* repair.c */
-extern int64 repair(Oid view);
+extern int64 repair(Oid view, const History *history);
+extern int64 recount(Tracker *tracker, const History *history);
 extern void count_latest_rows(Tracker *tracker, Oid relid, Oid role);
 extern void refuse_for_inserts_only(Oid view, const char *verb);
 
 /* staleness.c */
+extern List *tracked_views(void);
 extern void note_dropped_partition(Oid relid);
 extern void note_attribute_change(Oid row_type, bool dropping);
 extern bool staleness_before_commit(void);
@@ -219,5 +326,12 @@ extern void staleness_at_subxact_end(bool committed, SubTransactionId subxact);
 extern void mark_stale(Oid view);
 extern bool is_about_to_be_stale(Oid view);
 extern void write_stale_states(void);
+
+/* Without GROUP BY the table's key is one constant. */
+static inline int
+count_key_columns(const TrackedQuery *query)
+{
+	return Max(list_length(query->keys), 1);
+}
 
 #endif /* SC_TRACK_H */

@@ -3,6 +3,16 @@ CREATE PROCEDURE sc_track(name text, query text, inserts_only boolean DEFAULT fa
 COMMENT ON PROCEDURE sc_track(text, text, boolean) IS
     'creates a view that always equals a GROUP BY query over one table';
 
+CREATE PROCEDURE sc_retrack(counters regclass, query text DEFAULT NULL)
+    AS 'MODULE_PATHNAME' LANGUAGE c;
+COMMENT ON PROCEDURE sc_retrack(regclass, text) IS
+    'gives a tracked count a new query, or reads its own again by the names that it had';
+
+CREATE FUNCTION _sc_track_suspend(counters regclass) RETURNS void
+    AS 'MODULE_PATHNAME', 'sc_track_suspend' LANGUAGE c;
+COMMENT ON FUNCTION _sc_track_suspend(regclass) IS
+    'internal: stops a tracked count until sc_retrack, so that its columns'' types can change';
+
 CREATE FUNCTION sc_verify(counters regclass) RETURNS TABLE (key jsonb, expected jsonb, actual jsonb)
     AS 'MODULE_PATHNAME' LANGUAGE c STABLE PARALLEL UNSAFE;
 COMMENT ON FUNCTION sc_verify(regclass) IS 'the groups in which a tracked count differs from its query';

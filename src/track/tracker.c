@@ -116,7 +116,7 @@ parts_agree(const Tracker *tracker)
 
 	if (query->source != tracker->parts.source || table->kind != &tracked_kind ||
 		!is_state_of(table->view, tracker->parts.state) ||
-		table->nkeys != Max(list_length(query->keys), 1) ||
+		table->nkeys != count_key_columns(query) ||
 		table->nvalues != list_length(query->measures))
 		return false;
 	for (int i = 0; i < table->nkeys; i++)
@@ -130,24 +130,24 @@ parts_agree(const Tracker *tracker)
 	return true;
 }
 
+/* NULL if the parts do not agree, or the count is suspended */
 static Tracker *
 build_tracker(CounterTable *table)
 {
 	Tracker *tracker = palloc0(sizeof(Tracker));
 	const CountTrigger *link;
-	Query *query = NULL;
+	Query *query;
 
 	tracker->table = table;
 	tracker->parts = required_parts(table->view);
 	table_watch(table, tracker->parts.query);
 	link = find_count_trigger(table->view, tracker->parts.query, LINKS_QUERY);
-	if (link != NULL && (query = query_of_view(tracker->parts.query)) != NULL)
-		tracker->query = analyze_query(query, tracker->parts.inserts_only);
-	if (query == NULL || !parts_agree(tracker))
-		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				errmsg("the parts of tracked count \"%s\" were altered",
-					   get_rel_name(table->view)),
-				errhint("Remove it with sc_untrack(), and track the query again."));
+	if (link == NULL || recorded_value(link->arguments, RECORDED_QUERY) != NULL ||
+		(query = query_of_view(tracker->parts.query)) == NULL)
+		return NULL;
+	tracker->query = analyze_query(query, tracker->parts.inserts_only);
+	if (!parts_agree(tracker))
+		return NULL;
 	check_trusted(table, table->view);
 	check_trusted(table, tracker->parts.query);
 
@@ -157,9 +157,12 @@ build_tracker(CounterTable *table)
 	return tracker;
 }
 
-/* Locks the counter.  The caller has locked the source, or a partition of it. */
+/*
+ * Locks the counter.  The caller has locked the source, or a partition of it.  NULL
+ * if the count cannot be kept up.
+ */
 Tracker *
-tracker_open(Oid view, LOCKMODE lockmode)
+tracker_try_open(Oid view, LOCKMODE lockmode)
 {
 	CounterTable *table = counter_open(view, lockmode);
 	TrackedCache *cache = tracked_cache(table);
@@ -172,8 +175,14 @@ tracker_open(Oid view, LOCKMODE lockmode)
 		MemoryContext caller = MemoryContextSwitchTo(context);
 		Tracker *tracker = build_tracker(table);
 
-		tracker->program = build_row_program(tracker);
+		if (tracker != NULL)
+			tracker->program = build_row_program(tracker);
 		MemoryContextSwitchTo(caller);
+		if (tracker == NULL)
+		{
+			MemoryContextDelete(context);
+			return NULL;
+		}
 		MemoryContextSetParent(context, table->context);
 		Assert(cache != NULL);
 		cache->tracker = tracker;
@@ -181,7 +190,40 @@ tracker_open(Oid view, LOCKMODE lockmode)
 	return cache->tracker;
 }
 
-/* The same for a trigger on a table.  NULL, with no lock, if the count is not of its rows. */
+void
+report_altered_parts(Oid view)
+{
+	refuse_if_suspended(view, record_of(view, required_parts(view).query));
+	ereport(
+		ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+		errmsg("the parts of tracked count \"%s\" were altered", get_rel_name(view)),
+		errhint("Run: CALL sc_retrack(%s);", quote_literal_cstr(qualified_name(view))));
+}
+
+Tracker *
+tracker_open(Oid view, LOCKMODE lockmode)
+{
+	Tracker *tracker = tracker_try_open(view, lockmode);
+
+	if (tracker == NULL)
+		report_altered_parts(view);
+	return tracker;
+}
+
+/* Would its triggers count wrongly, or not at all?  A repair cannot help with that. */
+bool
+is_out_of_joint(Oid view)
+{
+	const Tracker *tracker = tracker_try_open(view, AccessShareLock);
+
+	return tracker == NULL || has_stray_trigger(tracker);
+}
+
+/*
+ * For a trigger on a table.  NULL, with no lock, if the count is not of its rows, as
+ * when a migration has copied the trigger.  Also NULL if the count cannot be kept up:
+ * that must not fail the table's writers, so the count becomes stale instead.
+ */
 Tracker *
 tracker_open_for_table(Oid view, Oid relid)
 {
@@ -194,7 +236,14 @@ tracker_open_for_table(Oid view, Oid relid)
 
 	if (!is_within_source(relid, source))
 		return NULL;
-	tracker = tracker_open(view, RowExclusiveLock);
+	if ((tracker = tracker_try_open(view, RowExclusiveLock)) == NULL)
+	{
+		TrackedParts parts = required_parts(view);
+
+		if (is_within_source(relid, parts.source) && !ensure_stale(view, &parts))
+			report_altered_parts(view);
+		return NULL;
+	}
 	return tracker->parts.source == source ? tracker
 										   : tracker_open_for_table(view, relid);
 }

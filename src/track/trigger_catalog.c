@@ -19,11 +19,9 @@
 
 #include "track/track.h"
 
-/* The view in the WHEN of a trigger of ours, given as stored, or InvalidOid */
-Oid
-view_named_by(const char *stored_condition)
+static Oid
+view_in(const Node *condition)
 {
-	Node *condition = stored_condition != NULL ? stringToNode(stored_condition) : NULL;
 	Const *view = NULL;
 
 	if (condition != NULL && IsA(condition, NullTest))
@@ -34,6 +32,13 @@ view_named_by(const char *stored_condition)
 	if (view == NULL || !IsA(view, Const) || view->consttype != REGCLASSOID)
 		return InvalidOid;
 	return DatumGetObjectId(view->constvalue);
+}
+
+/* The view in the WHEN of a trigger of ours, given as stored, or InvalidOid */
+Oid
+view_named_by(const char *stored_condition)
+{
+	return view_in(stored_condition != NULL ? stringToNode(stored_condition) : NULL);
 }
 
 static List *
@@ -71,7 +76,11 @@ read_trigger(HeapTuple tuple, TupleDesc tupdesc)
 	trigger = palloc(sizeof(CountTrigger));
 	trigger->oid = form->oid;
 	trigger->relid = form->tgrelid;
-	trigger->view = view_named_by(TextDatumGetCString(condition));
+	trigger->condition = stringToNode(TextDatumGetCString(condition));
+	trigger->view = view_in(trigger->condition);
+	trigger->name = pstrdup(NameStr(form->tgname));
+	trigger->firing = form->tgenabled;
+	trigger->events = form->tgtype;
 	trigger->is_clone = OidIsValid(form->tgparentid);
 	trigger->arguments = read_arguments(tuple, tupdesc);
 	if (watches_truncation)

@@ -33,7 +33,7 @@ PG_FUNCTION_INFO_V1(sc_track_refuse);
 /* One trigger on one table, for the length of a statement */
 typedef struct RowCall
 {
-	Tracker *tracker; /* NULL if the table's rows are no longer the source's */
+	Tracker *tracker; /* NULL if the table's rows are not to be counted */
 	int ncolumns;
 	int old_at; /* the first argument for OLD's columns, or 0 */
 	int new_at;
@@ -70,8 +70,8 @@ is_tableoid_of(List *arguments, int position, int varno)
 	return is_system_column(arguments, position, varno, TableOidAttributeNumber);
 }
 
-static void
-check_column_types(RowCall *call, List *arguments, int first)
+static bool
+has_column_types(RowCall *call, List *arguments, int first)
 {
 	for (int i = 0; first > 0 && i < call->ncolumns; i++)
 	{
@@ -79,9 +79,10 @@ check_column_types(RowCall *call, List *arguments, int first)
 
 		if (first + i >= list_length(arguments) ||
 			exprType(list_nth(arguments, first + i)) != type)
-			refuse_call("_sc_track_row");
+			return false;
 		get_typlenbyval(type, &call->lens[i], &call->byvals[i]);
 	}
+	return true;
 }
 
 /* Every node would count the same rows in its backfill, and truncate the others' counts. */
@@ -139,12 +140,7 @@ begin_row_call(FunctionCallInfo fcinfo)
 
 	check_can_write("INSERT");
 	if ((tracker = tracker_open_for_table(PG_GETARG_OID(0), relid)) == NULL)
-	{
-		/* A partition keeps its triggers while DETACH CONCURRENTLY is pending. */
-		if (!get_rel_relispartition(relid))
-			refuse_call("_sc_track_row");
 		return call;
-	}
 
 	refuse_shared_counts(tracker);
 	call->tracker = tracker;
@@ -160,8 +156,12 @@ begin_row_call(FunctionCallInfo fcinfo)
 	call->old_at = has_old ? 2 : 0;
 	next = has_old ? 2 + call->ncolumns : 1;
 	call->new_at = is_tableoid_of(arguments, next, OUTER_VAR) ? next + 1 : 0;
-	check_column_types(call, arguments, call->old_at);
-	check_column_types(call, arguments, call->new_at);
+	if (!has_column_types(call, arguments, call->old_at) ||
+		!has_column_types(call, arguments, call->new_at))
+	{
+		(void) ensure_stale(tracker->table->view, &tracker->parts);
+		*call = (RowCall){0};
+	}
 	return call;
 }
 
@@ -247,21 +247,45 @@ sc_track_truncate(PG_FUNCTION_ARGS)
 		return PointerGetDatum(NULL);
 
 	refuse_shared_counts(tracker);
-	if (relid == tracker->parts.source)
+	if (relid == tracker->parts.source && !looks_up_extremes(&tracker->query))
+	{
 		truncate_counts(tracker);
-	else
-		add_state(tracker, STATE_STALE);
+		return PointerGetDatum(NULL);
+	}
+	add_state(tracker, STATE_STALE);
+
+	/* Readers of a min or max lock the counts before the source, so we cannot lock them out. */
+	if (relid == tracker->parts.source)
+	{
+		write_stale_states();
+		(void) recount(tracker, NULL);
+	}
 	return PointerGetDatum(NULL);
 }
 
+/* BEFORE each write to the view, and INSTEAD OF each row.  Only expiring is allowed. */
 Datum
 sc_track_refuse(PG_FUNCTION_ARGS)
 {
+	TriggerData *trigger = (TriggerData *) fcinfo->context;
+	TrackedParts parts = {0};
+	Oid view;
+
 	if (!CALLED_AS_TRIGGER(fcinfo))
 		refuse_call("_sc_track_refuse");
-	ereport(
-		ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-		errmsg("cannot write to tracked count \"%s\"",
-			   RelationGetRelationName(((TriggerData *) fcinfo->context)->tg_relation)),
-		errhint("Write to the table that it tracks, or correct it with sc_repair()."));
+	view = RelationGetRelid(trigger->tg_relation);
+	(void) read_parts(view, &parts);
+	if (!parts.inserts_only || !TRIGGER_FIRED_BY_DELETE(trigger->tg_event))
+		ereport(
+			ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			errmsg("cannot write to tracked count \"%s\"", get_rel_name(view)),
+			errhint(
+				parts.inserts_only
+					? "Write to the table that it tracks, or DELETE groups."
+					: "Write to the table that it tracks, or correct it with sc_repair()."));
+
+	if (TRIGGER_FIRED_INSTEAD(trigger->tg_event) &&
+		expire_group(view, trigger->tg_trigslot))
+		return PointerGetDatum(trigger->tg_trigtuple);
+	return PointerGetDatum(NULL);
 }

@@ -10,6 +10,7 @@
 #include "executor/tstoreReceiver.h"
 #include "funcapi.h"
 #include "utils/builtins.h"
+#include "utils/ruleutils.h"
 
 #include "admin/admin.h"
 #include "table/privileges.h"
@@ -27,16 +28,16 @@ list_columns(const TrackedQuery *query, bool keys, bool with_names)
 	ListCell *cell;
 
 	initStringInfo(&sql);
-	foreach(cell, query->outputs)
+	foreach(cell, query->targets)
 	{
-		Output *output = lfirst(cell);
+		const TargetEntry *target = lfirst(cell);
 
-		if ((output->kind == OUTPUT_KEY) != keys)
+		if ((position_in(query->keys, target->expr) >= 0) != keys)
 			continue;
 		appendStringInfo(&sql, "%sc%d", sql.len > 0 ? ", " : "",
 						 foreach_current_index(cell));
 		if (with_names)
-			appendStringInfo(&sql, " AS %s", quote_identifier(output->name));
+			appendStringInfo(&sql, " AS %s", quote_identifier(target->resname));
 	}
 	return sql.data;
 }
@@ -48,27 +49,47 @@ as_json(const TrackedQuery *query, bool keys)
 					list_columns(query, keys, true));
 }
 
+/* Groups are matched up by all their keys, so those that a query leaves out are added. */
+static Query *
+with_all_keys(Query *query)
+{
+	int added = 0;
+	ListCell *cell;
+
+	foreach(cell, query->targetList)
+	{
+		TargetEntry *target = lfirst(cell);
+
+		if (target->resjunk)
+			target->resname = psprintf("sc_key_%d", ++added);
+		target->resjunk = false;
+	}
+	return query;
+}
+
 /* GROUP BY matches the two sides up, since it takes NULL keys as equal. */
 static char *
 comparison_sql(const Tracker *tracker)
 {
-	const TrackedQuery *query = &tracker->query;
+	Query *definition = with_all_keys(query_of_view(tracker->parts.query));
+	TrackedQuery analyzed = analyze_query(definition, false);
+	const TrackedQuery *query = &analyzed;
 	char *grouping = query->keys != NIL ? list_columns(query, true, false) : "()";
 	StringInfoData aliases;
 
 	initStringInfo(&aliases);
-	for (int i = 0; i < list_length(query->outputs); i++)
+	for (int i = 0; i < list_length(query->targets); i++)
 		appendStringInfo(&aliases, ", c%d", i);
 	return psprintf(
 		"SELECT * FROM (SELECT %s AS key,"
 		" (array_agg(%s) FILTER (WHERE is_query))[1] AS expected,"
 		" (array_agg(%s) FILTER (WHERE NOT is_query))[1] AS actual"
-		" FROM (SELECT true, * FROM %s UNION ALL SELECT false, * FROM (%s) counts) sides (is_query%s)"
+		" FROM (SELECT true, * FROM (%s) query UNION ALL SELECT false, * FROM (%s) counts) sides (is_query%s)"
 		" GROUP BY %s) compared WHERE expected IS DISTINCT FROM actual ORDER BY key",
 		as_json(query, true), as_json(query, false), as_json(query, false),
-		qualified_name(tracker->parts.query),
-		counts_sql(query, qualified_name(tracker->table->relid),
-				   stored_column_names(tracker->table)),
+		pg_get_querydef(definition, false),
+		counts_sql(query, tracker->table->relid, stored_column_names(tracker->table),
+				   "true"),
 		aliases.data, grouping);
 }
 

@@ -17,7 +17,4 @@ extern void refuse_dependents(Relation rel, const char *verb);
 extern Oid find_merge_aggregate(Oid type, Oid table_schema);
 extern void report_unmergeable(const char *column, Oid type, const char *remedy);
 
-/* carry.c */
-extern void carry_over(Oid from, Oid to);
-
 #endif /* SC_TYPED_H */

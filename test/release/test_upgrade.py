@@ -271,6 +271,19 @@ def test_old_counters_take_indexes_on_totals(server):
 
 
 @by(*UPDATED)
+def test_old_counts_are_retracked_by_their_names(server):
+    with Database(server, "shop") as db:
+        keeper = db.connect(user="keeper")
+        keeper.execute("""
+            CREATE TABLE copied (LIKE comments INCLUDING ALL); INSERT INTO copied TABLE comments;
+            GRANT ALL ON copied TO app;
+            ALTER TABLE comments RENAME TO former; ALTER TABLE copied RENAME TO comments""")
+        for name in "scores", "peaks", "vote_count":
+            keeper.execute("CALL sc_retrack(%s)", [name])
+        estate.assert_carries_on(db, 2)
+
+
+@by(*UPDATED)
 def test_the_databases_owner_gets_quotas(server):
     with Database(server, "shop") as db:
         keeper = db.connect(user="keeper")

@@ -1,6 +1,6 @@
 /*
  * carry.c
- *		Moving grants, comments and defaults between a table and its view.
+ *		Moving grants, comments and defaults to a relation that takes another's place.
  *
  * Grants are copied as stored: GRANT statements would lose who granted them.
  */
@@ -18,8 +18,8 @@
 #include "utils/rel.h"
 #include "utils/syscache.h"
 
+#include "admin/admin.h"
 #include "table/sql.h"
-#include "typed/typed.h"
 
 /* Replaces the grants on a relation, or on one column, and returns the old ones. */
 static Acl *
@@ -71,6 +71,14 @@ move_grants_and_comment(Oid from, AttrNumber from_attnum, Oid to, AttrNumber to_
 	CommandCounterIncrement();
 }
 
+/* Those of the relation itself, and not of its columns */
+void
+carry_grants_and_comment(Oid from, Oid to)
+{
+	move_grants_and_comment(from, InvalidAttrNumber, to, InvalidAttrNumber,
+							owner_of(from));
+}
+
 static void
 copy_default(Oid from, AttrNumber attnum, Oid to, const char *column)
 {
@@ -95,7 +103,7 @@ carry_over(Oid from, Oid to)
 	Oid owner = rel->rd_rel->relowner;
 
 	relation_close(rel, NoLock);
-	move_grants_and_comment(from, InvalidAttrNumber, to, InvalidAttrNumber, owner);
+	carry_grants_and_comment(from, to);
 	for (int i = 0; i < tupdesc->natts; i++)
 	{
 		Form_pg_attribute attribute = TupleDescAttr(tupdesc, i);

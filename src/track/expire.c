@@ -1,0 +1,79 @@
+/*
+ * expire.c
+ *		DELETE on the view of an inserts_only count.
+ *
+ * Locking rules: sc_retrack copies the count's history in one snapshot, and would
+ * miss a later DELETE.  So it holds ShareLock on the query's view, and we hold a
+ * conflicting one.  We do not wait for it, since sc_retrack will wait for us.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "utils/lsyscache.h"
+
+#include "remove/remove.h"
+#include "table/privileges.h"
+#include "table/storage.h"
+#include "track/track.h"
+#include "write/pending.h"
+
+static void
+hold_off_retracking(const Tracker *tracker)
+{
+	LOCKTAG tag;
+
+	SET_LOCKTAG_RELATION(tag, MyDatabaseId, tracker->parts.query);
+	if (!lock_until_end(&tag, RowExclusiveLock, false))
+		ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
+				errmsg("cannot delete from \"%s\" while it is being retracked",
+					   get_rel_name(tracker->table->view)),
+				errhint("Retry when sc_retrack has finished."));
+}
+
+static NullableDatum *
+key_of_group(const Tracker *tracker, TupleTableSlot *row)
+{
+	const CounterTable *table = tracker->table;
+	NullableDatum *key = row_alloc(table);
+
+	key[0] = (NullableDatum){BoolGetDatum(true)};
+	for (int i = 0; i < list_length(tracker->query.keys); i++)
+	{
+		if (table->columns[i].view_attnum == InvalidAttrNumber)
+			ereport(
+				ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg(
+					"cannot delete from \"%s\", which does not show all that it groups by",
+					get_rel_name(table->view)),
+				errhint(
+					"Add the GROUP BY expressions to its select list with sc_retrack()."));
+		key[i].value = slot_getattr(row, table->columns[i].view_attnum, &key[i].isnull);
+	}
+	return key;
+}
+
+/* Removes a group as the DELETE read it.  False if it is already gone. */
+bool
+expire_group(Oid view, TupleTableSlot *row)
+{
+	Tracker *tracker;
+	CounterTable *table;
+	NullableDatum *key;
+	NullableDatum *delta;
+	Fold scanned;
+
+	check_can_write("DELETE");
+	tracker = tracker_open(view, RowExclusiveLock);
+	table = tracker->table;
+	hold_off_retracking(tracker);
+	key = key_of_group(tracker, row);
+
+	/* The view shows what it works out from the stored values, so those are read again. */
+	fold_init(&scanned, table);
+	table->storage->read_key(table, key, &scanned);
+	if ((delta = pending_find(table, key, NULL)) != NULL &&
+		pending_age(table, key, row->tts_mcxt) != DELTA_LATER)
+		fold_add(&scanned, delta);
+	return scanned.nrows > 0 &&
+		   delete_scanned_key(table, fold_result(&scanned), row->tts_mcxt);
+}

@@ -1,0 +1,242 @@
+/*
+ * parts.c
+ *		Creating and dropping the parts of a tracked count.
+ *
+ * Callers are connected to SPI, and to create have pinned the session's settings.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "catalog/pg_inherits.h"
+#include "commands/defrem.h"
+#include "miscadmin.h"
+#include "optimizer/optimizer.h"
+#include "storage/lmgr.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+#include "utils/ruleutils.h"
+
+#include "admin/admin.h"
+#include "table/pinning.h"
+#include "table/sql.h"
+#include "track/track.h"
+
+/* For a procedure that fills a count, and cannot commit */
+void
+require_read_committed(const char *procedure)
+{
+	if (IsolationUsesXactSnapshot())
+		ereport(
+			ERROR, errcode(ERRCODE_ACTIVE_SQL_TRANSACTION),
+			errmsg("%s cannot run inside a REPEATABLE READ or SERIALIZABLE transaction",
+				   procedure),
+			errdetail(
+				"The transaction's snapshot could miss rows that have to be counted."),
+			errhint("Call it outside a transaction block, or at READ COMMITTED."));
+}
+
+NewRelation
+new_relation(Oid schema, char *name)
+{
+	return (NewRelation){schema, name,
+						 quote_qualified_identifier(get_namespace_name(schema), name)};
+}
+
+NewRelation
+named_after(const NewRelation *view, Oid schema, const char *suffix)
+{
+	return new_relation(schema,
+						ChooseRelationName(view->name, NULL, suffix, schema, false));
+}
+
+static Oid
+oid_of(const NewRelation *relation)
+{
+	return get_relname_relid(relation->name, relation->schema);
+}
+
+static bool
+may_select_columns(const TrackedQuery *query, Oid role)
+{
+	Bitmapset *columns = NULL;
+	int member = -1;
+
+	pull_varattnos((Node *) list_make3(query->targets, query->where, query->having), 1,
+				   &columns);
+	while ((member = bms_next_member(columns, member)) >= 0)
+	{
+		AttrNumber attnum = (AttrNumber) (member + FirstLowInvalidHeapAttributeNumber);
+
+		if (attnum <= 0 || pg_attribute_aclcheck(query->source, attnum, role,
+												 ACL_SELECT) != ACLCHECK_OK)
+			return false;
+	}
+	return columns != NULL;
+}
+
+/* The triggers will show the owner every value that the query reads. */
+static void
+check_source_privileges(const TrackedQuery *query, Oid owner)
+{
+	if ((pg_class_aclcheck(query->source, owner, ACL_SELECT) != ACLCHECK_OK &&
+		 !may_select_columns(query, owner)) ||
+		pg_class_aclcheck(query->source, owner, ACL_TRIGGER) != ACLCHECK_OK)
+		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				errmsg("permission denied for table %s", get_rel_name(query->source)),
+				errdetail(
+					"Tracking a table takes the SELECT and TRIGGER privileges on it."));
+}
+
+/* The definition of a count's view */
+char *
+view_sql(const TrackedQuery *query, const TrackedParts *parts, Oid buckets, List *names)
+{
+	return counts_sql(
+		query, buckets, names,
+		psprintf(
+			"%s._sc_track_ready('%u'::regclass, '%u'::regclass, '%u'::regclass, %s)",
+			extension_prefix(), parts->state, parts->query, parts->source,
+			parts->inserts_only ? "true" : "false"));
+}
+
+/* As a clause of CREATE VIEW */
+char *
+view_options_sql(Oid view)
+{
+	spi_read_latest(psprintf(
+		"SELECT coalesce('WITH (' || string_agg(format('%%I = %%L', option_name, option_value),"
+		" ', ') || ')', '') FROM pg_class, pg_options_to_table(reloptions) WHERE oid = '%u'",
+		view));
+	return spi_text(0, 1);
+}
+
+/* CREATE OR REPLACE VIEW by itself would drop the options, security_barrier among them. */
+void
+replace_view(Oid view, const char *select)
+{
+	spi_run("CREATE OR REPLACE VIEW %s %s AS %s", qualified_name(view),
+			view_options_sql(view), select);
+}
+
+void
+create_view_triggers(Oid view)
+{
+	spi_run("CREATE TRIGGER sc_write INSTEAD OF INSERT OR UPDATE OR DELETE ON %s "
+			"FOR EACH ROW EXECUTE FUNCTION %s._sc_track_refuse()",
+			qualified_name(view), extension_prefix());
+	spi_run("CREATE TRIGGER sc_refuse_write BEFORE INSERT OR UPDATE OR DELETE ON %s "
+			"EXECUTE FUNCTION %s._sc_track_refuse()",
+			qualified_name(view), extension_prefix());
+}
+
+/* A view can have no constraint trigger, so its link names the counter in WHEN. */
+void
+link_query(Oid view, Oid query, List *record)
+{
+	StringInfoData arguments;
+	ListCell *cell;
+
+	initStringInfo(&arguments);
+	foreach(cell, record)
+		appendStringInfo(&arguments, "%s%s", arguments.len > 0 ? ", " : "",
+						 quote_literal_cstr(lfirst(cell)));
+	spi_run("CREATE OR REPLACE TRIGGER " LINK_TRIGGER
+			" AFTER DELETE ON %s WHEN ('%u'::regclass IS NULL) "
+			"EXECUTE FUNCTION %s._sc_link(%s)",
+			qualified_name(query), view, extension_prefix(), arguments.data);
+}
+
+void
+link_parts(Oid view, const TrackedParts *parts, Oid buckets, List *record)
+{
+	link_query(view, parts->query, record);
+	create_link(buckets, view, tracked_kind.name);
+	create_link(parts->state, view, LINK_STATE);
+}
+
+static Oid
+create_parts(const NewCount *count, Oid owner)
+{
+	List *names = choose_column_names(&count->query);
+	TrackedParts parts = {.source = count->query.source,
+						  .inserts_only = count->inserts_only};
+	Oid buckets;
+	Oid view;
+	ListCell *cell;
+
+	spi_run("CREATE VIEW %s AS %s", count->definition.qualified,
+			pg_get_querydef(copyObject(count->parsed), false));
+	parts.query = oid_of(&count->definition);
+	create_bucket_table(count->buckets.qualified, &count->query, names);
+	buckets = oid_of(&count->buckets);
+	set_leaf_options(buckets);
+	spi_run("CREATE TABLE %s (state text NOT NULL) USING heap", count->state.qualified);
+	spi_run("ALTER TABLE %s REPLICA IDENTITY FULL", count->state.qualified);
+	parts.state = oid_of(&count->state);
+	spi_run("CREATE VIEW %s AS %s", count->view.qualified,
+			view_sql(&count->query, &parts, buckets, names));
+	view = oid_of(&count->view);
+
+	if (owner != GetUserId())
+		foreach(cell, list_make4_oid(parts.query, buckets, parts.state, view))
+			set_owner(lfirst_oid(cell), owner);
+	create_view_triggers(view);
+	link_parts(view, &parts, buckets, with_names(count->settings, &count->query));
+	return view;
+}
+
+/* Creates all but the source's triggers, and returns the view. */
+Oid
+create_count(const NewCount *count, Oid owner)
+{
+	const TrackedQuery *query = &count->query;
+	Oid view;
+
+	check_source_privileges(query, owner);
+	check_source(query->source, owner);
+	refuse_mutable(query);
+	require_indexes_for_extremes(query);
+	view = create_parts(count, owner);
+	refuse_changed_operators(query, &tracker_open(view, RowExclusiveLock)->query);
+	return view;
+}
+
+/* This holds the source's writers until commit.  The count then needs its backfill. */
+void
+start_counting(Oid view, char firing)
+{
+	const Tracker *tracker = tracker_open(view, RowExclusiveLock);
+
+	add_state(tracker, STATE_BACKFILLING);
+	create_source_triggers(tracker, firing);
+}
+
+/* On any table, and the link on the query's view */
+void
+drop_triggers_of(Oid view)
+{
+	ListCell *cell;
+
+	foreach(cell, triggers_of_count(view, NULL))
+		if (!((CountTrigger *) lfirst(cell))->is_clone)
+			drop_trigger(((CountTrigger *) lfirst(cell))->oid);
+}
+
+void
+drop_count(Oid view)
+{
+	TrackedParts parts = lock_source_first(view, AccessExclusiveLock);
+	int guc_level = pin_session_settings();
+	bool has_query;
+
+	(void) find_all_inheritors(parts.source, AccessExclusiveLock, NULL);
+	LockRelationOid(view, AccessExclusiveLock);
+	has_query = find_count_trigger(view, parts.query, LINKS_QUERY) != NULL;
+
+	/* Without these in the way, DROP VIEW stops at what the user built on the view. */
+	drop_triggers_of(view);
+	spi_run("DROP VIEW %s", qualified_name(view));
+	if (has_query)
+		spi_run("DROP VIEW %s", qualified_name(parts.query));
+	AtEOXact_GUC(false, guc_level);
+}

@@ -1,0 +1,290 @@
+/*
+ * record.c
+ *		What a count records beside its query: settings, and the names that it read.
+ *
+ * The record is the arguments of the link on the query's view, each 'name=value'.
+ * That view follows its table and columns through renames, as any view does.  The
+ * names tell a plain rename from a swap, after which a name means something new.
+ */
+#include "postgres.h"
+
+#include "catalog/namespace.h"
+#include "nodes/makefuncs.h"
+#include "nodes/nodeFuncs.h"
+#include "optimizer/optimizer.h"
+#include "parser/parsetree.h"
+#include "storage/lmgr.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+#include "utils/ruleutils.h"
+
+#include "admin/admin.h"
+#include "track/track.h"
+
+PG_FUNCTION_INFO_V1(sc_track_record_names);
+
+#define RECORDED_SCHEMA "schema"
+#define RECORDED_TABLE "table"
+#define RECORDED_COLUMN "column" /* one for each, in the table's order */
+
+/* What the recorded names mean now */
+typedef struct Meanings
+{
+	Oid old_table;
+	Oid new_table;
+	List *old_columns; /* attribute numbers */
+	List *new_columns;
+	const char *changed; /* a name that has a new meaning, if any has */
+	int rti;
+} Meanings;
+
+static const char *
+value_in(const char *entry, const char *name)
+{
+	size_t length = strlen(name);
+
+	return strncmp(entry, name, length) == 0 && entry[length] == '='
+			   ? entry + length + 1
+			   : NULL;
+}
+
+static List *
+recorded_values(List *record, const char *name)
+{
+	List *values = NIL;
+	ListCell *cell;
+
+	foreach(cell, record)
+		if (value_in(lfirst(cell), name) != NULL)
+			values = lappend(values, unconstify(char *, value_in(lfirst(cell), name)));
+	return values;
+}
+
+/* NULL if there is none */
+const char *
+recorded_value(List *record, const char *name)
+{
+	List *values = recorded_values(record, name);
+
+	return values != NIL ? linitial(values) : NULL;
+}
+
+List *
+record_of(Oid view, Oid query)
+{
+	const CountTrigger *link = find_count_trigger(view, query, LINKS_QUERY);
+
+	return link != NULL ? link->arguments : NIL;
+}
+
+List *
+recorded_settings(List *record)
+{
+	List *settings = NIL;
+	ListCell *cell;
+
+	foreach(cell, record)
+		if (value_in(lfirst(cell), RECORDED_SCHEMA) == NULL &&
+			value_in(lfirst(cell), RECORDED_TABLE) == NULL &&
+			value_in(lfirst(cell), RECORDED_COLUMN) == NULL &&
+			value_in(lfirst(cell), RECORDED_QUERY) == NULL)
+			settings = lappend(settings, lfirst(cell));
+	return settings;
+}
+
+/* Those that the query names anywhere, ascending.  A dump keeps that order. */
+List *
+named_columns(const TrackedQuery *query)
+{
+	Bitmapset *columns = NULL;
+	List *attnums = NIL;
+	int member = -FirstLowInvalidHeapAttributeNumber;
+
+	pull_varattnos((Node *) list_make3(query->targets, query->where, query->having), 1,
+				   &columns);
+	while ((member = bms_next_member(columns, member)) >= 0)
+		attnums = lappend_int(attnums, member + FirstLowInvalidHeapAttributeNumber);
+	return attnums;
+}
+
+/* A record of these settings, and of the query's names as they are now */
+List *
+with_names(List *settings, const TrackedQuery *query)
+{
+	List *record = list_copy(settings);
+	ListCell *cell;
+
+	record =
+		lappend(record, psprintf(RECORDED_SCHEMA "=%s",
+								 get_namespace_name(get_rel_namespace(query->source))));
+	record =
+		lappend(record, psprintf(RECORDED_TABLE "=%s", get_rel_name(query->source)));
+	foreach(cell, named_columns(query))
+		record = lappend(
+			record,
+			psprintf(RECORDED_COLUMN "=%s",
+					 get_attname(query->source, (AttrNumber) lfirst_int(cell), false)));
+	return record;
+}
+
+/* A name that no longer means anything has been plainly renamed, and keeps its object. */
+static Meanings
+meanings_of(List *record, const TrackedQuery *query)
+{
+	const char *schema = recorded_value(record, RECORDED_SCHEMA);
+	const char *table = recorded_value(record, RECORDED_TABLE);
+	List *names = recorded_values(record, RECORDED_COLUMN);
+	Meanings meanings = {query->source, query->source, named_columns(query)};
+	Oid named = schema != NULL && table != NULL
+					? get_relname_relid(table, get_namespace_oid(schema, true))
+					: InvalidOid;
+	ListCell *cell;
+
+	if (OidIsValid(named) && named != query->source &&
+		(get_rel_relkind(named) == RELKIND_RELATION ||
+		 get_rel_relkind(named) == RELKIND_PARTITIONED_TABLE))
+	{
+		meanings.new_table = named;
+		meanings.changed = psprintf("table %s", qualified_name(named));
+	}
+	foreach(cell, meanings.old_columns)
+	{
+		char *present =
+			get_attname(query->source, (AttrNumber) lfirst_int(cell), false);
+		char *name = list_length(names) == list_length(meanings.old_columns)
+						 ? list_nth(names, foreach_current_index(cell))
+						 : present;
+		AttrNumber attnum = get_attnum(meanings.new_table, name);
+
+		if (attnum == InvalidAttrNumber)
+			attnum = get_attnum(meanings.new_table, present);
+		else if (attnum != lfirst_int(cell) && meanings.changed == NULL)
+			meanings.changed = psprintf("column %s", quote_identifier(name));
+		meanings.new_columns = lappend_int(meanings.new_columns, attnum);
+	}
+	return meanings;
+}
+
+static bool
+use_new_columns(Node *node, void *arg)
+{
+	const Meanings *meanings = arg;
+	Var *column = (Var *) node;
+	ListCell *old;
+	ListCell *new;
+
+	if (node == NULL)
+		return false;
+	if (!IsA(node, Var))
+		return expression_tree_walker(node, use_new_columns, arg);
+
+	forboth(old, meanings->old_columns, new, meanings->new_columns)
+	{
+		if (column->varno != meanings->rti || column->varattno != lfirst_int(old))
+			continue;
+		if (lfirst_int(new) == InvalidAttrNumber)
+			ereport(ERROR, errcode(ERRCODE_UNDEFINED_COLUMN),
+					errmsg("column \"%s\" of relation \"%s\" does not exist",
+						   get_attname(meanings->old_table, column->varattno, false),
+						   get_rel_name(meanings->new_table)),
+					errhint("Give sc_retrack a query for the new table."));
+		column->varattno = column->varattnosyn = (AttrNumber) lfirst_int(new);
+		break;
+	}
+	return false;
+}
+
+/* The count's columns may have been renamed in its view alone. */
+static void
+use_names_of_view(Query *query, Oid view)
+{
+	ListCell *cell;
+
+	foreach(cell, query->targetList)
+	{
+		TargetEntry *target = lfirst(cell);
+		char *name = get_attname(view, target->resno, true);
+
+		if (!target->resjunk && name != NULL)
+			target->resname = name;
+	}
+}
+
+/* A count's query, or NULL if it has lost it */
+static Query *
+linked_query(Oid view, const TrackedParts *parts)
+{
+	return find_count_trigger(view, parts->query, LINKS_QUERY) != NULL
+			   ? query_of_view(parts->query)
+			   : NULL;
+}
+
+/* The text of a count's query, by what its recorded names mean now.  Its links are checked. */
+char *
+query_by_recorded_names(Oid view, const TrackedParts *parts)
+{
+	List *record = record_of(view, parts->query);
+	Query *query = linked_query(view, parts);
+	TrackedQuery analyzed;
+	Meanings meanings;
+	RangeTblEntry *source;
+
+	if (recorded_value(record, RECORDED_QUERY) != NULL)
+		return pstrdup(recorded_value(record, RECORDED_QUERY));
+	if (query == NULL)
+		elog(ERROR, "tracked count %u has no query", view);
+
+	analyzed = analyze_query(query, parts->inserts_only);
+	meanings = meanings_of(record, &analyzed);
+	meanings.rti = linitial_node(RangeTblRef, query->jointree->fromlist)->rtindex;
+	(void) query_tree_walker(query, use_new_columns, &meanings, 0);
+	source = rt_fetch(meanings.rti, query->rtable);
+	source->relid = meanings.new_table;
+	source->inh = true;
+	source->alias = makeAlias("sc_source", NIL);
+	use_names_of_view(query, view);
+	return pg_get_querydef(query, false);
+}
+
+/* Such as "table public.orders", or NULL if every recorded name means what it did */
+const char *
+name_with_new_meaning(const Tracker *tracker)
+{
+	return meanings_of(record_of(tracker->table->view, tracker->parts.query),
+					   &tracker->query)
+		.changed;
+}
+
+static void
+record_names(Oid view)
+{
+	int guc_level = begin_ddl("ALTER EXTENSION");
+	TrackedParts parts;
+	Query *query;
+
+	if (read_parts(view, &parts) && (query = linked_query(view, &parts)) != NULL &&
+		recorded_value(record_of(view, parts.query), RECORDED_TABLE) == NULL)
+	{
+		TrackedQuery analyzed = analyze_query(query, parts.inserts_only);
+
+		link_query(view, parts.query,
+				   with_names(record_of(view, parts.query), &analyzed));
+	}
+	end_ddl(guc_level);
+}
+
+/* For the upgrade from 1.0, which recorded none.  A broken count must not stop that. */
+Datum
+sc_track_record_names(PG_FUNCTION_ARGS)
+{
+	ListCell *cell;
+
+	foreach(cell, tracked_views())
+	{
+		ErrorData *failure = attempt_on_counter(record_names, lfirst_oid(cell));
+
+		if (failure != NULL && !error_is_lasting(failure))
+			ReThrowError(failure);
+	}
+	PG_RETURN_VOID();
+}

@@ -1,0 +1,267 @@
+"""sc_retrack: what it keeps, whom it holds up, and what it leaves when it fails."""
+
+from functools import partial
+
+import pytest
+
+from support import concurrently, meanwhile, pgbench, raises_sqlstate
+from totals import indexed_rows
+
+COUNT = "SELECT k, count(*) AS n FROM t GROUP BY k"
+WIDER = "SELECT k, count(*) AS n, sum(x) AS total FROM t GROUP BY k"
+TABLES = {
+    "plain": "CREATE TABLE t (k int, x int)",
+    "partitioned": """CREATE TABLE t (k int, x int) PARTITION BY LIST (k);
+                      CREATE TABLE t1 PARTITION OF t FOR VALUES IN (1);
+                      CREATE TABLE t2 PARTITION OF t DEFAULT""",
+}
+ROWS = "INSERT INTO t VALUES (1, 10), (1, 20), (2, 5), (NULL, 7)"
+OBJECTS = """SELECT relname, relowner::regrole::text, relacl::text, reloptions, obj_description(oid)
+             FROM pg_class WHERE relnamespace = 'public'::regnamespace AND relname !~ '^sc_'
+             UNION ALL SELECT tgname, tgrelid::regclass::text, tgenabled::text, NULL, NULL
+             FROM pg_trigger ORDER BY 1, 2"""
+# While the test holds advisory lock 1, a backfill stops at a row whose x is 20.
+GATE = """CREATE FUNCTION gate(x int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN
+          IF x = 20 THEN PERFORM pg_advisory_xact_lock_shared(1); END IF; RETURN x; END $$"""
+GATED = WIDER.replace("sum(x)", "sum(gate(x))")
+
+
+def track(connection, query=COUNT, *, table="plain", inserts_only=False):
+    connection.execute(f"{TABLES[table]}; {ROWS}; {GATE}")
+    connection.execute("CALL sc_track('v', %s, %s)", [query, inserts_only])
+
+
+def retrack(connection, query=None):
+    connection.execute("CALL sc_retrack('v', %s)", [query])
+
+
+def counts(connection):
+    return connection.rows("TABLE v ORDER BY 1")
+
+
+def during_backfill(db, action, query=GATED):
+    db.execute("SELECT pg_advisory_lock(1)")
+    changer = db.connect()
+
+    def act():
+        db.wait_until(
+            "SELECT count(*) > 0 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"
+        )
+        try:
+            action(changer.info.backend_pid)
+        finally:
+            db.execute("SELECT pg_advisory_unlock(1)")
+
+    concurrently(partial(retrack, changer, query), act)
+
+
+@pytest.mark.parametrize("table", TABLES)
+@pytest.mark.parametrize("in_block", [False, True])
+def test_everything_around_the_view_stays(db, owner, table, in_block):
+    track(owner, table=table)
+    owner.execute("CALL sc_create_index('v', 'n DESC, k', 'top')")
+    owner.execute("""
+        GRANT SELECT (k) ON v TO PUBLIC; GRANT SELECT ON v, v_buckets TO pg_monitor;
+        COMMENT ON VIEW v IS 'counts'; COMMENT ON INDEX top IS 'the top';
+        ALTER VIEW v SET (security_barrier); CREATE VIEW many AS SELECT k FROM v WHERE n > 1""")
+    before = db.rows(OBJECTS)
+    db.execute("BEGIN" if in_block else "SELECT")
+    retrack(db, WIDER)
+    db.execute("INSERT INTO t VALUES (2, 1), (2, 1)")
+    db.execute("COMMIT" if in_block else "SELECT")
+
+    assert counts(db) == [(1, 2, 30), (2, 3, 7), (None, 1, 7)]
+    assert db.rows("TABLE many ORDER BY 1") == [(1,), (2,)]
+    assert db.rows(OBJECTS) == before
+    db.execute("ALTER VIEW v RESET (security_barrier)")
+    assert indexed_rows(db, "SELECT k FROM v ORDER BY n DESC, k LIMIT 1") == [(2,)]
+
+
+def test_columns_can_change_if_nothing_is_in_the_way(db):
+    track(db, WIDER)
+    db.execute("CALL sc_create_index('v', 'total', 'by_total')")
+    db.execute("""GRANT SELECT (n) ON v TO PUBLIC; COMMENT ON VIEW v IS 'counts';
+                  CREATE VIEW above AS TABLE v; CREATE VIEW raw AS TABLE v_buckets""")
+    other = "SELECT x % 2 AS odd, count(*) AS n FROM t GROUP BY 1"
+    for sqlstate, obstacle, removal in (
+        ("2BP01", 'column "k"(.|\n)*view public.above', "DROP VIEW above"),
+        ("2BP01", "v_buckets(.|\n)*view public.raw", "DROP VIEW raw"),
+        ("42703", 'column "total"(.|\n)*index "by_total"', "SELECT sc_drop_index('by_total')"),
+    ):
+        before = db.rows(OBJECTS)
+        with raises_sqlstate(sqlstate, obstacle):
+            retrack(db, other)
+        assert db.rows(OBJECTS) == before
+        db.execute(removal)
+    retrack(db, other)
+    assert counts(db) == [(0, 2), (1, 2)]
+    assert db.rows("""SELECT obj_description('v'::regclass),
+                             has_column_privilege('public', 'v', 'n', 'SELECT')""") == [
+        ("counts", True)
+    ]
+    with raises_sqlstate("0A000", "cannot write"):
+        db.execute("DELETE FROM v")
+
+
+def test_readers_and_writers_go_on_during_the_backfill(db):
+    track(db)
+
+    def use(_):
+        user = db.connect(settings={"lock_timeout": "1ms"})
+        user.execute("INSERT INTO t VALUES (2, 1); DELETE FROM t WHERE x = 10")
+        assert counts(user) == [(1, 1), (2, 2), (None, 1)]
+
+    during_backfill(db, use)
+    assert counts(db) == [(1, 1, 20), (2, 2, 6), (None, 1, 7)]
+
+
+@pytest.mark.parametrize("inserts_only", [False, True])
+def test_again_and_again_under_load(db, inserts_only):
+    track(db, WIDER, table="partitioned", inserts_only=inserts_only)
+    script = r"""
+        \set k random(1, 50)
+        BEGIN;
+        SELECT 1 / ((SELECT sum(n) FROM v) = (SELECT count(*) FROM t))::int;
+        INSERT INTO t VALUES (:k, 1);
+        COMMIT;
+    """
+    _, retracks = meanwhile(
+        lambda: pgbench(db, script, clients=4, transactions=1000), partial(retrack, db.connect())
+    )
+    assert len(retracks) > 1
+    assert counts(db) == db.rows(f"{WIDER} ORDER BY 1")
+
+
+def test_the_switch_gives_way_to_a_reader_who_then_writes(db):
+    track(db)
+    reader, changer = db.connect(), db.connect()
+    reader.execute("BEGIN; TABLE v")
+
+    def write_meanwhile():
+        db.wait_until("""SELECT count(*) > 0 FROM pg_locks
+                         WHERE relation = 'v'::regclass AND NOT granted""")
+        reader.execute("SET deadlock_timeout = '900ms'; INSERT INTO t VALUES (2, 1); COMMIT")
+
+    concurrently(partial(retrack, changer, WIDER), write_meanwhile)
+    assert counts(db) == [(1, 2, 30), (2, 2, 6), (None, 1, 7)]
+
+
+def test_an_older_snapshot_is_told_to_retry(db):
+    track(db)
+    old = db.connect(level="repeatable read")
+    during_backfill(db, lambda _: old.execute("BEGIN; SELECT"))
+    with raises_sqlstate("40001"):
+        counts(old)
+
+
+@pytest.mark.parametrize("end", ["cancel", "terminate", "bad row", "lock timeout"])
+def test_a_failure_leaves_the_old_count(db, end):
+    track(db)
+    before = db.rows(OBJECTS)
+    if end == "bad row":
+        with raises_sqlstate("22012"):
+            retrack(db, WIDER.replace("sum(x)", "sum(1 / (x - 5))"))
+    elif end == "lock timeout":
+        with db.connect() as reader, raises_sqlstate("55P03"):
+            reader.execute("BEGIN; TABLE v")
+            retrack(db.connect(settings={"lock_timeout": "100ms"}), WIDER)
+    else:
+        with raises_sqlstate("57014" if end == "cancel" else "57P01"):
+            during_backfill(db, lambda pid: db.execute(f"SELECT pg_{end}_backend({pid})"))
+    assert (db.rows(OBJECTS) == before) == (end in ("cancel", "bad row"))
+    db.execute("INSERT INTO t VALUES (2, 5)")
+    assert counts(db) == [(1, 2), (2, 2), (None, 1)]
+    retrack(db, WIDER)
+    assert (counts(db)[1], db.rows(OBJECTS)) == ((2, 2, 10), before)
+
+
+def test_untracking_removes_a_replacement_that_was_left(db):
+    track(db)
+    with raises_sqlstate("57P01"):
+        during_backfill(db, lambda pid: db.execute(f"SELECT pg_terminate_backend({pid})"))
+    db.execute("SELECT sc_untrack('v')")
+    assert db.rows("SELECT FROM sc_status WHERE kind = 'tracked'") == []
+
+
+def test_triggers_that_fire_on_a_replica_go_on_doing_so(db):
+    track(db)
+    for event in "insert", "update", "delete", "truncate":
+        db.execute(f"ALTER TABLE t ENABLE ALWAYS TRIGGER v_{event}")
+    replica = db.connect(settings={"session_replication_role": "replica"})
+    during_backfill(db, lambda _: replica.execute("INSERT INTO t VALUES (2, 1)"))
+    replica.execute("INSERT INTO t VALUES (2, 1)")
+    assert counts(db)[1] == (2, 3, 7)
+
+
+def test_the_owner_needs_rights_to_the_new_table(db, owner):
+    track(owner)
+    db.execute("CREATE TABLE secret (k int)")
+    with raises_sqlstate("42501", "secret"):
+        retrack(db, COUNT.replace("FROM t", "FROM secret"))
+
+
+def test_history_stays_and_new_aggregates_count_what_remains(db):
+    track(db, "SELECT k, count(x) AS n, max(x) AS high FROM t GROUP BY k", inserts_only=True)
+    db.execute("DELETE FROM t WHERE x = 10; DELETE FROM v WHERE k = 2")
+
+    def use(_):
+        db.execute("INSERT INTO t VALUES (1, 4); DELETE FROM t WHERE x = 4")
+        with raises_sqlstate("55006", "being retracked"):
+            db.execute("DELETE FROM v")
+
+    query = """SELECT k, count(x) AS n, max(x) AS high, avg(x)::int AS mean, min(gate(x)) AS low
+               FROM t GROUP BY k"""
+    during_backfill(db, use, query)
+    for again in query, None:
+        assert counts(db) == [(1, 3, 20, 12, 4), (None, 1, 7, 7, 7)]
+        retrack(db, again)
+    db.execute("INSERT INTO t VALUES (2, 9)")
+    assert counts(db)[1] == (2, 1, 9, 9, 9)
+
+
+@pytest.mark.parametrize(
+    ("query", "reason"),
+    [
+        (COUNT, r"lacks sum\(x\)"),
+        (WIDER.replace("sum(x)", "sum(x + 1)"), r"lacks sum\(x\)"),
+        (WIDER.replace("GROUP", "WHERE x > 0 GROUP"), "another WHERE"),
+        (f"{WIDER}, x", "another GROUP BY"),
+        (WIDER.replace(" k", " k % 2"), "another GROUP BY"),
+        (WIDER.replace("FROM t", "FROM narrow"), "integer to smallint"),
+    ],
+)
+def test_a_change_that_would_lose_history(db, query, reason):
+    track(db, WIDER, inserts_only=True)
+    db.execute("CREATE TABLE narrow (k smallint, x int)")
+    with raises_sqlstate("0A000", f"losing history(.|\n)*{reason}"):
+        retrack(db, query)
+
+
+def test_a_large_history_with_little_memory(db):
+    track(db, inserts_only=True)
+    db.execute("TRUNCATE t; INSERT INTO t SELECT i, 1 FROM generate_series(3, 60002) i")
+    db.execute("DELETE FROM t WHERE k % 3 = 0")
+    retrack(db.connect(settings={"maintenance_work_mem": "1MB"}), WIDER)
+    assert db.rows("SELECT count(*), sum(n), sum(total) FROM v") == [(60003, 60004, 40000)]
+
+
+def test_expiring_groups_keeps_what_arrives_meanwhile(db):
+    track(db, WIDER, inserts_only=True)
+    writer, expirer = db.connect(), db.connect()
+    db.execute("SELECT pg_advisory_lock(1)")
+
+    def write_meanwhile():
+        db.wait_until_blocked(expirer.info.backend_pid)
+        writer.execute("INSERT INTO t VALUES (1, 1), (2, 1)")
+        db.execute("SELECT pg_advisory_unlock(1)")
+
+    expire = "DELETE FROM v WHERE gate(total::int - 10) > -9 RETURNING total"
+    gone, _ = concurrently(partial(expirer.rows, expire), write_meanwhile)
+    assert (sorted(gone), counts(db)) == ([(5,), (7,), (30,)], [(1, 1, 1), (2, 1, 1)])
+    db.execute("BEGIN; INSERT INTO t VALUES (1, 1), (3, 3)")
+    assert db.rows("DELETE FROM v WHERE k <> 2 RETURNING total") == [(2,), (3,)]
+    db.execute("COMMIT")
+    assert counts(db) == [(2, 1, 1)]
+    for write in "UPDATE v SET n = 0", "INSERT INTO v VALUES (1)":
+        with raises_sqlstate("0A000", "cannot write"):
+            db.execute(write)

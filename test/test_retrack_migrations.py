@@ -1,0 +1,172 @@
+"""Tracked counts through the migrations that tools and people run."""
+
+import re
+
+import psycopg
+import pytest
+
+from doc_examples import example
+from support import raises_sqlstate
+
+QUERY = "SELECT k, count(*) AS n, sum(x) AS total, max(x) AS high FROM t GROUP BY k"
+SETUP = """CREATE TABLE t (k int, x int); CREATE INDEX ON t (k, x);
+           INSERT INTO t VALUES (1, 10), (1, 20)"""
+SWAP = "ALTER TABLE t RENAME TO former; ALTER TABLE copied RENAME TO t"
+COPY = "CREATE TABLE copied (LIKE t INCLUDING ALL); INSERT INTO copied TABLE t"
+
+
+@pytest.fixture(params=[False, True], ids=["all_writes", "inserts_only"])
+def inserts_only(request, db):
+    db.execute(SETUP)
+    db.execute("CALL sc_track('v', %s, %s)", [QUERY, request.param])
+    return request.param
+
+
+def counts(db):
+    return db.rows("TABLE v ORDER BY 1")
+
+
+def hint_of(db, statement):
+    with pytest.raises(psycopg.Error) as caught:
+        db.execute(statement)
+    return caught.value.diag.message_hint
+
+
+def follow_hint(db, statement):
+    for step in hint_of(db, statement).removeprefix("Run: ").split(";")[:-1]:
+        db.execute(step.replace("this statement", statement))
+
+
+@pytest.mark.parametrize(
+    "swap",
+    [
+        f"{COPY}; {SWAP}",
+        """ALTER TABLE t RENAME k TO former; ALTER TABLE t ADD k bigint;
+           UPDATE t SET k = former; CREATE INDEX ON t (k, x)""",
+        """CREATE SCHEMA aside; ALTER TABLE t SET SCHEMA aside;
+           CREATE TABLE t (x int, k int) PARTITION BY LIST (k); CREATE INDEX ON t (k, x);
+           CREATE TABLE rest PARTITION OF t DEFAULT; INSERT INTO t SELECT x, k FROM aside.t""",
+    ],
+    ids=["table", "column", "schema"],
+)
+def test_a_count_stays_with_the_old_object_until_it_is_retracked(db, inserts_only, swap):
+    db.execute(f"{swap}; BEGIN; INSERT INTO t (k, x) VALUES (1, 5)")
+    assert counts(db)[0] == (1, 2, 30, 20)
+    db.execute("ROLLBACK")
+    db.execute("CALL sc_retrack('v')")
+    db.execute("""DROP TABLE IF EXISTS former, aside.t; ALTER TABLE t DROP IF EXISTS former;
+                  INSERT INTO t (k, x) VALUES (1, 30)""")
+    assert counts(db) == [(1, 3, 60, 30)]
+
+
+def test_plain_renames_keep_their_objects(db, inserts_only):
+    db.execute("""ALTER TABLE t RENAME x TO y; ALTER TABLE t RENAME TO u;
+                  ALTER VIEW v RENAME total TO amount; ALTER VIEW v RENAME TO w""")
+    db.execute("CALL sc_retrack('w')")
+    db.execute("INSERT INTO u VALUES (1, 1)")
+    assert db.rows("SELECT n, amount FROM w") == [(3, 31)]
+
+
+def test_the_names_survive_a_dump(db, inserts_only, new_database):
+    db.execute(f"{COPY}; {SWAP}")
+    copy = new_database(extension=False)
+    copy.run("psql", "-Xq", "-vON_ERROR_STOP=1", input=db.run("pg_dump").stdout)
+    copy.execute("CALL sc_retrack('v')")
+    copy.execute("INSERT INTO t VALUES (1, 1)")
+    assert counts(copy) == [(1, 3, 31, 20)]
+
+
+@pytest.mark.parametrize("column", ["k", "x"])
+def test_the_hint_widens_a_column(db, inserts_only, column):
+    db.execute("GRANT SELECT ON v TO PUBLIC; DELETE FROM t WHERE x = 10")
+    follow_hint(db, f"ALTER TABLE t ALTER {column} TYPE bigint")
+    db.execute(f"INSERT INTO t ({column}) VALUES (1e10)")
+    assert counts(db) == [
+        (1, 2, 30, 20) if inserts_only else (1, 1, 20, 20),
+        (10**10, 1, None, None) if column == "k" else (None, 1, 10**10, 10**10),
+    ]
+    assert db.value("SELECT has_table_privilege('public', 'v', 'SELECT')")
+
+
+def test_a_suspended_count_says_so(db, inserts_only):
+    db.execute("SELECT _sc_track_suspend('v'); DELETE FROM t WHERE x = 10")
+    for statement in "TABLE v", "SELECT sc_repair('v')":
+        with raises_sqlstate("55000", "is suspended"):
+            db.execute(statement)
+    follow_hint(db, "TABLE v")
+    assert counts(db) == [(1, 2, 30, 20) if inserts_only else (1, 1, 20, 20)]
+
+
+@pytest.mark.parametrize("views", [["v_query", "v"], ["v", "v_query"], ["v_query"], ["v"]])
+@pytest.mark.parametrize("change", ["SELECT", "ALTER TABLE copied ALTER x TYPE smallint"])
+def test_an_online_migration_fails_no_write(db, views, change):
+    db.execute(SETUP)
+    db.execute("CALL sc_track('v', 'SELECT k, count(*), sum(x) FROM t GROUP BY k')")
+    writer = db.connect()
+    triggers = db.rows(
+        "SELECT pg_get_triggerdef(oid) FROM pg_trigger WHERE tgrelid = 't'::regclass"
+    )
+    definitions = [db.value("SELECT pg_get_viewdef(%s)", [view]) for view in views]
+    steps = [
+        f"CREATE TABLE copied (LIKE t INCLUDING ALL); {change}",
+        *(sql.replace("ON public.t ", "ON copied ") for (sql,) in triggers),
+        "INSERT INTO copied TABLE t",
+        SWAP,
+        *(
+            f"CREATE OR REPLACE VIEW {v} AS {sql}"
+            for v, sql in zip(views, definitions, strict=True)
+        ),
+    ]
+    for step in steps:
+        db.execute(step)
+        writer.execute("INSERT INTO t VALUES (2, 1), (3, 1); UPDATE t SET x = x + 1")
+        writer.execute("DELETE FROM t WHERE k = 3")
+    follow_hint(db, "TABLE v")
+    writer.execute("INSERT INTO t VALUES (2, 1); DROP TABLE former")
+    assert counts(db) == db.rows("SELECT k, count(*), sum(x) FROM t GROUP BY k ORDER BY k")
+
+
+@pytest.mark.parametrize(
+    "edit", [("v_insert", "again"), (r"CREATE(.*)new.k, new.x", r"CREATE OR REPLACE\1new.x, new.k")]
+)
+def test_a_trigger_that_would_count_wrongly_makes_it_stale(db, inserts_only, edit):
+    trigger = db.value("SELECT pg_get_triggerdef(oid) FROM pg_trigger WHERE tgname = 'v_insert'")
+    db.execute(re.sub(*edit, trigger))
+    with raises_sqlstate("55000"):
+        db.execute("SELECT sc_repair('v')")
+    follow_hint(db, "TABLE v")
+    db.execute("INSERT INTO t VALUES (1, 2)")
+    assert counts(db) == [(1, 3, 32, 20)]
+
+
+def test_replacing_a_view_by_itself_changes_nothing(db, inserts_only):
+    for view in "v", "v_query":
+        db.execute(
+            f"CREATE OR REPLACE VIEW {view} AS {db.value('SELECT pg_get_viewdef(%s)', [view])}"
+        )
+    assert counts(db) == [(1, 2, 30, 20)]
+
+
+def test_rows_that_leave_a_default_partition_count_once(db):
+    db.execute("""CREATE TABLE t (k int) PARTITION BY LIST (k);
+                  CREATE TABLE rest PARTITION OF t DEFAULT; INSERT INTO t VALUES (1), (1), (2)""")
+    db.execute("CALL sc_track('v', 'SELECT k, count(*) FROM t GROUP BY k', true)")
+    db.connect().execute(f"""
+        {example("docs/tracked-counts.md", "SET session_replication_role")};
+        CREATE TEMP TABLE moving AS
+            WITH gone AS (DELETE FROM rest WHERE k = 1 RETURNING *) TABLE gone;
+        CREATE TABLE ones (LIKE t); ALTER TABLE t ATTACH PARTITION ones FOR VALUES IN (1);
+        INSERT INTO t TABLE moving""")
+    db.execute("INSERT INTO t VALUES (1)")
+    assert counts(db) == [(1, 3), (2, 1)]
+
+
+def test_an_hour_in_a_named_zone(db, installation):
+    db.execute("CREATE TABLE t (at timestamptz); INSERT INTO t VALUES (now())")
+    hour = "date_trunc('hour', at, 'Asia/Kolkata')"
+    track = "CALL sc_track('v', $$SELECT {}, count(*) FROM t GROUP BY 1$$)".format
+    if installation.version < 16:
+        db.execute(track(hint_of(db, track(hour)).removeprefix("Write it as: ")))
+    else:
+        db.execute(track(hour))
+    assert counts(db) == db.rows(f"SELECT {hour}, 1 FROM t")
