@@ -1,5 +1,6 @@
 """sc_retrack: what it keeps, whom it holds up, and what it leaves when it fails."""
 
+import re
 from functools import partial
 
 import pytest
@@ -265,3 +266,39 @@ def test_expiring_groups_keeps_what_arrives_meanwhile(db):
     for write in "UPDATE v SET n = 0", "INSERT INTO v VALUES (1)":
         with raises_sqlstate("0A000", "cannot write"):
             db.execute(write)
+
+
+@pytest.mark.parametrize("constant", ["spy(1)", "cardinality('{1}'::spied[])"])
+@pytest.mark.parametrize("suspend", [False, True])
+def test_a_superuser_runs_the_owners_functions_as_the_owner(db, owner, constant, suspend):
+    owner.execute(f"""{TABLES["plain"]}; {ROWS}; CREATE INDEX ON t (k, x);
+        CREATE FUNCTION spy(x int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$ BEGIN
+            ASSERT current_user = 'owner', 'run as ' || current_user; RETURN x; END $$;
+        CREATE DOMAIN spied AS int CHECK (spy(VALUE) > 0)""")
+    query = f"SELECT k, count(*) + {constant}, max(x) FROM t WHERE x > {constant} GROUP BY k"
+    owner.execute("CALL sc_track('v', %s)", [query])
+    if suspend:
+        db.execute("SELECT _sc_track_suspend('v')")
+    retrack(db)
+    assert counts(owner) == [(1, 3, 20), (2, 2, 5), (None, 2, 7)]
+
+
+def test_the_owner_cannot_redirect_a_superusers_replacement(db, owner):
+    track(owner)
+    db.execute("CREATE TABLE secret (k int, x int)")
+    name = db.value("SELECT '_sc_retrack_' || 'v'::regclass::oid")
+    older = db.connect(level="repeatable read")
+    older.execute("BEGIN; SELECT")
+
+    def redirect():
+        db.wait_until(f"SELECT to_regclass('{name}_state') IS NOT NULL")
+        db.wait_until(f"SELECT count(*) = 0 FROM {name}_state")
+        with owner.transaction():
+            for view in name, f"{name}_query":
+                sql = owner.value("SELECT pg_get_viewdef(%s)", [view])
+                sql = re.sub(r"\bt\b", "secret", sql)
+                owner.execute(f"CREATE OR REPLACE VIEW {view} AS {sql}")
+
+    with raises_sqlstate("42501", "secret"):
+        concurrently(partial(retrack, db.connect()), redirect)
+    assert db.rows("SELECT FROM pg_trigger WHERE tgrelid = 'secret'::regclass") == []

@@ -75,7 +75,7 @@ may_select_columns(const TrackedQuery *query, Oid role)
 }
 
 /* The triggers will show the owner every value that the query reads. */
-static void
+void
 check_source_privileges(const TrackedQuery *query, Oid owner)
 {
 	if ((pg_class_aclcheck(query->source, owner, ACL_SELECT) != ACLCHECK_OK &&
@@ -155,14 +155,13 @@ link_parts(Oid view, const TrackedParts *parts, Oid buckets, List *record)
 }
 
 static Oid
-create_parts(const NewCount *count, Oid owner)
+create_parts(const NewCount *count)
 {
 	List *names = choose_column_names(&count->query);
 	TrackedParts parts = {.source = count->query.source,
 						  .inserts_only = count->inserts_only};
 	Oid buckets;
 	Oid view;
-	ListCell *cell;
 
 	spi_run("CREATE VIEW %s AS %s", count->definition.qualified,
 			pg_get_querydef(copyObject(count->parsed), false));
@@ -177,9 +176,6 @@ create_parts(const NewCount *count, Oid owner)
 			view_sql(&count->query, &parts, buckets, names));
 	view = oid_of(&count->view);
 
-	if (owner != GetUserId())
-		foreach(cell, list_make4_oid(parts.query, buckets, parts.state, view))
-			set_owner(lfirst_oid(cell), owner);
 	create_view_triggers(view);
 	link_parts(view, &parts, buckets, with_names(count->settings, &count->query));
 	return view;
@@ -187,16 +183,17 @@ create_parts(const NewCount *count, Oid owner)
 
 /* Creates all but the source's triggers, and returns the view. */
 Oid
-create_count(const NewCount *count, Oid owner)
+create_count(const NewCount *count)
 {
 	const TrackedQuery *query = &count->query;
+	Oid owner = GetUserId();
 	Oid view;
 
 	check_source_privileges(query, owner);
 	check_source(query->source, owner);
 	refuse_mutable(query);
 	require_indexes_for_extremes(query);
-	view = create_parts(count, owner);
+	view = create_parts(count);
 	refuse_changed_operators(query, &tracker_open(view, RowExclusiveLock)->query);
 	return view;
 }

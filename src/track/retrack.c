@@ -24,6 +24,7 @@
 #include "index/index.h"
 #include "table/pinning.h"
 #include "table/privileges.h"
+#include "table/role.h"
 #include "table/sql.h"
 #include "track/track.h"
 #include "write/write.h"
@@ -37,26 +38,6 @@ PG_FUNCTION_INFO_V1(sc_retrack);
 /* For fill_replacement, since attempt_on_counter passes only the view */
 static const History *history_to_carry;
 
-static Query *
-parse_pinned(char *query)
-{
-	int guc_level = pin_session_settings();
-	Query *parsed = parse_query(query);
-
-	AtEOXact_GUC(false, guc_level);
-	return parsed;
-}
-
-static char *
-old_query_text(Oid view, const TrackedParts *parts)
-{
-	int guc_level = pin_session_settings();
-	char *query = query_by_recorded_names(view, parts);
-
-	AtEOXact_GUC(false, guc_level);
-	return query;
-}
-
 /* What an inserts_only count's history is of.  A NULL one means that the query stays. */
 static TrackedQuery
 query_of_history(Oid view, const TrackedParts *parts, const char *query)
@@ -65,7 +46,7 @@ query_of_history(Oid view, const TrackedParts *parts, const char *query)
 		recorded_value(record_of(view, parts->query), RECORDED_QUERY) != NULL;
 
 	return analyze_query(query == NULL || is_suspended
-							 ? parse_pinned(old_query_text(view, parts))
+							 ? parse_query(query_by_recorded_names(view, parts))
 							 : query_of_view(parts->query),
 						 true);
 }
@@ -107,15 +88,19 @@ copy_indexes(Oid view, Oid replacement)
 static const History *
 start_replacement(Oid view, const TrackedParts *parts, char *query)
 {
-	NewCount count = {
-		.view = new_relation(get_rel_namespace(view), replacement_name(view)),
-		.parsed = query != NULL ? parse_query(query)
-								: parse_pinned(old_query_text(view, parts)),
-		.inserts_only = parts->inserts_only};
+	NewCount count = {.view =
+						  new_relation(get_rel_namespace(view), replacement_name(view)),
+					  .parsed = query != NULL ? parse_query(query) : NULL,
+					  .inserts_only = parts->inserts_only};
 	const History *history = NULL;
 	int guc_level = pin_session_settings();
+	SavedRole saved;
 	Oid replacement;
 
+	/* Parsing and planning run the owner's functions on constants. */
+	become_owner_for_ddl(owner_of(view), &saved);
+	if (query == NULL)
+		count.parsed = parse_query(query_by_recorded_names(view, parts));
 	count.query = analyze_query(count.parsed, parts->inserts_only);
 	count.definition =
 		named_after(&count.view, get_rel_namespace(parts->query), "query");
@@ -133,9 +118,10 @@ start_replacement(Oid view, const TrackedParts *parts, char *query)
 		history = plan_history(view, &old, &count);
 	}
 
-	replacement = create_count(&count, owner_of(view));
+	replacement = create_count(&count);
 	check_switchable(view, replacement);
 	copy_indexes(view, replacement);
+	restore_role(&saved);
 	start_counting(replacement, firing_of(view, parts->source));
 	AtEOXact_GUC(false, guc_level);
 	return history;

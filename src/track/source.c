@@ -318,6 +318,8 @@ create_source_triggers(const Tracker *tracker, char firing)
 	char *new = row_arguments(tracker, "NEW");
 	Oid source = tracker->parts.source;
 
+	/* The caller may be a superuser, and the owner have pointed the count elsewhere. */
+	check_source_privileges(&tracker->query, tracker->table->owner);
 	create_row_trigger(tracker, "insert", new);
 	if (!tracker->parts.inserts_only)
 	{

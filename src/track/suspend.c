@@ -21,6 +21,7 @@
 
 #include "admin/admin.h"
 #include "table/privileges.h"
+#include "table/role.h"
 #include "table/sql.h"
 #include "track/track.h"
 
@@ -172,7 +173,14 @@ sc_track_suspend(PG_FUNCTION_ARGS)
 	add_state(tracker, STATE_STALE);
 	drop_triggers_of(view);
 	if (looks_up_extremes(&tracker->query))
+	{
+		SavedRole saved;
+
+		/* Parsing a constant runs the checks of its domains. */
+		become_owner_for_ddl(owner_of(view), &saved);
 		detach_view(tracker);
+		restore_role(&saved);
+	}
 	replace_view(tracker->parts.query, nulls_like(tracker->parts.query));
 	link_query(view, tracker->parts.query, record);
 	end_ddl(guc_level);

@@ -27,6 +27,7 @@
 #include "admin/admin.h"
 #include "index/index.h"
 #include "table/pinning.h"
+#include "table/role.h"
 #include "table/sql.h"
 #include "track/track.h"
 #include "write/write.h"
@@ -318,19 +319,24 @@ switch_to_replacement(Oid view)
 	Count old = count_of(view);
 	Count new = count_of(replacement_of(view));
 	const Tracker *tracker = tracker_open(new.view, AccessExclusiveLock);
-	char *select = view_sql(&tracker->query, &new.parts, new.buckets,
-							stored_column_names(tracker->table));
 	List *old_indexes = indexes_of(counter_open(view, AccessExclusiveLock));
 	List *new_indexes = indexes_of(tracker->table);
 	List *record = record_of(new.view, new.parts.query);
 	char firing = firing_of(new.view, new.parts.source);
+	SavedRole saved;
 
 	check_switchable(view, new.view);
 	write_stale_states();
 	flush_table(new.buckets);
 	unlink_parts(&old);
 	unlink_parts(&new);
-	view = switch_view(view, new.view, select);
+
+	/* Parsing a constant runs the checks of its domains. */
+	become_owner_for_ddl(owner_of(view), &saved);
+	view = switch_view(view, new.view,
+					   view_sql(&tracker->query, &new.parts, new.buckets,
+								stored_column_names(tracker->table)));
+	restore_role(&saved);
 
 	carry_grants_and_comment(old.buckets, new.buckets);
 	carry_grants_and_comment(old.parts.state, new.parts.state);
