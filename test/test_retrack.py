@@ -283,6 +283,40 @@ def test_a_superuser_runs_the_owners_functions_as_the_owner(db, owner, constant,
     assert counts(owner) == [(1, 3, 20), (2, 2, 5), (None, 2, 7)]
 
 
+@pytest.mark.parametrize(
+    "call", ["SELECT sc_repair('v')", "CALL sc_retrack('v')", "CALL sc_create_index('v', 'n')"]
+)
+def test_other_upkeep_waits_its_turn(db, call):
+    track(db)
+    other = db.connect(settings={"statement_timeout": "10s", "deadlock_timeout": "10ms"})
+
+    def wait_for_it(_):
+        other.pgconn.send_query(call.encode())
+        db.wait_until_blocked(other.info.backend_pid)
+        db.wait_until(f"""SELECT clock_timestamp() - waitstart > '50ms' FROM pg_locks
+                          WHERE pid = {other.info.backend_pid} AND NOT granted""")
+
+    during_backfill(db, wait_for_it)
+    assert other.pgconn.get_result().error_message == b""
+    assert counts(db) == [(1, 2, 30), (2, 1, 5), (None, 1, 7)]
+
+
+def test_the_switch_does_not_wait_for_one_who_waits_for_it(db):
+    track(db)
+    user = db.connect(settings={"deadlock_timeout": "1min"})
+    changer = db.connect(settings={"statement_timeout": "10s"})
+    user.execute("BEGIN; TABLE v")
+    changer.execute("BEGIN; LOCK t IN SHARE MODE")
+
+    def change():
+        db.wait_until_blocked(user.info.backend_pid)
+        with raises_sqlstate("40P01"):
+            retrack(changer, WIDER)
+
+    concurrently(partial(user.execute, "INSERT INTO t VALUES (2, 1); COMMIT"), change)
+    assert counts(db) == [(1, 2), (2, 2), (None, 1)]
+
+
 def test_the_owner_cannot_redirect_a_superusers_replacement(db, owner):
     track(owner)
     db.execute("CREATE TABLE secret (k int, x int)")

@@ -323,14 +323,9 @@ recount(Tracker *tracker, const History *history)
 int64
 repair(Oid view, const History *history)
 {
-	Tracker *tracker;
-	TrackedParts parts;
+	TrackedParts parts = lock_for_refill(view);
+	Tracker *tracker = tracker_open(view, RowExclusiveLock);
 
-	(void) lock_source_first(view, AccessShareLock);
-	lock_relation_until_end(view, ShareUpdateExclusiveLock);
-	tracker = tracker_open(view, RowExclusiveLock);
-	/* The view may have been replaced while we waited for it. */
-	parts = lock_source_first(view, AccessShareLock);
 	check_source(parts.source, tracker->table->owner);
 	check_virtual_columns(tracker, parts.source);
 	if (has_stray_trigger(tracker))

@@ -218,9 +218,7 @@ lock_count(Oid view)
 	TrackedParts parts;
 
 	check_owner(view);
-	(void) lock_source_first(view, AccessShareLock);
-	lock_relation_until_end(view, ShareUpdateExclusiveLock);
-	parts = lock_source_first(view, AccessShareLock);
+	parts = lock_for_refill(view);
 	check_links(view);
 	lock_relation_until_end(parts.query, ShareLock);
 	return parts;

@@ -158,7 +158,7 @@ sc_track_suspend(PG_FUNCTION_ARGS)
 	List *record;
 
 	check_owner(view);
-	(void) lock_source_first(view, AccessShareLock);
+	(void) lock_for_refill(view);
 	lock_for_switch(view, true);
 	tracker = tracker_open(view, AccessExclusiveLock);
 	record = lappend(

@@ -51,6 +51,14 @@
 	"  WHERE (t.tableoid, t.oid) = (classid, objid) AND pronamespace = '%4$u'" \
 	"  AND proname ~ '^_sc_')"
 
+/* Those who hold one of these relations, and wait for us, directly or not */
+#define STUCK_HOLDERS_SQL \
+	"WITH RECURSIVE waits (holder, pid) AS (" \
+	"  SELECT pid, unnest(pg_blocking_pids(pid)) FROM (SELECT DISTINCT pid FROM pg_locks" \
+	"   WHERE granted AND database = '%u' AND relation = ANY ('{%s}')) holders" \
+	"  UNION SELECT holder, unnest(pg_blocking_pids(pid)) FROM waits)" \
+	" SELECT holder FROM waits WHERE pid = pg_backend_pid()"
+
 /* A count's relations, which need not agree with each other */
 typedef struct Count
 {
@@ -155,7 +163,28 @@ try_to_lock(Oid view, int milliseconds)
 	return failure;
 }
 
-/* Locks a count and its replacement.  If patient, only lock_timeout ends the attempts. */
+/* Our waits are too short for PostgreSQL to look for a deadlock, so we do, between them. */
+static void
+check_for_deadlock(Oid view)
+{
+	int guc_level = pin_session_settings();
+	StringInfoData relids;
+	ListCell *cell;
+
+	initStringInfo(&relids);
+	foreach(cell, relations_to_lock(view))
+		appendStringInfo(&relids, "%s%u", relids.len > 0 ? "," : "", lfirst_oid(cell));
+	spi_read_latest(psprintf(STUCK_HOLDERS_SQL, MyDatabaseId, relids.data));
+	if (SPI_processed > 0)
+		ereport(
+			ERROR, errcode(ERRCODE_T_R_DEADLOCK_DETECTED), errmsg("deadlock detected"),
+			errdetail(
+				"Process %s uses tracked count \"%s\" or its table, and waits for this process.",
+				spi_text(0, 1), get_rel_name(view)));
+	AtEOXact_GUC(false, guc_level);
+}
+
+/* Locks a count and its replacement.  If patient, it tries until lock_timeout or a deadlock. */
 void
 lock_for_switch(Oid view, bool patient)
 {
@@ -180,6 +209,8 @@ lock_for_switch(Oid view, bool patient)
 		FreeErrorData(failure);
 		pg_usleep(2000L * patience);
 		CHECK_FOR_INTERRUPTS();
+		if (waited >= DeadlockTimeout)
+			check_for_deadlock(view);
 
 		/* Transactions that overlap end only while new ones are held.  None may detect a deadlock. */
 		patience = Max(Min(patience + patience / 4, DeadlockTimeout / 2), 1);

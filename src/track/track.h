@@ -251,6 +251,7 @@ extern void refuse_if_suspended(Oid view, List *record);
 /* tracker.c */
 extern bool read_parts(Oid view, TrackedParts *parts);
 extern TrackedParts lock_source_first(Oid view, LOCKMODE lockmode);
+extern TrackedParts lock_for_refill(Oid view);
 extern Tracker *tracker_open(Oid view, LOCKMODE lockmode);
 extern Tracker *tracker_try_open(Oid view, LOCKMODE lockmode);
 extern Tracker *tracker_open_for_table(Oid view, Oid relid);

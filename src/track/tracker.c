@@ -15,7 +15,9 @@
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
+#include "storage/lmgr.h"
 #include "utils/builtins.h"
+#include "utils/inval.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
@@ -83,6 +85,32 @@ lock_source_first(Oid view, LOCKMODE lockmode)
 					  get_rel_name(view)));
 	lock_relation_until_end(parts.source, lockmode);
 	return parts;
+}
+
+/*
+ * Keeps out other repairs and sc_retrack, and returns the parts.  We wait for those
+ * without the source, which sc_retrack needs to itself before it can end.
+ */
+TrackedParts
+lock_for_refill(Oid view)
+{
+	for (;;)
+	{
+		TrackedParts parts = lock_source_first(view, AccessShareLock);
+		LOCKTAG tag;
+
+		SET_LOCKTAG_RELATION(tag, MyDatabaseId, view);
+		if (lock_until_end(&tag, ShareUpdateExclusiveLock, false))
+			break;
+		SET_LOCKTAG_RELATION(tag, MyDatabaseId, parts.source);
+		unlock_before_end(&tag, AccessShareLock);
+		LockRelationOid(view, ShareUpdateExclusiveLock);
+		UnlockRelationOid(view, ShareUpdateExclusiveLock);
+	}
+
+	/* The view may have been replaced while we waited for the source. */
+	AcceptInvalidationMessages();
+	return lock_source_first(view, AccessShareLock);
 }
 
 bool
