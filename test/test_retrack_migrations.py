@@ -170,3 +170,41 @@ def test_an_hour_in_a_named_zone(db, installation):
     else:
         db.execute(track(hour))
     assert counts(db) == db.rows(f"SELECT {hour}, 1 FROM t")
+
+
+def retype_history(db, query, old, values, new):
+    db.execute(f"CREATE TABLE t (k {old}); INSERT INTO t VALUES {values}")
+    db.execute("CALL sc_track('v', %s, true)", [query])
+    db.execute(f"CREATE TABLE copied (k {new}); {SWAP}")
+    db.execute("CALL sc_retrack('v')")
+
+
+@pytest.mark.parametrize(
+    ("query", "old", "values", "new"),
+    [
+        ("SELECT k, count(*) FROM t GROUP BY k", "varchar(9)", "('abc'), ('abd')", "varchar(2)"),
+        ("SELECT k, count(*) FROM t GROUP BY k", "numeric", "(1.1), (1.2)", "numeric(5, 0)"),
+        ("SELECT k, count(*) FROM t GROUP BY k", "int", "(16777216), (16777217)", "real"),
+        ("SELECT max(k) FROM t", "bigint", "(16777217)", "real"),
+        ("SELECT max(k) FROM t", 'text COLLATE "C"', "('a'), ('B')", 'text COLLATE "und-x-icu"'),
+    ],
+)
+def test_a_type_that_cannot_hold_the_history(db, query, old, values, new):
+    with raises_sqlstate("0A000", "losing history"):
+        retype_history(db, query, old, values, new)
+    assert counts(db) == db.rows(f"{query.replace('FROM t', 'FROM former')} ORDER BY 1")
+
+
+@pytest.mark.parametrize("new", ["varchar(3)", "varchar(20)", 'text COLLATE "C"'])
+def test_a_type_that_can_hold_the_history(db, new):
+    query = "SELECT k, count(*) FROM t GROUP BY k"
+    retype_history(db, query, "varchar(9)", "('abc'), (NULL)", new)
+    assert counts(db) == [("abc", 1), (None, 1)]
+
+
+def test_history_is_kept_through_an_implicit_cast(db):
+    db.execute("CREATE TABLE t (k varchar); INSERT INTO t VALUES ('a')")
+    db.execute("CALL sc_track('v', 'SELECT max(k) FROM t', true)")
+    db.execute("DELETE FROM t")
+    db.execute("CALL sc_retrack('v', 'SELECT max(k), count(*) FROM t')")
+    assert counts(db) == [("a", 1)]

@@ -48,7 +48,10 @@ refuse_loss(Oid view, const char *detail)
 				"another name."));
 }
 
-/* Two tables have the same expression if it reads columns of the same names. */
+/*
+ * Two tables have the same expression if it reads columns of the same names.  Implicit
+ * casts are shown, since a stored query has them written out.
+ */
 static char *
 as_text(const TrackedQuery *query, const void *expression)
 {
@@ -56,7 +59,7 @@ as_text(const TrackedQuery *query, const void *expression)
 			   ? ""
 			   : deparse_expression((Node *) expression,
 									deparse_context_for("t", query->source), false,
-									false);
+									true);
 }
 
 static bool
@@ -200,6 +203,28 @@ check_types(const Comparison *comparison, const History *history)
 	}
 }
 
+/* A stored minimum or maximum says nothing of that in another order. */
+static void
+check_collations(const Comparison *comparison, const History *history)
+{
+	const CounterTable *old = counter_open(comparison->view, AccessShareLock);
+	ListCell *cell;
+
+	foreach(cell, comparison->new->measures)
+	{
+		const Measure *measure = lfirst(cell);
+		int position = history->columns[old->nkeys + foreach_current_index(cell)];
+
+		if (position >= 0 && measure->kind == MEASURE_MERGE &&
+			OidIsValid(old->columns[position].collation) &&
+			old->columns[position].collation !=
+				exprCollation((Node *) measure->argument))
+			refuse_loss(comparison->view,
+						psprintf("Column \"%s\" would have another collation.",
+								 old->columns[position].name));
+	}
+}
+
 /* Raises an error if any would be lost.  It may reword the new query. */
 History *
 plan_history(Oid view, const TrackedQuery *old, NewCount *count)
@@ -221,7 +246,31 @@ plan_history(Oid view, const TrackedQuery *old, NewCount *count)
 	match_keys(&comparison, history);
 	match_measures(&comparison, history);
 	check_types(&comparison, history);
+	check_collations(&comparison, history);
 	return history;
+}
+
+/* Even an implicit cast can round or cut a value, which then does not survive the way back. */
+static void
+check_values_fit(const CounterTable *old, const Column *from, const Column *to)
+{
+	Oid base = getBaseType(from->type);
+	const char *name = quote_identifier(from->name);
+	char *old_type = format_type_with_typemod(base, -1);
+	char *new_type = format_type_with_typemod(to->type, to->typmod);
+
+	if ((from->type == to->type && from->typmod == to->typmod) ||
+		!can_coerce_type(1, &to->type, &base, COERCION_EXPLICIT))
+		return;
+
+	/* Arrays compare by their element type's own equality, in whatever schema. */
+	spi_read_latest(
+		psprintf("SELECT FROM %s WHERE ARRAY[%s::%s::%s] <> ARRAY[%s::%s] LIMIT 1",
+				 qualified_name(old->relid), name, new_type, old_type, name, old_type));
+	if (SPI_processed > 0)
+		refuse_loss(old->view,
+					psprintf("Column \"%s\" has a value that type %s cannot hold.",
+							 from->name, new_type));
 }
 
 static char *
@@ -285,10 +334,16 @@ carry_history(const History *history, Tracker *tracker)
 		AllocSetContextCreate(CurrentMemoryContext, "sharded_counter history",
 							  ALLOCSET_SMALL_SIZES)};
 	SavedRole saved;
+	char *sql;
 
 	become_owner(old->owner, true, &saved);
 	pin_count_settings(tracker->settings);
-	spi_read_into(history_sql(history, old, tracker->table), 0, &receiver.receiver);
+	sql = history_sql(history, old, tracker->table);
+	for (int i = 0; i < tracker->table->ncolumns; i++)
+		if (history->columns[i] >= 0)
+			check_values_fit(old, &old->columns[history->columns[i]],
+							 &tracker->table->columns[i]);
+	spi_read_into(sql, 0, &receiver.receiver);
 	restore_role(&saved);
 	MemoryContextDelete(receiver.row_context);
 }
