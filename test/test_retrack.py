@@ -336,3 +336,25 @@ def test_the_owner_cannot_redirect_a_superusers_replacement(db, owner):
     with raises_sqlstate("42501", "secret"):
         concurrently(partial(retrack, db.connect()), redirect)
     assert db.rows("SELECT FROM pg_trigger WHERE tgrelid = 'secret'::regclass") == []
+
+
+def test_history_keeps_a_writer_who_commits_as_it_is_copied(db):
+    track(db, table="partitioned", inserts_only=True)
+    writer, holder, changer = db.connect(), db.connect(), db.connect()
+    writer.execute("BEGIN; INSERT INTO t VALUES (2, 1)")
+
+    def hold_before_the_snapshot():
+        db.wait_until_blocked(changer.info.backend_pid)
+        holder.execute("BEGIN; LOCK ONLY t IN SHARE UPDATE EXCLUSIVE MODE")
+        writer.execute("INSERT INTO t VALUES (2, 1)")
+        writer.execute("BEGIN; INSERT INTO t VALUES (2, 1); PREPARE TRANSACTION 'late'")
+        holder.execute("COMMIT")
+        db.wait_until("SELECT 0 = ANY (pg_blocking_pids(%s))", [changer.info.backend_pid])
+        writer.execute("COMMIT PREPARED 'late'")
+
+    def let_it_start():
+        db.wait_until_blocked(holder.info.backend_pid)
+        writer.execute("COMMIT")
+
+    concurrently(partial(retrack, changer), hold_before_the_snapshot, let_it_start)
+    assert counts(db) == [(1, 2), (2, 4), (None, 1)]

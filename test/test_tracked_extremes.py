@@ -136,3 +136,16 @@ def test_a_function_of_the_whole_row(db, table, new_database):
     copy.run("psql", "-Xq", "-vON_ERROR_STOP=1", input=db.run("pg_dump").stdout)
     copy.execute("DELETE FROM t WHERE x < 30")
     assert_equals(copy, query)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT a, max(x) FROM t GROUP BY a HAVING 1000 / count(*) > 0 AND 10 / (a - 2) < 0",
+        "SELECT a, 10 / (a - 2) AS ratio, max(x) / count(*) AS share FROM t GROUP BY a",
+    ],
+)
+def test_nothing_is_worked_out_for_an_emptied_group(db, table, query):
+    track_with_hinted_indexes(db, query)
+    db.execute("DELETE FROM t WHERE a = 2")
+    assert_equals(db, query)
