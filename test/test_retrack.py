@@ -358,3 +358,11 @@ def test_history_keeps_a_writer_who_commits_as_it_is_copied(db):
 
     concurrently(partial(retrack, changer), hold_before_the_snapshot, let_it_start)
     assert counts(db) == [(1, 2), (2, 4), (None, 1)]
+
+
+@pytest.mark.parametrize("part", ["v_buckets", "v_query"])
+def test_a_part_keeps_its_column_grants(db, part):
+    track(db)
+    db.execute(f"GRANT SELECT (k) ON {part} TO PUBLIC")
+    retrack(db, WIDER)
+    assert db.value("SELECT has_column_privilege('public', %s, 'k', 'SELECT')", [part])

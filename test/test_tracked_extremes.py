@@ -149,3 +149,13 @@ def test_nothing_is_worked_out_for_an_emptied_group(db, table, query):
     track_with_hinted_indexes(db, query)
     db.execute("DELETE FROM t WHERE a = 2")
     assert_equals(db, query)
+
+
+def test_a_null_group_is_ordered_by_the_aggregates_type(db, need_extension):
+    need_extension("citext")
+    db.execute("""CREATE EXTENSION citext; CREATE TABLE t (a int, b citext COLLATE "C");
+                  INSERT INTO t VALUES (NULL, 'a'), (NULL, 'B');
+                  CREATE INDEX ON t (a, (b::text))""")
+    query = "SELECT a, pg_catalog.max(b) FROM t GROUP BY a"
+    db.execute("CALL sc_track('v', %s)", [query])
+    assert_equals(db, query)

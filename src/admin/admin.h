@@ -53,6 +53,7 @@ typedef struct SharedMemory
 /* carry.c */
 extern void carry_grants_and_comment(Oid from, Oid to);
 extern void carry_over(Oid from, Oid to);
+extern void carry_over_without_defaults(Oid from, Oid to);
 
 /* ddl_hooks.c */
 extern void ddl_hooks_init(void);

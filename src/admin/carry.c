@@ -91,12 +91,8 @@ copy_default(Oid from, AttrNumber attnum, Oid to, const char *column)
 							  : "DROP DEFAULT");
 }
 
-/*
- * Gives one relation what users see of another, for the columns of the same
- * name.  Both are locked exclusively and have the same owner.
- */
-void
-carry_over(Oid from, Oid to)
+static void
+carry(Oid from, Oid to, bool with_defaults)
 {
 	Relation rel = relation_open(from, NoLock);
 	TupleDesc tupdesc = CreateTupleDescCopy(RelationGetDescr(rel));
@@ -112,6 +108,23 @@ carry_over(Oid from, Oid to)
 		if (attribute->attisdropped || attnum == InvalidAttrNumber)
 			continue;
 		move_grants_and_comment(from, attribute->attnum, to, attnum, owner);
-		copy_default(from, attribute->attnum, to, NameStr(attribute->attname));
+		if (with_defaults)
+			copy_default(from, attribute->attnum, to, NameStr(attribute->attname));
 	}
+}
+
+/*
+ * Gives one relation what users see of another, for the columns of the same
+ * name.  Both are locked exclusively and have the same owner.
+ */
+void
+carry_over(Oid from, Oid to)
+{
+	carry(from, to, true);
+}
+
+void
+carry_over_without_defaults(Oid from, Oid to)
+{
+	carry(from, to, false);
 }

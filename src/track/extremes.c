@@ -45,13 +45,14 @@ looks_up_extremes(const TrackedQuery *query)
 	return false;
 }
 
+/* A lookup needs qualified names, and the implicit casts that decide an argument's order. */
 static char *
-source_sql(const TrackedQuery *query, const void *expression, bool qualified)
+source_sql(const TrackedQuery *query, const void *expression, bool for_lookup)
 {
 	return psprintf("(%s)",
 					deparse_expression((Node *) expression,
 									   deparse_context_for(SOURCE_ALIAS, query->source),
-									   qualified, false));
+									   for_lookup, for_lookup));
 }
 
 static Node *

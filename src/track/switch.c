@@ -369,9 +369,9 @@ switch_to_replacement(Oid view)
 								stored_column_names(tracker->table)));
 	restore_role(&saved);
 
-	carry_grants_and_comment(old.buckets, new.buckets);
-	carry_grants_and_comment(old.parts.state, new.parts.state);
-	carry_grants_and_comment(old.parts.query, new.parts.query);
+	carry_over_without_defaults(old.buckets, new.buckets);
+	carry_over_without_defaults(old.parts.state, new.parts.state);
+	carry_over_without_defaults(old.parts.query, new.parts.query);
 	switch_buckets(old.buckets, old_indexes, new.buckets, new_indexes);
 	take_place_of(old.parts.state, new.parts.state);
 	take_place_of(old.parts.query, new.parts.query);
