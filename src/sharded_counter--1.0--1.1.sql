@@ -206,3 +206,4 @@ FROM (SELECT tgconstrrelid::regclass AS counters,
       WHERE tgname = 'sc_counter' AND tgparentid = 0 AND tgconstrrelid <> 0) links
 WHERE kind = ANY (@extschema@._sc_kinds()) AND has_table_privilege(counters, 'SELECT');
 SET LOCAL search_path = @extschema@, pg_temp;
+COMMENT ON COLUMN sc_status.kind IS 'named, typed, tracked, stock or quota';

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from conftest import SETTINGS
-from harness import Cluster
+from harness import Cluster, instruments
 from quotas import Clock, left, reserve, settle, shown, stored, take, utc
 from support import LEVELS, Database, concurrently
 
@@ -26,6 +26,8 @@ def server(installation):
     library = next(Path("/usr/lib").glob("**/faketime/libfaketime.so.1"), None)
     if library is None:
         pytest.skip("libfaketime is not installed")
+    if instruments.chosen() == "sanitize":
+        pytest.skip("the sanitizers preload a library of their own")
     with Cluster(installation, {**SETTINGS, "max_worker_processes": 0}) as cluster:
         clock = Clock(cluster, library)
         cluster.start()

@@ -366,3 +366,23 @@ def test_a_part_keeps_its_column_grants(db, part):
     db.execute(f"GRANT SELECT (k) ON {part} TO PUBLIC")
     retrack(db, WIDER)
     assert db.value("SELECT has_column_privilege('public', %s, 'k', 'SELECT')", [part])
+
+
+def test_a_replacement_that_could_not_be_removed_fails_no_write(db):
+    track(db)
+    with db.connect() as reader, raises_sqlstate("55P03"):
+        reader.execute("BEGIN; TABLE t")
+        retrack(db.connect(settings={"lock_timeout": "100ms"}), WIDER.replace("(x)", "(1 / x)"))
+    db.execute("INSERT INTO t VALUES (2, 0)")
+    retrack(db)
+    assert counts(db) == [(1, 2), (2, 2), (None, 1)]
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_each_trigger_and_the_bucket_table_keep_their_settings(db, table):
+    track(db, table=table)
+    db.execute("""ALTER TABLE t ENABLE ALWAYS TRIGGER v_insert;
+                  ALTER TABLE v_buckets SET (fillfactor = 33)""")
+    before = db.rows(OBJECTS)
+    retrack(db, WIDER)
+    assert db.rows(OBJECTS) == before

@@ -208,3 +208,30 @@ def test_history_is_kept_through_an_implicit_cast(db):
     db.execute("DELETE FROM t")
     db.execute("CALL sc_retrack('v', 'SELECT max(k), count(*) FROM t')")
     assert counts(db) == [("a", 1)]
+
+
+def test_suspending_keeps_a_renamed_table_whose_name_was_reused(db, inserts_only):
+    db.execute("ALTER TABLE t RENAME TO u; CREATE TABLE t (LIKE u INCLUDING ALL)")
+    follow_hint(db, "ALTER TABLE u ALTER x TYPE bigint")
+    db.execute("INSERT INTO u VALUES (1, 1); INSERT INTO t VALUES (2, 2)")
+    assert counts(db) == [(1, 3, 31, 20)]
+
+
+def test_a_move_is_announced(db, inserts_only):
+    notices = []
+    changer = db.connect()
+    changer.add_notice_handler(lambda notice: notices.append(notice.message_primary))
+    changer.execute("CALL sc_retrack('v')")
+    changer.execute(f"{COPY}; {SWAP}")
+    changer.execute("CALL sc_retrack('v')")
+    assert [notice for notice in notices if "moves" in notice] == [
+        'tracked count "v" moves to what is now table public.t'
+    ]
+
+
+def test_the_hint_covers_every_count_that_the_statement_touches(db, inserts_only):
+    db.execute("CALL sc_track('by_key', 'SELECT k, count(*) FROM t GROUP BY k', true)")
+    db.execute("CALL sc_track('in_all', 'SELECT sum(x) FROM t')")
+    follow_hint(db, "ALTER TABLE t ALTER k TYPE bigint, ALTER x TYPE bigint")
+    db.execute("INSERT INTO t VALUES (1, 1)")
+    assert db.rows("SELECT * FROM v, by_key, in_all") == [(1, 3, 31, 20, 1, 3, 31)]

@@ -27,7 +27,7 @@ WHERE kind = ANY (@extschema@._sc_kinds()) AND has_table_privilege(counters, 'SE
 SET LOCAL search_path = @extschema@, pg_temp;
 COMMENT ON VIEW sc_status IS 'the counters that the caller may read, with their state and size';
 COMMENT ON COLUMN sc_status.counters IS 'the counter''s view';
-COMMENT ON COLUMN sc_status.kind IS 'named, typed, tracked or stock';
+COMMENT ON COLUMN sc_status.kind IS 'named, typed, tracked, stock or quota';
 COMMENT ON COLUMN sc_status.state IS 'ready or broken; for a tracked count also backfilling or stale';
 COMMENT ON COLUMN sc_status.bucket_rows IS 'rows in the bucket table, counted by reading it';
 COMMENT ON COLUMN sc_status.dead_rows IS 'estimated row versions waiting for VACUUM';

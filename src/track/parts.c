@@ -99,14 +99,14 @@ view_sql(const TrackedQuery *query, const TrackedParts *parts, Oid buckets, List
 			parts->inserts_only ? "true" : "false"));
 }
 
-/* As a clause of CREATE VIEW */
+/* A relation's options as a clause that starts with the keyword, or "" if it has none */
 char *
-view_options_sql(Oid view)
+options_sql(Oid relid, const char *keyword)
 {
 	spi_read_latest(psprintf(
-		"SELECT coalesce('WITH (' || string_agg(format('%%I = %%L', option_name, option_value),"
+		"SELECT coalesce('%s (' || string_agg(format('%%I = %%L', option_name, option_value),"
 		" ', ') || ')', '') FROM pg_class, pg_options_to_table(reloptions) WHERE oid = '%u'",
-		view));
+		keyword, relid));
 	return spi_text(0, 1);
 }
 
@@ -115,7 +115,7 @@ void
 replace_view(Oid view, const char *select)
 {
 	spi_run("CREATE OR REPLACE VIEW %s %s AS %s", qualified_name(view),
-			view_options_sql(view), select);
+			options_sql(view, "WITH"), select);
 }
 
 void
@@ -200,12 +200,12 @@ create_count(const NewCount *count)
 
 /* This holds the source's writers until commit.  The count then needs its backfill. */
 void
-start_counting(Oid view, char firing)
+start_counting(Oid view, List *former_triggers)
 {
 	const Tracker *tracker = tracker_open(view, RowExclusiveLock);
 
 	add_state(tracker, STATE_BACKFILLING);
-	create_source_triggers(tracker, firing);
+	create_source_triggers(tracker, former_triggers);
 }
 
 /* On any table, and the link on the query's view */

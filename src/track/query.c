@@ -200,9 +200,10 @@ kind_of_value(const Aggref *call, bool inserts_only)
 	if (is_standard_aggregate(call, "min") || is_standard_aggregate(call, "max"))
 		return inserts_only ? VALUE_MERGE : VALUE_EXTREME;
 	if (strcmp(function, "sc_merge") != 0 || list_length(call->args) != 1)
-		refuse_query(psprintf("aggregate %s()", function),
-					 "Use PostgreSQL's own count, sum, avg, min or max, or with "
-					 "inserts_only also sc_merge.");
+		refuse_query(
+			psprintf("aggregate %s()", function),
+			"Build the result from PostgreSQL's own count, sum, avg, min and max: "
+			"bool_or(b) is count(*) FILTER (WHERE b) > 0, for instance.");
 	if (!inserts_only)
 		refuse_query(
 			"sc_merge() unless it counts inserts only",

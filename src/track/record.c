@@ -219,11 +219,10 @@ linked_query(Oid view, const TrackedParts *parts)
 			   : NULL;
 }
 
-/* The text of a count's query, by what its recorded names mean now.  Its links are checked. */
-char *
-query_by_recorded_names(Oid view, const TrackedParts *parts)
+/* The caller has checked the count's links. */
+static char *
+query_text(Oid view, const TrackedParts *parts, List *record)
 {
-	List *record = record_of(view, parts->query);
 	Query *query = linked_query(view, parts);
 	TrackedQuery analyzed;
 	Meanings meanings;
@@ -244,6 +243,20 @@ query_by_recorded_names(Oid view, const TrackedParts *parts)
 	source->alias = makeAlias("sc_source", NIL);
 	use_names_of_view(query, view);
 	return pg_get_querydef(query, false);
+}
+
+/* The text of a count's query, of whatever its recorded names mean now */
+char *
+query_by_recorded_names(Oid view, const TrackedParts *parts)
+{
+	return query_text(view, parts, record_of(view, parts->query));
+}
+
+/* The text of a count's query, of the table and the columns that it counts */
+char *
+query_by_present_names(Oid view, const TrackedParts *parts)
+{
+	return query_text(view, parts, NIL);
 }
 
 /* Such as "table public.orders", or NULL if every recorded name means what it did */

@@ -84,6 +84,27 @@ copy_indexes(Oid view, Oid replacement)
 	}
 }
 
+static void
+announce_move(Oid view)
+{
+	const Tracker *tracker = tracker_try_open(view, AccessShareLock);
+	const char *name = tracker != NULL ? name_with_new_meaning(tracker) : NULL;
+
+	if (name != NULL)
+		ereport(NOTICE, errmsg("tracked count \"%s\" moves to what is now %s",
+							   get_rel_name(view), name));
+}
+
+static void
+copy_options(Oid view, Oid replacement)
+{
+	char *options = options_sql(bucket_table_of(view), "SET");
+
+	if (*options != '\0')
+		spi_run("ALTER TABLE %s %s", qualified_name(bucket_table_of(replacement)),
+				options);
+}
+
 /* Creates the replacement and its triggers.  Returns what it is to take over, or NULL. */
 static const History *
 start_replacement(Oid view, const TrackedParts *parts, char *query)
@@ -100,7 +121,10 @@ start_replacement(Oid view, const TrackedParts *parts, char *query)
 	/* Parsing and planning run the owner's functions on constants. */
 	become_owner_for_ddl(owner_of(view), &saved);
 	if (query == NULL)
+	{
 		count.parsed = parse_query(query_by_recorded_names(view, parts));
+		announce_move(view);
+	}
 	count.query = analyze_query(count.parsed, parts->inserts_only);
 	count.definition =
 		named_after(&count.view, get_rel_namespace(parts->query), "query");
@@ -120,9 +144,10 @@ start_replacement(Oid view, const TrackedParts *parts, char *query)
 
 	replacement = create_count(&count);
 	check_switchable(view, replacement);
+	copy_options(view, replacement);
 	copy_indexes(view, replacement);
 	restore_role(&saved);
-	start_counting(replacement, firing_of(view, parts->source));
+	start_counting(replacement, source_triggers_of(view, parts->source));
 	AtEOXact_GUC(false, guc_level);
 	return history;
 }
@@ -153,6 +178,23 @@ required_replacement(Oid view)
 		ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE),
 				errmsg("the replacement of \"%s\" was dropped", get_rel_name(view)));
 	return replacement;
+}
+
+/* Unlike removing it, this needs no lock that the source's users hold. */
+static void
+suspend_replacement(Oid view)
+{
+	Oid replacement = required_replacement(view);
+	int guc_level = pin_session_settings();
+	TrackedParts parts;
+
+	PushActiveSnapshot(GetTransactionSnapshot());
+	check_links(replacement);
+	(void) read_parts(replacement, &parts);
+	record_suspension(replacement, parts.query, record_of(replacement, parts.query),
+					  query_by_present_names(replacement, &parts));
+	PopActiveSnapshot();
+	AtEOXact_GUC(false, guc_level);
 }
 
 static void
@@ -202,10 +244,13 @@ commit_step(void (*step)(Oid view), Oid view)
 	ErrorData *failure = attempt_on_counter(step, view);
 
 	if (failure != NULL && attempt_on_counter(try_removing_replacement, view) != NULL)
+	{
+		(void) attempt_on_counter(suspend_replacement, view);
 		ereport(
 			WARNING, errmsg("could not remove \"%s\"", replacement_name(view)),
 			errhint(
 				"The next sc_retrack of the count removes it, or sc_untrack() can."));
+	}
 	SPI_commit_and_chain();
 	if (failure != NULL)
 		ReThrowError(failure);

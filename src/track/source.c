@@ -235,27 +235,51 @@ refuse_overloads(void)
 					   extension_prefix(), "_sc_track_row"));
 }
 
-/* When the count's triggers fire: a logical subscriber may have changed that. */
-char
-firing_of(Oid view, Oid source)
+/* The count's triggers on the source itself */
+List *
+source_triggers_of(Oid view, Oid source)
 {
-	const CountTrigger *trigger = find_count_trigger(view, source, COUNTS_ROWS);
+	List *triggers = count_triggers_on(source);
+	ListCell *cell;
 
-	return trigger != NULL && trigger->firing != TRIGGER_DISABLED
-			   ? trigger->firing
-			   : TRIGGER_FIRES_ON_ORIGIN;
+	foreach(cell, triggers)
+		if (((CountTrigger *) lfirst(cell))->view != view)
+			triggers = foreach_delete_current(triggers, cell);
+	return triggers;
 }
 
+/* As the former trigger for the same event did, or if there was none, the one for INSERT */
+static char
+firing_after(List *former, const CountTrigger *trigger)
+{
+	char firing = TRIGGER_FIRES_ON_ORIGIN;
+	ListCell *cell;
+
+	foreach(cell, former)
+	{
+		const CountTrigger *model = lfirst(cell);
+
+		if ((model->events & trigger->events & TRIGGER_TYPE_EVENT_MASK) != 0)
+			return model->firing;
+		if (TRIGGER_FOR_INSERT(model->events))
+			firing = model->firing;
+	}
+	return firing;
+}
+
+/* A logical subscriber may have changed when the triggers fire. */
 static void
-set_firing(Oid view, char firing)
+keep_firing(Oid view, List *former)
 {
 	ListCell *cell;
 
 	foreach(cell, triggers_of_count(view, NULL))
 	{
 		const CountTrigger *trigger = lfirst(cell);
+		char firing = firing_after(former, trigger);
 
-		if (trigger->job != LINKS_QUERY && !trigger->is_clone)
+		if (trigger->job != LINKS_QUERY && !trigger->is_clone &&
+			fires_on_replica(firing))
 			spi_run("ALTER TABLE %s ENABLE %s TRIGGER %s",
 					qualified_name(trigger->relid),
 					firing == TRIGGER_FIRES_ALWAYS ? "ALWAYS" : "REPLICA",
@@ -310,9 +334,12 @@ has_stray_trigger(const Tracker *tracker)
 	return false;
 }
 
-/* This waits for the source's open writers, and holds off new ones until commit. */
+/*
+ * They fire when the former ones did, if there were any.  This waits for the source's
+ * open writers, and holds off new ones until commit.
+ */
 void
-create_source_triggers(const Tracker *tracker, char firing)
+create_source_triggers(const Tracker *tracker, List *former)
 {
 	char *old = row_arguments(tracker, "OLD");
 	char *new = row_arguments(tracker, "NEW");
@@ -332,6 +359,5 @@ create_source_triggers(const Tracker *tracker, char firing)
 	create_truncate_trigger(tracker->table->view, source, "AFTER");
 	watch_truncation(tracker->table->view, source);
 	refuse_overloads();
-	if (firing != TRIGGER_FIRES_ON_ORIGIN)
-		set_firing(tracker->table->view, firing);
+	keep_firing(tracker->table->view, former);
 }

@@ -38,23 +38,46 @@ can_suspend(void)
 								 ObjectIdGetDatum(extension_schema()));
 }
 
-static void
-refuse_column(const Tracker *tracker, const char *column)
+/* An inserts_only count would miss the rows that arrive after the COMMIT. */
+static char *
+steps_to_change_type(List *trackers)
 {
-	char *name = quote_literal_cstr(qualified_name(tracker->table->view));
+	const char *prefix = extension_prefix();
+	char *suspends = "";
+	char *before_commit = "";
+	char *after_commit = "";
+	ListCell *cell;
 
-	ereport(
-		ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-		errmsg(
-			"cannot alter type of column \"%s\" because tracked count \"%s\" reads it",
-			column, get_rel_name(tracker->table->view)),
-		tracker->parts.inserts_only
-			? errhint("Run: BEGIN; SELECT %s._sc_track_suspend(%s); this statement; "
-					  "CALL %s.sc_retrack(%s); COMMIT;",
-					  extension_prefix(), name, extension_prefix(), name)
-			: errhint("Run: BEGIN; SELECT %s._sc_track_suspend(%s); this statement; "
-					  "COMMIT; CALL %s.sc_retrack(%s);",
-					  extension_prefix(), name, extension_prefix(), name));
+	foreach(cell, trackers)
+	{
+		const Tracker *tracker = lfirst(cell);
+		char *name = quote_literal_cstr(qualified_name(tracker->table->view));
+		char **calls = tracker->parts.inserts_only ? &before_commit : &after_commit;
+
+		suspends =
+			psprintf("%s SELECT %s._sc_track_suspend(%s);", suspends, prefix, name);
+		*calls = psprintf("%s CALL %s.sc_retrack(%s);", *calls, prefix, name);
+	}
+	return psprintf("BEGIN;%s this statement;%s COMMIT;%s", suspends, before_commit,
+					after_commit);
+}
+
+/* The first column whose type the statement changes and the count reads, or NULL */
+static const char *
+retyped_column(const AlterTableStmt *statement, const Tracker *tracker)
+{
+	ListCell *cell;
+
+	foreach(cell, statement->cmds)
+	{
+		const AlterTableCmd *command = lfirst(cell);
+
+		if (command->subtype == AT_AlterColumnType &&
+			list_member_int(named_columns(&tracker->query),
+							get_attnum(tracker->parts.source, command->name)))
+			return command->name;
+	}
+	return NULL;
 }
 
 /* Says what PostgreSQL is about to, but with the way round it. */
@@ -62,27 +85,32 @@ void
 refuse_type_change(Node *statement)
 {
 	Oid relid = reshapes_rows(statement) ? altered_relation(statement) : InvalidOid;
-	ListCell *view;
+	List *readers = NIL;
+	const Tracker *first;
 	ListCell *cell;
 
 	if (!OidIsValid(relid) || !owns_relation(relid, GetUserId()) || !can_suspend())
 		return;
-	foreach(cell, ((AlterTableStmt *) statement)->cmds)
+	foreach(cell, counters_tracking(relid))
 	{
-		const AlterTableCmd *command = lfirst(cell);
+		Tracker *tracker = tracker_try_open(lfirst_oid(cell), AccessShareLock);
 
-		foreach(view,
-				command->subtype == AT_AlterColumnType ? counters_tracking(relid) : NIL)
-		{
-			const Tracker *tracker =
-				tracker_try_open(lfirst_oid(view), AccessShareLock);
-
-			if (tracker != NULL &&
-				list_member_int(named_columns(&tracker->query),
-								get_attnum(tracker->parts.source, command->name)))
-				refuse_column(tracker, command->name);
-		}
+		if (tracker != NULL &&
+			retyped_column((AlterTableStmt *) statement, tracker) != NULL)
+			readers = lappend(readers, tracker);
 	}
+	if (readers == NIL)
+		return;
+	first = linitial(readers);
+	ereport(
+		ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+		errmsg(
+			"cannot alter type of column \"%s\" because tracked count \"%s\" reads it",
+			retyped_column((AlterTableStmt *) statement, first),
+			get_rel_name(first->table->view)),
+		errdetail(
+			"If a column of a count changes its type too, views on that count must be dropped first."),
+		errhint("Run: %s", steps_to_change_type(readers)));
 }
 
 void
@@ -148,6 +176,30 @@ detach_view(const Tracker *tracker)
 	replace_view(view, pg_get_querydef(select, false));
 }
 
+static void
+warn_of_lost_firing(const Tracker *tracker)
+{
+	ListCell *cell;
+
+	foreach(cell, source_triggers_of(tracker->table->view, tracker->parts.source))
+		if (fires_on_replica(((CountTrigger *) lfirst(cell))->firing))
+		{
+			ereport(WARNING,
+					errmsg("the triggers of \"%s\" will not fire on a replica",
+						   get_rel_name(tracker->table->view)),
+					errhint("Enable them again after sc_retrack."));
+			return;
+		}
+}
+
+/* Any trigger that the count still has does nothing from here on. */
+void
+record_suspension(Oid view, Oid query, List *record, const char *text)
+{
+	link_query(view, query,
+			   lappend(list_copy(record), psprintf(RECORDED_QUERY "=%s", text)));
+}
+
 /* _sc_track_suspend(counters regclass) returns void */
 Datum
 sc_track_suspend(PG_FUNCTION_ARGS)
@@ -156,19 +208,15 @@ sc_track_suspend(PG_FUNCTION_ARGS)
 	int guc_level = begin_ddl("_sc_track_suspend()");
 	const Tracker *tracker;
 	List *record;
+	char *query;
 
 	check_owner(view);
 	(void) lock_for_refill(view);
 	lock_for_switch(view, true);
 	tracker = tracker_open(view, AccessExclusiveLock);
-	record = lappend(
-		list_copy(record_of(view, tracker->parts.query)),
-		psprintf(RECORDED_QUERY "=%s", query_by_recorded_names(view, &tracker->parts)));
-	if (firing_of(view, tracker->parts.source) != TRIGGER_FIRES_ON_ORIGIN)
-		ereport(WARNING,
-				errmsg("the triggers of \"%s\" will not fire on a replica",
-					   get_rel_name(view)),
-				errhint("Enable them again after sc_retrack."));
+	query = query_by_present_names(view, &tracker->parts);
+	record = record_of(view, tracker->parts.query);
+	warn_of_lost_firing(tracker);
 
 	add_state(tracker, STATE_STALE);
 	drop_triggers_of(view);
@@ -182,7 +230,7 @@ sc_track_suspend(PG_FUNCTION_ARGS)
 		restore_role(&saved);
 	}
 	replace_view(tracker->parts.query, nulls_like(tracker->parts.query));
-	link_query(view, tracker->parts.query, record);
+	record_suspension(view, tracker->parts.query, record, query);
 	end_ddl(guc_level);
 	PG_RETURN_VOID();
 }

@@ -306,7 +306,7 @@ switch_view(Oid view, Oid replacement, const char *select)
 		replace_view(view, select);
 		return view;
 	}
-	options = view_options_sql(view);
+	options = options_sql(view, "WITH");
 	spi_run("CREATE OR REPLACE VIEW %s %s AS %s", qualified_name(replacement), options,
 			select);
 	carry_over(view, replacement);
@@ -353,7 +353,7 @@ switch_to_replacement(Oid view)
 	List *old_indexes = indexes_of(counter_open(view, AccessExclusiveLock));
 	List *new_indexes = indexes_of(tracker->table);
 	List *record = record_of(new.view, new.parts.query);
-	char firing = firing_of(new.view, new.parts.source);
+	List *triggers = source_triggers_of(new.view, new.parts.source);
 	SavedRole saved;
 
 	check_switchable(view, new.view);
@@ -377,5 +377,5 @@ switch_to_replacement(Oid view)
 	take_place_of(old.parts.query, new.parts.query);
 
 	link_parts(view, &new.parts, new.buckets, record);
-	create_source_triggers(tracker_open(view, AccessExclusiveLock), firing);
+	create_source_triggers(tracker_open(view, AccessExclusiveLock), triggers);
 }

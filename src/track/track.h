@@ -13,6 +13,7 @@
 #ifndef SC_TRACK_H
 #define SC_TRACK_H
 
+#include "commands/trigger.h"
 #include "nodes/parsenodes.h"
 #include "utils/reltrigger.h"
 
@@ -208,14 +209,14 @@ extern NewRelation new_relation(Oid schema, char *name);
 extern NewRelation named_after(const NewRelation *view, Oid schema, const char *suffix);
 extern char *view_sql(const TrackedQuery *query, const TrackedParts *parts, Oid buckets,
 					  List *names);
-extern char *view_options_sql(Oid view);
+extern char *options_sql(Oid relid, const char *keyword);
 extern void replace_view(Oid view, const char *select);
 extern void create_view_triggers(Oid view);
 extern void link_query(Oid view, Oid query, List *record);
 extern void link_parts(Oid view, const TrackedParts *parts, Oid buckets, List *record);
 extern Oid create_count(const NewCount *count);
 extern void check_source_privileges(const TrackedQuery *query, Oid owner);
-extern void start_counting(Oid view, char firing);
+extern void start_counting(Oid view, List *former_triggers);
 extern void drop_triggers_of(Oid view);
 extern void drop_count(Oid view);
 extern void require_read_committed(const char *procedure);
@@ -227,6 +228,7 @@ extern List *recorded_settings(List *record);
 extern List *named_columns(const TrackedQuery *query);
 extern List *with_names(List *settings, const TrackedQuery *query);
 extern char *query_by_recorded_names(Oid view, const TrackedParts *parts);
+extern char *query_by_present_names(Oid view, const TrackedParts *parts);
 extern const char *name_with_new_meaning(const Tracker *tracker);
 
 /* history.c */
@@ -246,6 +248,7 @@ extern bool expire_group(Oid view, TupleTableSlot *row);
 
 /* suspend.c */
 extern void refuse_type_change(Node *statement);
+extern void record_suspension(Oid view, Oid query, List *record, const char *text);
 extern void refuse_if_suspended(Oid view, List *record);
 
 /* tracker.c */
@@ -292,9 +295,9 @@ extern void check_source(Oid source, Oid owner);
 extern void check_source_table(Oid relid);
 extern void check_row_security(Oid source, Oid owner);
 extern List *counters_tracking(Oid relid);
-extern void create_source_triggers(const Tracker *tracker, char firing);
+extern void create_source_triggers(const Tracker *tracker, List *former);
 extern const char *source_column_sql(const Tracker *tracker, int attnum);
-extern char firing_of(Oid view, Oid source);
+extern List *source_triggers_of(Oid view, Oid source);
 extern bool has_stray_trigger(const Tracker *tracker);
 extern void watch_truncation(Oid view, Oid top);
 extern void unwatch_truncation(Oid view, Oid top);
@@ -334,6 +337,12 @@ static inline int
 count_key_columns(const TrackedQuery *query)
 {
 	return Max(list_length(query->keys), 1);
+}
+
+static inline bool
+fires_on_replica(char firing)
+{
+	return firing == TRIGGER_FIRES_ALWAYS || firing == TRIGGER_FIRES_ON_REPLICA;
 }
 
 #endif /* SC_TRACK_H */
