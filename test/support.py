@@ -142,8 +142,9 @@ def concurrently(*jobs):
 def pgbench(db, script, *, clients, transactions, level=LEVELS[0], settings=None):
     """Run a script from many clients, all of whose transactions must commit; count them."""
     options = server_options({"default_transaction_isolation": level, **(settings or {})})
+    # Preparing a statement blocks a whole thread, whose other client could hold the lock.
     report = db.run(
-        *("pgbench", "--no-vacuum", "--protocol=prepared", "--file=-", "--jobs=2"),
+        *("pgbench", "--no-vacuum", "--protocol=prepared", "--file=-", f"--jobs={clients}"),
         *(f"--client={clients}", f"--transactions={transactions}", "--random-seed=1"),
         input=script,
         env={"PGOPTIONS": options},

@@ -81,6 +81,7 @@ def test_a_broken_counter_stops_no_other(wide):
     assert [warning.split(":")[0] for warning in warnings] == ['skipping broken counter "t"']
     assert admin.rows("SELECT counters::text, state, bucket_rows FROM sc_status ORDER BY 1") == [
         ("sc_counters", "ready", 1),
+        ("sc_quotas", "ready", 0),
         ("sc_stock", "ready", 0),
         ("t", "broken", None),
     ]

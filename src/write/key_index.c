@@ -14,6 +14,7 @@
 
 #include "utils/memutils.h"
 
+#include "table/kind.h"
 #include "table/role.h"
 #include "write/pending_store.h"
 
@@ -22,6 +23,9 @@
 
 /* The one version of every entry, which is older than any savepoint */
 static Version is_present = {.erased_by = InvalidCommandId, .has_delta = true};
+
+/* The counter's own kind would expect its merged columns. */
+static const CounterKind keys_only = {.name = "key index"};
 
 static KeyIndex *
 find_index(PendingStore *store, const int *order)
@@ -50,6 +54,7 @@ describe_index(const PendingStore *store, const int *order)
 	int nkeys = store->table->nkeys;
 	CounterTable *table = MemoryContextAllocZero(store->context, sizeof(CounterTable));
 
+	table->kind = &keys_only;
 	table->nkeys = table->ncolumns = nkeys;
 	table->columns = MemoryContextAlloc(store->context, nkeys * sizeof(Column));
 	table->keys = MemoryContextAlloc(store->context, nkeys * sizeof(KeyOps));
