@@ -20,6 +20,13 @@ CREATE TABLE part PARTITION OF typed DEFAULT;
 SELECT sc_shard('typed');
 INSERT INTO typed VALUES (1, 1);
 CALL sc_create_index('typed', 'n DESC', 'ranked');
+CREATE TABLE tenants (k int PRIMARY KEY, n sc_count);
+SELECT sc_shard('tenants');
+INSERT INTO tenants VALUES (1, 1), (2, 1);
+ALTER TABLE tenants_buckets ENABLE ROW LEVEL SECURITY;
+CREATE POLICY first ON tenants_buckets USING (k = 1);
+GRANT SELECT ON tenants TO regress_select;
+GRANT INSERT ON tenants TO regress_insert;
 CREATE TABLE source (k int);
 CALL sc_track('tracked', 'SELECT count(*) FROM source');
 RESET ROLE;
@@ -85,6 +92,14 @@ CREATE TABLE attempts AS SELECT * FROM unnest(ARRAY[
     $$CALL sc_create_index('typed', 'n')$$,
     $$SELECT sc_drop_index('ranked')$$,
 
+    $$SELECT * FROM tenants WHERE k = 1$$,
+    $$SELECT * FROM tenants WHERE k = 2$$,
+    $$INSERT INTO tenants VALUES (1, 1)$$,
+    $$INSERT INTO tenants VALUES (2, 1)$$,
+    $$SELECT _sc_bucket_rows('tenants') WHERE _sc_bucket_rows('tenants') > 0$$,
+    $$CREATE POLICY more ON tenants_buckets USING (true)$$,
+    $$ALTER TABLE tenants ENABLE ALWAYS TRIGGER sc_write$$,
+
     $$CALL sc_track('another', 'SELECT count(*) FROM source')$$,
     $$SELECT * FROM tracked$$,
     $$SELECT count(*) FROM sc_verify('tracked')$$,
@@ -95,6 +110,8 @@ CREATE TABLE attempts AS SELECT * FROM unnest(ARRAY[
     $$SELECT sc_untrack('tracked')$$,
 
     $$SELECT * FROM sc_status$$,
+    $$SELECT * FROM sc_health$$,
+    $$SELECT * FROM _sc_diagnose('tracked')$$,
     $$SELECT _sc_bucket_rows('typed')$$,
     $$SELECT _sc_track_state('tracked')$$,
     $$SELECT * FROM sc_buckets$$,

@@ -24,6 +24,14 @@
 #define define_checked_index(relid, statement) \
 	DefineIndex(relid, statement, InvalidOid, InvalidOid, InvalidOid, -1, false, true, \
 				true, false, false)
+#define VIEW_KEEPS_ITS_ENTRY true
+#define permissions_of(query, entry) getRTEPermissionInfo((query)->rteperminfos, entry)
+#define take_range_table(query, parser) \
+	((query)->rtable = (parser)->p_rtable, \
+	 (query)->rteperminfos = (parser)->p_rteperminfos)
+#define set_trigger_firing(rel, name, firing) \
+	EnableDisableTrigger(rel, name, InvalidOid, firing, false, true, \
+						 ShareRowExclusiveLock)
 #else
 #define owns_relation(relid, role) pg_class_ownercheck(relid, role)
 #define schema_aclcheck(schema, role, mode) pg_namespace_aclcheck(schema, role, mode)
@@ -33,6 +41,11 @@
 #define define_checked_index(relid, statement) \
 	DefineIndex(relid, statement, InvalidOid, InvalidOid, InvalidOid, false, true, \
 				true, false, false)
+#define VIEW_KEEPS_ITS_ENTRY false
+#define permissions_of(query, entry) (entry)
+#define take_range_table(query, parser) ((query)->rtable = (parser)->p_rtable)
+#define set_trigger_firing(rel, name, firing) \
+	EnableDisableTrigger(rel, name, firing, false, ShareRowExclusiveLock)
 #endif
 
 #if PG_VERSION_NUM >= 170000
@@ -108,6 +121,7 @@
 			  (input)->rows, (input)->pathtarget->width, 0.0, work_mem, -1.0)
 #define copy_disabled_nodes(to, from) ((to)->disabled_nodes = (from)->disabled_nodes)
 #define check_is_enforced(check) ((check)->ccenforced)
+#define run_executor(query) ExecutorRun(query, ForwardScanDirection, 0)
 #else
 #define over_input(query, node) ((Node *) (node))
 #define begin_index_scan(heap, index, snapshot, nkeys) \
@@ -117,6 +131,7 @@
 			  (input)->pathtarget->width, 0.0, work_mem, -1.0)
 #define copy_disabled_nodes(to, from) ((void) 0)
 #define check_is_enforced(check) true
+#define run_executor(query) ExecutorRun(query, ForwardScanDirection, 0, true)
 #endif
 
 #endif /* SC_COMPAT_H */

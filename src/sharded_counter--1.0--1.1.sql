@@ -39,7 +39,8 @@ DROP EVENT TRIGGER sc_after_ddl;
 CREATE EVENT TRIGGER sc_after_ddl ON ddl_command_end
     WHEN TAG IN ('CREATE TABLE', 'ALTER TABLE', 'CREATE FOREIGN TABLE', 'ALTER FOREIGN TABLE',
                  'CREATE INDEX', 'CREATE TRIGGER', 'CREATE RULE', 'ALTER VIEW', 'CREATE SCHEMA',
-                 'ALTER DOMAIN', 'ALTER INDEX', 'CREATE FUNCTION', 'CREATE VIEW')
+                 'ALTER DOMAIN', 'ALTER INDEX', 'CREATE FUNCTION', 'CREATE VIEW',
+                 'CREATE POLICY', 'ALTER POLICY')
     EXECUTE FUNCTION @extschema@._sc_after_ddl();
 COMMENT ON EVENT TRIGGER sc_after_ddl IS 'refuses what a bucket table cannot honour';
 ALTER EVENT TRIGGER sc_after_ddl ENABLE ALWAYS;
@@ -207,3 +208,29 @@ FROM (SELECT tgconstrrelid::regclass AS counters,
 WHERE kind = ANY (@extschema@._sc_kinds()) AND has_table_privilege(counters, 'SELECT');
 SET LOCAL search_path = @extschema@, pg_temp;
 COMMENT ON COLUMN sc_status.kind IS 'named, typed, tracked, stock or quota';
+
+CREATE FUNCTION _sc_diagnose(counters regclass)
+    RETURNS TABLE (state text, source regclass, problem text, remedy text)
+    AS 'MODULE_PATHNAME', 'sc_diagnose' LANGUAGE c STABLE STRICT ROWS 1;
+COMMENT ON FUNCTION _sc_diagnose(regclass) IS 'internal: examines a counter, if the caller may';
+
+SET LOCAL search_path = pg_catalog, pg_temp;
+CREATE VIEW @extschema@.sc_health AS
+SELECT tgconstrrelid::regclass::text AS counters, state, source::text, problem, remedy
+FROM pg_trigger, @extschema@._sc_diagnose(tgconstrrelid)
+WHERE tgname = 'sc_counter' AND tgparentid = 0 AND tgconstrrelid <> 0
+  AND split_part(encode(tgargs, 'escape'), E'\\000', 1) = ANY (@extschema@._sc_kinds());
+SET LOCAL search_path = @extschema@, pg_temp;
+COMMENT ON VIEW sc_health IS 'what is wrong with each counter, for its readers and for pg_monitor';
+COMMENT ON COLUMN sc_health.counters IS 'the counter''s view';
+COMMENT ON COLUMN sc_health.state IS 'as in sc_status, or locked while DDL holds the counter';
+COMMENT ON COLUMN sc_health.source IS 'the table that a tracked count counts';
+COMMENT ON COLUMN sc_health.problem IS 'the worst that is or may be wrong; null if nothing is';
+COMMENT ON COLUMN sc_health.remedy IS 'the statement that cures it';
+GRANT SELECT ON sc_health TO PUBLIC;
+
+-- Writes to a view count under session_replication_role = replica too.
+CREATE FUNCTION _sc_fire_view_triggers_always() RETURNS void
+    AS 'MODULE_PATHNAME', 'sc_fire_view_triggers_always' LANGUAGE c;
+SELECT @extschema@._sc_fire_view_triggers_always();
+DROP FUNCTION @extschema@._sc_fire_view_triggers_always();

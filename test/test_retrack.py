@@ -126,10 +126,14 @@ def test_again_and_again_under_load(db, inserts_only):
         INSERT INTO t VALUES (:k, 1);
         COMMIT;
     """
-    _, retracks = meanwhile(
-        lambda: pgbench(db, script, clients=4, transactions=1000), partial(retrack, db.connect())
-    )
-    assert len(retracks) > 1
+    changer = db.connect()
+
+    def retrack_five_times():
+        db.wait_until("SELECT count(*) > 10 FROM t")
+        for _ in range(5):
+            retrack(changer)
+
+    meanwhile(retrack_five_times, lambda: pgbench(db, script, clients=4, transactions=500))
     assert counts(db) == db.rows(f"{WIDER} ORDER BY 1")
 
 

@@ -7,14 +7,14 @@
 
 #include "datatype/timestamp.h"
 
-#include "table/table.h"
+#include "table/policy.h"
 
 /* What a command and its subcommands have done, as lists of OIDs */
 typedef struct CommandEffects
 {
 	List *tables; /* created or altered, and the parents of those */
 	List *
-		touched_tables; /* those, and any that gained an index, trigger, rule or referrer */
+		touched_tables; /* those, and any that gained an index, trigger, rule, policy or referrer */
 	List *new_partitions;
 	List *linked_tables; /* those that were given a link trigger */
 } CommandEffects;
@@ -43,12 +43,27 @@ typedef struct SharedMemory
 	TimestampTz failed_at;
 } SharedMemory;
 
+/* A counter's row in sc_health */
+typedef struct Diagnosis
+{
+	const char *state;
+	Oid source;
+	const char *problem; /* NULL if it is sound */
+	const char *remedy;	 /* NULL if no one statement would do */
+} Diagnosis;
+
 /* The states that sc_status shows for every kind */
 #define STATE_READY "ready"
 #define STATE_BROKEN "broken"
 
 #define INSERT_THE_DIFFERENCE \
 	"INSERT the difference, which is added to the key, or DELETE the key."
+
+/* attempt.c */
+extern bool error_is_lasting(const ErrorData *error);
+extern ErrorData *attempt(void (*action)(void *arg), void *arg, bool keep);
+extern ErrorData *attempt_on_counter(void (*action)(Oid view), Oid view);
+extern const char *counter_fault(Oid view);
 
 /* carry.c */
 extern void carry_grants_and_comment(Oid from, Oid to);
@@ -67,20 +82,33 @@ extern char *per_key_condition(const char *bucket_column, List *aggregates);
 extern void set_leaf_options(Oid relid);
 extern void create_link(Oid table, Oid view, const char *kind);
 extern void set_owner(Oid relid, Oid owner);
+extern void drop_trigger(Oid trigger);
 extern void drop_relation(Oid relid, DropBehavior behavior);
+
+/* degraded.c */
+extern void diagnose_upkeep(List *leaves, Diagnosis *diagnosis);
 
 /* events.c */
 extern PGDLLEXPORT Datum sc_before_ddl(PG_FUNCTION_ARGS);
 
 /* health.c */
-extern bool error_is_lasting(const ErrorData *error);
-extern ErrorData *attempt_on_counter(void (*action)(Oid view), Oid view);
-extern const char *counter_fault(Oid view);
+extern void note_problem(Diagnosis *diagnosis, const char *state, const char *problem,
+						 const char *remedy);
+extern char *call_sql(const char *verb, const char *function, Oid view);
+extern Diagnosis diagnose(Oid view, bool for_health);
+
+/* policies.c */
+extern char *create_policy_sql(const Policy *policy, Oid from, Oid to);
+extern void copy_row_security(Oid from, Oid to);
 
 /* procedure.c */
 extern bool procedure_can_commit(FunctionCallInfo fcinfo);
 extern bool connect_procedure(FunctionCallInfo fcinfo);
 extern void finish_procedure(bool can_commit);
+
+/* protect.c */
+extern void before_trigger_drop(Oid trigger);
+extern void protect_init(void);
 
 /* local_storage.c */
 extern const struct Storage local_storage;
@@ -94,8 +122,15 @@ extern Oid altered_relation(Node *statement);
 extern Oid detached_partition(Node *statement, bool *concurrent);
 extern bool regenerates_column(Node *statement);
 extern bool reshapes_rows(Node *statement);
+extern bool switches_triggers(Node *statement);
 extern DdlCommand describe_command(Node *statement);
 extern CommandEffects command_effects(void);
+
+/* view_triggers.c */
+extern bool fire_always(Oid view, const char *name);
+extern bool run_enable_always(Node *statement);
+extern void diagnose_view_triggers(const CounterTable *root, Diagnosis *diagnosis);
+extern char *write_trigger_sql(Oid view);
 
 /* view_writes.c */
 extern void view_writes_init(void);

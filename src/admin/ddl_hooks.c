@@ -13,9 +13,11 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "catalog/dependency.h"
 #include "catalog/namespace.h"
 #include "catalog/objectaccess.h"
 #include "catalog/pg_class.h"
+#include "catalog/pg_trigger.h"
 #include "tcop/utility.h"
 #include "utils/lsyscache.h"
 
@@ -74,6 +76,8 @@ on_utility(PlannedStmt *planned, const char *text, bool read_only_tree,
 		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				errmsg("cannot execute %s in a function that a counter calls",
 					   CreateCommandName(statement)));
+	if (run_enable_always(statement))
+		return;
 	flush_before_ddl(statement);
 	next_utility_hook(planned, text, read_only_tree, context, params, environment, dest,
 					  completion);
@@ -122,6 +126,9 @@ on_object_access(ObjectAccessType access, Oid class, Oid object, int subobject,
 {
 	if (next_object_access_hook != NULL)
 		next_object_access_hook(access, class, object, subobject, arg);
+	if (class == TriggerRelationId && access == OAT_DROP &&
+		!(((ObjectAccessDrop *) arg)->dropflags & PERFORM_DELETION_INTERNAL))
+		before_trigger_drop(object);
 	if (class != RelationRelationId)
 		return;
 

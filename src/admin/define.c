@@ -7,8 +7,10 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "catalog/dependency.h"
 #include "catalog/pg_inherits.h"
+#include "catalog/pg_trigger.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
@@ -123,6 +125,17 @@ set_owner(Oid relid, Oid owner)
 	foreach(cell, find_all_inheritors(relid, NoLock, NULL))
 		spi_run("ALTER TABLE %s OWNER TO %s", qualified_name(lfirst_oid(cell)),
 				quote_identifier(GetUserNameFromId(owner, false)));
+}
+
+/* One of ours, whoever owns its table.  No event trigger hears of it. */
+void
+drop_trigger(Oid trigger)
+{
+	ObjectAddress address;
+
+	ObjectAddressSet(address, TriggerRelationId, trigger);
+	performDeletion(&address, DROP_RESTRICT, PERFORM_DELETION_INTERNAL);
+	CommandCounterIncrement();
 }
 
 /* Drops a part of a counter that is going, whoever owns it. */

@@ -199,6 +199,10 @@ follow_command(const DdlCommand *command)
 	foreach(cell, command->effects.linked_tables)
 		check_owner(lfirst_oid(cell));
 
+	foreach(cell,
+			IsA(statement, CreateTrigStmt) ? command->effects.touched_tables : NIL)
+		if (get_rel_relkind(lfirst_oid(cell)) == RELKIND_VIEW)
+			(void) fire_always(lfirst_oid(cell), NULL);
 	if (OidIsValid(command->detached))
 		release_partition(command->detached);
 	if (OidIsValid(command->reowned))
@@ -283,6 +287,21 @@ refuse_dropping_a_part(List *orphans)
 						"sc_unshard()."));
 }
 
+/* DROP VIEW passes for harmless. */
+static void
+announce_dropping(List *orphans)
+{
+	StringInfoData names;
+	ListCell *cell;
+
+	initStringInfo(&names);
+	foreach(cell, distinct_oids(list_copy(orphans)))
+		appendStringInfo(&names, "%s%s", names.len > 0 ? ", " : "",
+						 qualified_name(lfirst_oid(cell)));
+	ereport(NOTICE, errmsg("dropping a counter's view also drops its counts, in %s",
+						   names.data));
+}
+
 /* A bucket table cannot depend on the view that depends on it, so it is dropped here. */
 Datum
 sc_after_drop(PG_FUNCTION_ARGS)
@@ -296,7 +315,10 @@ sc_after_drop(PG_FUNCTION_ARGS)
 
 	spi_connect();
 	if ((orphans = orphaned_tables()) != NIL)
+	{
 		refuse_dropping_a_part(orphans);
+		announce_dropping(orphans);
+	}
 	foreach(cell, orphans)
 		drop_relation(lfirst_oid(cell), behavior);
 	foreach(cell, counter_kinds)

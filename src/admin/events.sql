@@ -13,7 +13,8 @@ COMMENT ON FUNCTION _sc_after_ddl() IS 'internal: refuses what a bucket table ca
 CREATE EVENT TRIGGER sc_after_ddl ON ddl_command_end
     WHEN TAG IN ('CREATE TABLE', 'ALTER TABLE', 'CREATE FOREIGN TABLE', 'ALTER FOREIGN TABLE',
                  'CREATE INDEX', 'CREATE TRIGGER', 'CREATE RULE', 'ALTER VIEW', 'CREATE SCHEMA',
-                 'ALTER DOMAIN', 'ALTER INDEX', 'CREATE FUNCTION', 'CREATE VIEW')
+                 'ALTER DOMAIN', 'ALTER INDEX', 'CREATE FUNCTION', 'CREATE VIEW',
+                 'CREATE POLICY', 'ALTER POLICY')
     EXECUTE FUNCTION @extschema@._sc_after_ddl();
 COMMENT ON EVENT TRIGGER sc_after_ddl IS 'refuses what a bucket table cannot honour';
 

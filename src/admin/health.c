@@ -1,74 +1,157 @@
 /*
  * health.c
- *		Noticing a counter that its owner has broken.
+ *		What is wrong with a counter, and the statement that cures it.
  *
- * What goes over every counter, sc_status and sc_compact(), must not fail for
- * everybody because of one.
+ * A diagnosis names no key and no count, since pg_monitor may see it.
+ *
+ * Locking rules: each counter is looked at in a subtransaction that is rolled back,
+ * so a look at thousands holds the locks of one at a time.
  */
 #include "postgres.h"
 
-#include "access/xact.h"
-#include "utils/resowner.h"
+#include "access/htup_details.h"
+#include "catalog/pg_authid.h"
+#include "funcapi.h"
+#include "miscadmin.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
 
 #include "admin/admin.h"
+#include "table/kind.h"
+#include "table/pinning.h"
 
-/* Would trying again later fail in the same way? */
-bool
-error_is_lasting(const ErrorData *error)
+PG_FUNCTION_INFO_V1(sc_diagnose);
+
+/* A scrape must not queue behind a migration. */
+#define PATIENCE "20ms"
+#define STATE_LOCKED "locked"
+
+typedef struct Examination
 {
-	int category = ERRCODE_TO_CATEGORY(error->sqlerrcode);
+	Oid view;
+	bool for_health; /* or only for the state */
+	MemoryContext context;
+	Diagnosis diagnosis;
+} Examination;
 
-	return category != ERRCODE_OPERATOR_INTERVENTION &&
-		   category != ERRCODE_TRANSACTION_ROLLBACK &&
-		   category != ERRCODE_INSUFFICIENT_RESOURCES &&
-		   error->sqlerrcode != ERRCODE_LOCK_NOT_AVAILABLE;
+/* The first problem is the one that is shown, so note them with the worst first. */
+void
+note_problem(Diagnosis *diagnosis, const char *state, const char *problem,
+			 const char *remedy)
+{
+	if (diagnosis->problem != NULL)
+		return;
+	diagnosis->problem = problem;
+	diagnosis->remedy = remedy;
+	if (strcmp(diagnosis->state, STATE_READY) == 0)
+		diagnosis->state = state;
 }
 
-/* Runs an action in a subtransaction.  If it fails, undoes it and returns the error. */
-ErrorData *
-attempt_on_counter(void (*action)(Oid view), Oid view)
+/* A call of one of our functions on a counter, given as "SELECT" or "CALL" and its name */
+char *
+call_sql(const char *verb, const char *function, Oid view)
 {
-	MemoryContext context = CurrentMemoryContext;
-	ResourceOwner owner = CurrentResourceOwner;
-	ErrorData *volatile failure = NULL;
-
-	BeginInternalSubTransaction(NULL);
-	PG_TRY();
-	{
-		action(view);
-		ReleaseCurrentSubTransaction();
-	}
-	PG_CATCH();
-	{
-		MemoryContextSwitchTo(context);
-		failure = CopyErrorData();
-		FlushErrorState();
-		RollbackAndReleaseCurrentSubTransaction();
-	}
-	PG_END_TRY();
-	MemoryContextSwitchTo(context);
-	CurrentResourceOwner = owner;
-	return failure;
+	return psprintf("%s %s.%s(%s)", verb, extension_prefix(), function,
+					quote_literal_cstr(qualified_name(view)));
 }
 
 static void
-examine(Oid view)
+examine(void *arg)
 {
-	CounterTable *table = counter_try_open(view, AccessShareLock);
+	Examination *of = arg;
+	Diagnosis *diagnosis = &of->diagnosis;
+	CounterTable *root;
+	List *leaves = NIL;
+	ListCell *cell;
 
-	if (table != NULL)
-		table_prepare_for_writes(table);
+	/* The rollback undoes these. */
+	(void) pin_session_settings();
+	if (of->for_health)
+		pin_setting("lock_timeout", PATIENCE);
+
+	MemoryContextSwitchTo(of->context);
+	if ((root = counter_try_open(of->view, AccessShareLock)) == NULL)
+	{
+		if (get_rel_name(of->view) == NULL)
+			diagnosis->state = NULL;
+		else
+			note_problem(diagnosis, STATE_BROKEN,
+						 "its view no longer reads its bucket table", NULL);
+		return;
+	}
+	table_prepare_for_writes(root);
+	foreach(cell, leaf_tables(root->relid, AccessShareLock))
+	{
+		leaves = lappend(leaves, table_get(lfirst_oid(cell)));
+		table_prepare_for_writes(llast(leaves));
+	}
+	if (root->kind->diagnose != NULL)
+		root->kind->diagnose(root, diagnosis);
+	diagnose_view_triggers(root, diagnosis);
+	if (of->for_health && diagnosis->problem == NULL)
+		diagnose_upkeep(leaves, diagnosis);
 }
 
-/* Why the counter cannot be used, or NULL if it can or is gone */
-const char *
-counter_fault(Oid view)
+/* Our hints give a statement after "Run: " or "run: ", and end it with a semicolon. */
+static char *
+statement_in(const char *hint)
 {
-	ErrorData *failure = attempt_on_counter(examine, view);
+	const char *lead = "un: ";
+	const char *start = hint != NULL ? strstr(hint, lead) : NULL;
+
+	return start != NULL
+			   ? pnstrdup(start + strlen(lead), strlen(start) - strlen(lead) - 1)
+			   : NULL;
+}
+
+/* The state is NULL if the counter has just been dropped. */
+Diagnosis
+diagnose(Oid view, bool for_health)
+{
+	Examination of = {view, for_health, CurrentMemoryContext, {STATE_READY}};
+	ErrorData *failure = attempt(examine, &of, false);
 
 	if (failure == NULL)
-		return NULL;
+		return of.diagnosis;
+	if (for_health && failure->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE)
+		return (Diagnosis){STATE_LOCKED};
 	if (!error_is_lasting(failure))
 		ReThrowError(failure);
-	return failure->message;
+	return (Diagnosis){STATE_BROKEN, of.diagnosis.source, failure->message,
+					   statement_in(failure->hint)};
+}
+
+static bool
+may_see_health(Oid view)
+{
+	bool dropped = false;
+
+	return has_privs_of_role(GetUserId(), ROLE_PG_MONITOR) ||
+		   pg_class_aclcheck_ext(view, GetUserId(), ACL_SELECT, &dropped) ==
+			   ACLCHECK_OK;
+}
+
+/* _sc_diagnose(counters regclass) returns (state, source, problem, remedy), or no row */
+Datum
+sc_diagnose(PG_FUNCTION_ARGS)
+{
+	ReturnSetInfo *result = (ReturnSetInfo *) fcinfo->resultinfo;
+	Oid view = PG_GETARG_OID(0);
+	Diagnosis found = {0};
+
+	InitMaterializedSRF(fcinfo, 0);
+	if (may_see_health(view) && get_rel_relkind(view) == RELKIND_VIEW)
+		found = diagnose(view, true);
+	if (found.state != NULL)
+	{
+		const char *fields[] = {
+			found.state, OidIsValid(found.source) ? psprintf("%u", found.source) : NULL,
+			found.problem, found.remedy};
+
+		tuplestore_puttuple(
+			result->setResult,
+			BuildTupleFromCStrings(TupleDescGetAttInMetadata(result->setDesc),
+								   (char **) fields));
+	}
+	return (Datum) 0;
 }

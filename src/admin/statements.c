@@ -11,6 +11,7 @@
 #include "catalog/namespace.h"
 #include "catalog/pg_constraint.h"
 #include "catalog/pg_inherits.h"
+#include "catalog/pg_policy.h"
 #include "catalog/pg_rewrite.h"
 #include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
@@ -103,6 +104,21 @@ reshapes_rows(Node *statement)
 	return find_subcommand(statement, AT_AddColumn) != NULL ||
 		   find_subcommand(statement, AT_DropColumn) != NULL ||
 		   find_subcommand(statement, AT_AlterColumnType) != NULL;
+}
+
+/* Does it change when triggers fire? */
+bool
+switches_triggers(Node *statement)
+{
+	static const AlterTableType types[] = {AT_EnableTrig,		 AT_EnableAlwaysTrig,
+										   AT_EnableReplicaTrig, AT_DisableTrig,
+										   AT_EnableTrigAll,	 AT_DisableTrigAll,
+										   AT_EnableTrigUser,	 AT_DisableTrigUser};
+
+	for (size_t i = 0; i < lengthof(types); i++)
+		if (find_subcommand(statement, types[i]) != NULL)
+			return true;
+	return false;
 }
 
 /* The relation whose owner was set, or InvalidOid */
@@ -200,6 +216,9 @@ command_effects(void)
 			touched =
 				linked_oids(RewriteRelationId, RewriteOidIndexId, Anum_pg_rewrite_oid,
 							object, Anum_pg_rewrite_ev_class);
+		else if (class == PolicyRelationId)
+			touched = linked_oids(PolicyRelationId, PolicyOidIndexId,
+								  Anum_pg_policy_oid, object, Anum_pg_policy_polrelid);
 		else if (class == TypeRelationId)
 			touched = dependents_of(TypeRelationId, object, RelationRelationId, NULL);
 		effects.touched_tables = list_concat(effects.touched_tables, touched);

@@ -11,6 +11,7 @@
 
 #include "admin/admin.h"
 #include "table/kind.h"
+#include "table/policy.h"
 #include "table/privileges.h"
 #include "table/storage.h"
 
@@ -49,21 +50,15 @@ Datum
 sc_track_state(PG_FUNCTION_ARGS)
 {
 	Oid view = PG_GETARG_OID(0);
-	const CounterTable *table;
-	const char *state;
+	const char *state =
+		check_may_read_status(view) ? diagnose(view, false).state : NULL;
 
-	if (!check_may_read_status(view))
+	if (state == NULL)
 		PG_RETURN_NULL();
-	if (counter_fault(view) != NULL)
-		PG_RETURN_TEXT_P(cstring_to_text(STATE_BROKEN));
-	if ((table = counter_try_open(view, AccessShareLock)) == NULL)
-		PG_RETURN_NULL();
-
-	state = table->kind->state != NULL ? table->kind->state(table) : NULL;
-	PG_RETURN_TEXT_P(cstring_to_text(state != NULL ? state : STATE_READY));
+	PG_RETURN_TEXT_P(cstring_to_text(state));
 }
 
-/* NULL if the counter is broken or has just been dropped, or its rows cannot be read from here */
+/* NULL if the counter is broken or has just been dropped, or the caller cannot read all its rows */
 Datum
 sc_bucket_rows(PG_FUNCTION_ARGS)
 {
@@ -73,7 +68,7 @@ sc_bucket_rows(PG_FUNCTION_ARGS)
 
 	if (!check_may_read_status(view) || counter_fault(view) != NULL ||
 		(root = counter_try_open(view, AccessShareLock)) == NULL ||
-		(rows = root->storage->count_rows(root)) < 0)
+		policies_bind_caller(root) || (rows = root->storage->count_rows(root)) < 0)
 		PG_RETURN_NULL();
 	PG_RETURN_INT64(rows);
 }

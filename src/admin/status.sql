@@ -34,3 +34,23 @@ COMMENT ON COLUMN sc_status.dead_rows IS 'estimated row versions waiting for VAC
 COMMENT ON COLUMN sc_status.bytes IS 'size of the bucket table with its indexes';
 GRANT SELECT ON sc_status TO PUBLIC;
 
+CREATE FUNCTION _sc_diagnose(counters regclass)
+    RETURNS TABLE (state text, source regclass, problem text, remedy text)
+    AS 'MODULE_PATHNAME', 'sc_diagnose' LANGUAGE c STABLE STRICT ROWS 1;
+COMMENT ON FUNCTION _sc_diagnose(regclass) IS 'internal: examines a counter, if the caller may';
+
+SET LOCAL search_path = pg_catalog, pg_temp;
+CREATE VIEW @extschema@.sc_health AS
+SELECT tgconstrrelid::regclass::text AS counters, state, source::text, problem, remedy
+FROM pg_trigger, @extschema@._sc_diagnose(tgconstrrelid)
+WHERE tgname = 'sc_counter' AND tgparentid = 0 AND tgconstrrelid <> 0
+  AND split_part(encode(tgargs, 'escape'), E'\\000', 1) = ANY (@extschema@._sc_kinds());
+SET LOCAL search_path = @extschema@, pg_temp;
+COMMENT ON VIEW sc_health IS 'what is wrong with each counter, for its readers and for pg_monitor';
+COMMENT ON COLUMN sc_health.counters IS 'the counter''s view';
+COMMENT ON COLUMN sc_health.state IS 'as in sc_status, or locked while DDL holds the counter';
+COMMENT ON COLUMN sc_health.source IS 'the table that a tracked count counts';
+COMMENT ON COLUMN sc_health.problem IS 'the worst that is or may be wrong; null if nothing is';
+COMMENT ON COLUMN sc_health.remedy IS 'the statement that cures it';
+GRANT SELECT ON sc_health TO PUBLIC;
+

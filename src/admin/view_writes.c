@@ -16,6 +16,7 @@
 #include "admin/admin.h"
 #include "remove/remove.h"
 #include "table/kind.h"
+#include "table/policy.h"
 #include "table/privileges.h"
 
 PG_FUNCTION_INFO_V1(sc_view_write);
@@ -23,10 +24,31 @@ PG_FUNCTION_INFO_V1(sc_view_write);
 static planner_hook_type next_planner_hook;
 static ExecutorEnd_hook_type next_executor_end_hook;
 
-static CounterTable *
-open_for_statement(FunctionCallInfo fcinfo, Relation view)
+/* What one statement keeps from row to row */
+typedef struct ViewWrite
 {
-	CounterTable *table = fcinfo->flinfo->fn_extra;
+	CounterTable *table;
+	KeyFilter filter;
+} ViewWrite;
+
+static ViewWrite *
+write_of(FmgrInfo *call)
+{
+	ViewWrite *write = call->fn_extra;
+
+	if (write == NULL)
+	{
+		write = call->fn_extra =
+			MemoryContextAllocZero(call->fn_mcxt, sizeof(ViewWrite));
+		write->filter.context = call->fn_mcxt;
+	}
+	return write;
+}
+
+static CounterTable *
+open_for_statement(ViewWrite *write, Relation view)
+{
+	CounterTable *table = write->table;
 
 	if (table != NULL && table_is_current(table))
 		return table;
@@ -42,7 +64,7 @@ open_for_statement(FunctionCallInfo fcinfo, Relation view)
 				ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				errmsg("view \"%s\" does not show column \"%s\" of its bucket table",
 					   RelationGetRelationName(view), table->columns[i].name));
-	return fcinfo->flinfo->fn_extra = table;
+	return write->table = table;
 }
 
 static NullableDatum *
@@ -68,18 +90,25 @@ refuse_update(const CounterTable *table)
 }
 
 static void
-insert_row(CounterTable *table, const NullableDatum *row)
+insert_row(CounterTable *table, const NullableDatum *row, KeyFilter *filter)
 {
 	if (table->kind->insert == NULL)
 		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				errmsg("cannot insert into counter \"%s\"", get_rel_name(table->view)),
 				errhint("%s", table->kind->write_hint));
+	if (!policies_pass(filter, table, CMD_INSERT, row))
+		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				errmsg("new row violates row-level security policy for counter \"%s\"",
+					   get_rel_name(table->view)));
 	table->kind->insert(table, row);
 }
 
 static bool
-delete_row(CounterTable *table, const NullableDatum *row, MemoryContext query)
+delete_row(CounterTable *table, const NullableDatum *row, KeyFilter *filter,
+		   MemoryContext query)
 {
+	if (!policies_pass(filter, table, CMD_DELETE, row))
+		return false;
 	return table->kind->delete_row != NULL ? table->kind->delete_row(table, row)
 										   : delete_scanned_key(table, row, query);
 }
@@ -89,22 +118,25 @@ Datum
 sc_view_write(PG_FUNCTION_ARGS)
 {
 	TriggerData *trigger = (TriggerData *) fcinfo->context;
+	ViewWrite *write;
 	CounterTable *table;
 	NullableDatum *row;
 
 	if (CALLED_AS_TRIGGER(fcinfo) && TRIGGER_FIRED_BY_UPDATE(trigger->tg_event))
-		refuse_update(open_for_statement(fcinfo, trigger->tg_relation));
+		refuse_update(
+			open_for_statement(write_of(fcinfo->flinfo), trigger->tg_relation));
 	if (!CALLED_AS_TRIGGER(fcinfo) || !TRIGGER_FIRED_INSTEAD(trigger->tg_event))
 		ereport(ERROR, errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
 				errmsg("function \"%s\" must be fired INSTEAD OF a write",
 					   "_sc_view_write"));
 
 	check_can_write(TRIGGER_FIRED_BY_INSERT(trigger->tg_event) ? "INSERT" : "DELETE");
-	table = open_for_statement(fcinfo, trigger->tg_relation);
+	write = write_of(fcinfo->flinfo);
+	table = open_for_statement(write, trigger->tg_relation);
 	row = row_of_view(table, trigger->tg_trigslot);
 	if (TRIGGER_FIRED_BY_INSERT(trigger->tg_event))
-		insert_row(table, row);
-	else if (!delete_row(table, row, trigger->tg_trigslot->tts_mcxt))
+		insert_row(table, row, &write->filter);
+	else if (!delete_row(table, row, &write->filter, trigger->tg_trigslot->tts_mcxt))
 		return PointerGetDatum(NULL);
 	return PointerGetDatum(trigger->tg_trigtuple);
 }

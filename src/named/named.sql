@@ -33,6 +33,8 @@ COMMENT ON TRIGGER sc_write ON sc_counters IS 'adds what is inserted, and remove
 CREATE TRIGGER sc_refuse_update BEFORE UPDATE ON sc_counters
     FOR EACH STATEMENT EXECUTE FUNCTION @extschema@._sc_view_write();
 COMMENT ON TRIGGER sc_refuse_update ON sc_counters IS 'refuses UPDATE';
+ALTER TABLE sc_counters ENABLE ALWAYS TRIGGER sc_write;
+ALTER TABLE sc_counters ENABLE ALWAYS TRIGGER sc_refuse_update;
 CREATE CONSTRAINT TRIGGER sc_counter AFTER DELETE ON sc_buckets FROM sc_counters
     FOR EACH ROW WHEN (false) EXECUTE FUNCTION @extschema@._sc_link('named');
 COMMENT ON TRIGGER sc_counter ON sc_buckets IS 'ties the table to its view, and never fires';

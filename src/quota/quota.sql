@@ -76,6 +76,8 @@ COMMENT ON TRIGGER sc_write ON sc_quotas IS 'resets what is deleted';
 CREATE TRIGGER sc_refuse_update BEFORE UPDATE ON sc_quotas
     FOR EACH STATEMENT EXECUTE FUNCTION @extschema@._sc_view_write();
 COMMENT ON TRIGGER sc_refuse_update ON sc_quotas IS 'refuses UPDATE';
+ALTER TABLE sc_quotas ENABLE ALWAYS TRIGGER sc_write;
+ALTER TABLE sc_quotas ENABLE ALWAYS TRIGGER sc_refuse_update;
 CREATE CONSTRAINT TRIGGER sc_counter AFTER DELETE ON sc_quota_buckets FROM sc_quotas
     FOR EACH ROW WHEN (false) EXECUTE FUNCTION @extschema@._sc_link('quota');
 COMMENT ON TRIGGER sc_counter ON sc_quota_buckets IS 'ties the table to its view, and never fires';

@@ -333,6 +333,7 @@ next_row(ScanState *node)
 			read_again(state);
 		row = next_merged_key(state);
 	}
+	state->last_row = row;
 	return row != NULL ? store_row(state, row) : ExecClearTuple(node->ss_ScanTupleSlot);
 }
 
@@ -376,12 +377,21 @@ repeat_marked_row(MergeScanState *state, EPQState *recheck, Index rti)
 static TupleTableSlot *
 exec_merge(CustomScanState *node)
 {
+	MergeScanState *state = (MergeScanState *) node;
 	EPQState *recheck = node->ss.ps.state->es_epq_active;
 	Index rti = ((Scan *) node->ss.ps.plan)->scanrelid;
+	TupleTableSlot *slot;
 
 	if (recheck != NULL && recheck->relsubs_rowmark[rti - 1] != NULL)
-		return repeat_marked_row((MergeScanState *) node, recheck, rti);
-	return ExecScan(&node->ss, next_row, needs_no_recheck);
+		return repeat_marked_row(state, recheck, rti);
+	slot = ExecScan(&node->ss, next_row, needs_no_recheck);
+
+	/* Only now, since a policy may hide the row, and once for each query */
+	if (state->table->kind->warn_of_row != NULL && !state->has_warned &&
+		state->last_row != NULL && !TupIsNull(slot))
+		state->has_warned =
+			state->table->kind->warn_of_row(state->table, state->last_row);
+	return slot;
 }
 
 static void

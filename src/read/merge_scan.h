@@ -32,6 +32,9 @@ typedef struct MergeScanState
 	SubTransactionId sees_changes_of;
 	NullableDatum *resume_after; /* a key, while the scan is being read again */
 
+	const NullableDatum *last_row; /* the one in the scan slot */
+	bool has_warned;
+
 	TupleTableSlot *recheck_slot;
 	struct TotalsScan *totals; /* NULL unless the plan uses an index on totals */
 } MergeScanState;

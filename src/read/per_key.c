@@ -16,7 +16,7 @@
 #include "parser/parsetree.h"
 #include "rewrite/rewriteManip.h"
 
-#include "table/table.h"
+#include "read/read.h"
 
 PG_FUNCTION_INFO_V1(sc_per_key);
 PG_FUNCTION_INFO_V1(sc_per_key_support);
@@ -112,6 +112,8 @@ keep_barrier_conditions(PlannerInfo *root, Index rti)
 			(List *) replace_rte_variables(
 				(Node *) flattened->securityQuals, foreach_current_index(cell) + 1, 0,
 				column_of_old_row, old_row, &query->hasSubLinks));
+		root->qual_security_level =
+			Max(root->qual_security_level, list_length(buckets->securityQuals));
 		flattened->securityQuals = NIL;
 		result->securityQuals = NIL;
 	}
@@ -137,6 +139,7 @@ sc_per_key_support(PG_FUNCTION_ARGS)
 			bucket->varlevelsup == 0)
 		{
 			mark_rows_by_copy(root, bucket->varno);
+			apply_policies_for_reader(root, bucket->varno);
 			keep_barrier_conditions(root, bucket->varno);
 		}
 	}

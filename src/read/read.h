@@ -66,6 +66,9 @@ extern NullableDatum *read_key(CounterTable *root, const NullableDatum *key);
 /* merge_plan.c */
 extern void merge_plan_init(void);
 
+/* row_security.c */
+extern void apply_policies_for_reader(PlannerInfo *root, int rti);
+
 /* totals_plan.c */
 extern List *settled_paths(PlannerInfo *root, RelOptInfo *rel,
 						   const CounterTable *table, IndexOptInfo **unsettled);

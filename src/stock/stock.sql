@@ -28,6 +28,8 @@ COMMENT ON TRIGGER sc_write ON sc_stock IS 'adds what is inserted, and removes w
 CREATE TRIGGER sc_refuse_update BEFORE UPDATE ON sc_stock
     FOR EACH STATEMENT EXECUTE FUNCTION @extschema@._sc_view_write();
 COMMENT ON TRIGGER sc_refuse_update ON sc_stock IS 'refuses UPDATE';
+ALTER TABLE sc_stock ENABLE ALWAYS TRIGGER sc_write;
+ALTER TABLE sc_stock ENABLE ALWAYS TRIGGER sc_refuse_update;
 CREATE CONSTRAINT TRIGGER sc_counter AFTER DELETE ON sc_stock_buckets FROM sc_stock
     FOR EACH ROW WHEN (false) EXECUTE FUNCTION @extschema@._sc_link('stock');
 COMMENT ON TRIGGER sc_counter ON sc_stock_buckets IS 'ties the table to its view, and never fires';

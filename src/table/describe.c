@@ -378,6 +378,7 @@ describe_open_table(CounterTable *table, Relation rel, bool missing_index_ok)
 	table->owner = rel->rd_rel->relowner;
 	table->name = qualified_name(table->relid);
 	table->partitioned = rel->rd_rel->relkind == RELKIND_PARTITIONED_TABLE;
+	table->has_row_security = rel->rd_rel->relrowsecurity;
 	if (!OidIsValid(table->view))
 		return describe_unlinked_table(table, rel);
 	if (!read_view(table->view, &shape))

@@ -55,6 +55,10 @@ keep_plan(SPIPlanPtr *plan, const char *sql, int nargs, Oid *types)
 		elog(ERROR, "SPI_prepare returned %s for %s",
 			 SPI_result_code_string(SPI_result), sql);
 
+	/* No policy binds the superuser, and the owner must not have them applied again. */
+	((CachedPlanSource *) linitial(SPI_plan_get_plan_sources(prepared)))->dependsOnRLS =
+		false;
+
 	/* Work out the owner's search_path while invalidations still pass the plan by. */
 	(void) search_path_still_fits(prepared);
 	SPI_keepplan(prepared);

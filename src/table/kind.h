@@ -16,6 +16,7 @@
 
 struct Compaction;
 struct DdlCommand;
+struct Diagnosis;
 
 typedef struct CounterKind
 {
@@ -23,6 +24,9 @@ typedef struct CounterKind
 
 	/* May its rows be in any Storage?  If not, only in the local one. */
 	bool runs_on_any_storage;
+
+	/* May its bucket table have policies?  A dump leaves out those on the extension's own. */
+	bool takes_policies;
 
 	/*
 	 * An owner can link any table as any kind, and rows are raw datums.  So this
@@ -43,6 +47,9 @@ typedef struct CounterKind
 
 	/* Is this merged row one that readers must take for absent? */
 	bool (*hides_row)(const CounterTable *table, const NullableDatum *row);
+
+	/* Warns of a row that a query is about to return, if it is wrong, and says if it did. */
+	bool (*warn_of_row)(const CounterTable *table, const NullableDatum *row);
 
 	/* Raises an error unless DELETE may put back what arrived in a key after its scan. */
 	void (*check_remainder)(const CounterTable *table, const NullableDatum *remainder);
@@ -66,8 +73,11 @@ typedef struct CounterKind
 	/* What to do instead of a write that is refused.  If NULL, the view takes none. */
 	const char *write_hint;
 
-	/* For sc_status: why a sound counter cannot be read, or NULL if it is ready */
-	const char *(*state)(const CounterTable *table);
+	/* Adds what only the kind can tell of a counter's health. */
+	void (*diagnose)(const CounterTable *root, struct Diagnosis *diagnosis);
+
+	/* Could the counts be had again after a drop?  The view may be half dropped already. */
+	bool (*can_recompute)(Oid view);
 
 	/* sc_create_index has given the counter an index. */
 	void (*after_new_index)(const CounterTable *root);

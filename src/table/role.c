@@ -55,6 +55,13 @@ become_owner(Oid owner, bool pin_settings, SavedRole *saved)
 	switch_role(owner, SECURITY_INSIDE_COUNTER, pin_settings, saved);
 }
 
+/* For a statement on every row of a bucket table, even under FORCE ROW LEVEL SECURITY */
+void
+become_owner_of_rows(Oid owner, SavedRole *saved)
+{
+	switch_role(owner, SECURITY_INSIDE_COUNTER | SECURITY_NOFORCE_RLS, true, saved);
+}
+
 /* For our own DDL, whose triggers may do anything.  The caller must hold no rows. */
 void
 become_owner_for_ddl(Oid owner, SavedRole *saved)

@@ -15,6 +15,7 @@ typedef struct SavedRole
 
 extern bool inside_counter(void);
 extern void become_owner(Oid owner, bool pin_settings, SavedRole *saved);
+extern void become_owner_of_rows(Oid owner, SavedRole *saved);
 extern void become_owner_for_ddl(Oid owner, SavedRole *saved);
 extern void restore_role(const SavedRole *saved);
 

@@ -10,6 +10,7 @@
 #include "utils/datum.h"
 #include "utils/lsyscache.h"
 
+#include "table/policy.h"
 #include "table/privileges.h"
 #include "table/table.h"
 
@@ -66,8 +67,10 @@ key_as_condition(const CounterTable *table, const NullableDatum *key)
 char *
 key_for_reader(const CounterTable *table, const NullableDatum *key)
 {
-	return counter_has_privilege(table->view, ACL_SELECT) ? key_as_condition(table, key)
-														  : "...";
+	return counter_has_privilege(table->view, ACL_SELECT) &&
+				   !policies_bind_caller(table)
+			   ? key_as_condition(table, key)
+			   : "...";
 }
 
 /* The copy is plain memory: it outlives the TOAST table of its source. */

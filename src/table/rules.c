@@ -28,9 +28,12 @@
 #include "utils/syscache.h"
 #include "utils/typcache.h"
 
+#include "table/kind.h"
 #include "table/merge.h"
+#include "table/policy.h"
 #include "table/role.h"
 #include "table/sql.h"
+#include "table/storage.h"
 #include "table/table.h"
 #include "table/totals_index.h"
 
@@ -102,9 +105,6 @@ refuse_table_properties(const Inspection *of)
 	/* sc_compact() would fail on it in every other session. */
 	if (form->relpersistence == RELPERSISTENCE_TEMP)
 		refuse(of, "it is temporary", psprintf("DROP TABLE %s CASCADE", name));
-	if (form->relrowsecurity)
-		refuse(of, "it has row security",
-			   psprintf("ALTER TABLE %s DISABLE ROW LEVEL SECURITY", name));
 	if (form->relkind == RELKIND_RELATION &&
 		rel->rd_tableam != GetHeapamTableAmRoutine())
 		refuse(of, "its access method is not heap",
@@ -139,6 +139,14 @@ is_inert_link(const Trigger *trigger)
 		   is_extension_function(trigger->tgfoid, "_sc_link");
 }
 
+/* pg_repack's trigger only logs each row as it is stored, which it has to be fired for. */
+static bool
+is_repack_trigger(const Trigger *trigger)
+{
+	return TRIGGER_FOR_AFTER(trigger->tgtype) && !trigger->tgdeferrable &&
+		   is_extension_function(trigger->tgfoid, "repack_trigger");
+}
+
 /* A foreign key has triggers at both of its ends. */
 static void
 refuse_triggers(const Inspection *of)
@@ -158,7 +166,8 @@ refuse_triggers(const Inspection *of)
 								  ? RelationGetRelid(rel)
 								  : trigger->tgconstrrelid,
 							  get_constraint_name(trigger->tgconstraint));
-		if (!trigger->tgisinternal && !is_inert_link(trigger))
+		if (!trigger->tgisinternal && !is_inert_link(trigger) &&
+			!is_repack_trigger(trigger))
 			refuse(of, psprintf("it has trigger \"%s\"", trigger->tgname),
 				   psprintf("DROP TRIGGER %s ON %s", quote_identifier(trigger->tgname),
 							of->name));
@@ -296,6 +305,59 @@ refuse_checks(const Inspection *of, const Bitmapset *key_columns)
 	}
 }
 
+/* NULL if the table may have policies */
+static const char *
+reason_against_policies(Oid relid, const char **instead)
+{
+	char *link = NULL;
+	const CounterKind *kind =
+		OidIsValid(linked_view(relid, &link)) ? find_kind(link) : NULL;
+
+	if (kind != NULL && !kind->takes_policies)
+	{
+		*instead = "To keep tenants apart, use a table of your own with sc_shard().";
+		return "a dump would lose row security on a table of the extension";
+	}
+	*instead = "Give tenants a view whose WHERE has the condition.";
+	return is_distributed(relid)
+			   ? "row security cannot bind readers of a distributed counter"
+			   : NULL;
+}
+
+/* A policy that is not in force may be older than this rule, so a restore lets it pass. */
+static void
+refuse_policies(const Inspection *of, const Bitmapset *key_columns)
+{
+	Oid relid = RelationGetRelid(of->rel);
+	bool enabled = of->rel->rd_rel->relrowsecurity;
+	Inspection policy_of = *of;
+	const char *reason;
+	ListCell *cell;
+
+	if (!enabled && !(of->defining && check_function_bodies))
+		return;
+	reason = reason_against_policies(relid, &policy_of.instead);
+	if (reason != NULL && enabled)
+		refuse(&policy_of, reason,
+			   psprintf("ALTER TABLE %s DISABLE ROW LEVEL SECURITY", of->name));
+	foreach(cell, policies_of(relid))
+	{
+		const Policy *policy = lfirst(cell);
+		char *remedy =
+			psprintf("DROP POLICY %s ON %s", quote_identifier(policy->name), of->name);
+
+		if (reason != NULL)
+			refuse(&policy_of, reason, remedy);
+		policy_of.instead =
+			"A row holds only part of a total. To hide keys by their totals, create a "
+			"security_barrier view on the counter.";
+		if (!bms_is_subset(policy->columns, key_columns))
+			refuse(&policy_of,
+				   psprintf("policy \"%s\" reads more than the key", policy->name),
+				   remedy);
+	}
+}
+
 /* A key's rows are merged within one partition. */
 static void
 refuse_partitioning(const Inspection *of, const Bitmapset *key_columns)
@@ -344,6 +406,7 @@ inspect(const Inspection *of, Oid key_index_oid)
 	}
 	refuse_columns(of, key_columns);
 	refuse_checks(of, checkable);
+	refuse_policies(of, checkable);
 	refuse_partitioning(of, checkable);
 	restore_role(&saved);
 	index_close(key_index, AccessShareLock);

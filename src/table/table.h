@@ -70,6 +70,7 @@ typedef struct CounterTable
 	struct CounterTable *root; /* itself, unless this is a partition */
 	bool partitioned;
 	bool is_shard;
+	bool has_row_security;
 
 	int nkeys;
 	int nvalues;
@@ -85,9 +86,10 @@ typedef struct CounterTable
 
 	/* Filled in by table_prepare_for_writes */
 	bool writable;
-	bool pin_settings;	   /* do writes need a fixed search_path? */
-	bool has_plain_writes; /* do they run no user's code, and fail only by a merge? */
-	bool indexes_values;   /* so that a merged value can be too long for an index */
+	bool pin_settings;		 /* do writes need a fixed search_path? */
+	bool has_plain_writes;	 /* do they run no user's code, and fail only by a merge? */
+	bool indexes_values;	 /* so that a merged value can be too long for an index */
+	bool has_write_triggers; /* pg_repack's; the link is only for DELETE */
 	List *indexes;
 	struct KeyChecks *checks;
 

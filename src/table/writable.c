@@ -162,10 +162,14 @@ table_prepare_for_writes(CounterTable *table)
 	 * again, as PostgreSQL would whenever the caller's search_path changed.
 	 */
 	has_expressions = table->checks != NULL || RelationGetStatExtList(rel) != NIL;
-	table->pin_settings =
-		has_expressions || schema_aclcheck(RelationGetNamespace(rel), table->owner,
-										   ACL_USAGE) != ACLCHECK_OK;
-	table->has_plain_writes = !has_expressions && merges_without_user_code(table) &&
+	table->has_write_triggers =
+		rel->trigdesc != NULL &&
+		(rel->trigdesc->trig_insert_after_row || rel->trigdesc->trig_update_after_row);
+	table->pin_settings = has_expressions || table->has_write_triggers ||
+						  schema_aclcheck(RelationGetNamespace(rel), table->owner,
+										  ACL_USAGE) != ACLCHECK_OK;
+	table->has_plain_writes = !has_expressions && !table->has_write_triggers &&
+							  merges_without_user_code(table) &&
 							  !has_bounded_values(table);
 	foreach(cell, table->indexes)
 		if (lfirst_oid(cell) != table->index)

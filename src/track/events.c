@@ -38,6 +38,9 @@ track_before_ddl(Node *statement)
 	bool concurrent;
 
 	refuse_type_change(statement);
+	if (switches_triggers(statement))
+		note_idle_triggers(altered_relation(statement));
+	note_dropped_trigger(statement);
 	if (OidIsValid(detached_partition(statement, &concurrent)) && concurrent)
 		mark_all_stale(counters_tracking(altered_relation(statement)));
 }
@@ -170,6 +173,17 @@ check_replaced_parts(const DdlCommand *command)
 		}
 }
 
+/* As when a dump of 1.0 is restored */
+static void
+complete_new_record(const DdlCommand *command)
+{
+	ListCell *cell;
+
+	foreach(cell, command->effects.linked_tables)
+		if (get_rel_relkind(lfirst_oid(cell)) == RELKIND_VIEW)
+			record_names(count_claimed_by(lfirst_oid(cell)));
+}
+
 void
 track_after_ddl(const DdlCommand *command)
 {
@@ -193,7 +207,10 @@ track_after_ddl(const DdlCommand *command)
 	if (reshapes_rows(command->statement) && OidIsValid(command->altered))
 		foreach(cell, find_all_inheritors(command->altered, NoLock, NULL))
 			table_reshaped(lfirst_oid(cell));
+	complete_new_record(command);
 	check_replaced_parts(command);
+	if (switches_triggers(command->statement))
+		note_idle_triggers(command->altered);
 	if (OidIsValid(command->reowned))
 		follow_owner(command->reowned, command->new_owner);
 }

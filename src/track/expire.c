@@ -54,7 +54,7 @@ key_of_group(const Tracker *tracker, TupleTableSlot *row)
 
 /* Removes a group as the DELETE read it.  False if it is already gone. */
 bool
-expire_group(Oid view, TupleTableSlot *row)
+expire_group(Oid view, TupleTableSlot *row, KeyFilter *filter)
 {
 	Tracker *tracker;
 	CounterTable *table;
@@ -67,6 +67,8 @@ expire_group(Oid view, TupleTableSlot *row)
 	table = tracker->table;
 	hold_off_retracking(tracker);
 	key = key_of_group(tracker, row);
+	if (!policies_pass(filter, table, CMD_DELETE, key))
+		return false;
 
 	/* The view shows what it works out from the stored values, so those are read again. */
 	fold_init(&scanned, table);

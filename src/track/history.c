@@ -336,7 +336,7 @@ carry_history(const History *history, Tracker *tracker)
 	SavedRole saved;
 	char *sql;
 
-	become_owner(old->owner, true, &saved);
+	become_owner_of_rows(old->owner, &saved);
 	pin_count_settings(tracker->settings);
 	sql = history_sql(history, old, tracker->table);
 	for (int i = 0; i < tracker->table->ncolumns; i++)

@@ -4,6 +4,9 @@
  */
 #include "postgres.h"
 
+#include "rewrite/rewriteSupport.h"
+#include "utils/lsyscache.h"
+
 #include "admin/admin.h"
 #include "table/merge.h"
 #include "track/track.h"
@@ -21,21 +24,37 @@ group_has_no_rows(const CounterTable *table, const NullableDatum *row)
 	return !row[table->nkeys].isnull && DatumGetInt64(row[table->nkeys].value) == 0;
 }
 
-static const char *
-state_of_count(const CounterTable *table)
+static bool
+warn_of_negative_group(const CounterTable *table, const NullableDatum *row)
+{
+	if (row[table->nkeys].isnull || DatumGetInt64(row[table->nkeys].value) >= 0)
+		return false;
+	ereport(WARNING, errcode(ERRCODE_DATA_CORRUPTED),
+			errmsg("tracked count \"%s\" has a group with fewer than no rows",
+				   get_rel_name(table->view)),
+			errdetail("Rows were deleted that its triggers had not counted."),
+			errhint("Run: %s;", call_sql("SELECT", "sc_repair", table->view)));
+	return true;
+}
+
+static bool
+can_recompute(Oid view)
 {
 	TrackedParts parts;
 
-	if (!read_parts(table->view, &parts) || !is_state_of(table->view, parts.state))
-		return STATE_BROKEN;
-	return current_state(&parts);
+	return OidIsValid(get_rewrite_oid(view, ViewSelectRuleName, true)) &&
+		   read_parts(view, &parts) &&
+		   (!parts.inserts_only || OidIsValid(view_replaced_by(view)));
 }
 
 const CounterKind tracked_kind = {
 	.name = "tracked",
+	.takes_policies = true,
 	.has_form = has_form,
 	.hides_row = group_has_no_rows,
-	.state = state_of_count,
+	.warn_of_row = warn_of_negative_group,
+	.diagnose = diagnose_count,
+	.can_recompute = can_recompute,
 	.before_ddl = track_before_ddl,
 	.after_ddl = track_after_ddl,
 	.after_drop = write_stale_states,

@@ -22,6 +22,7 @@
 #include "utils/ruleutils.h"
 #include "utils/snapmgr.h"
 
+#include "admin/admin.h"
 #include "track/track.h"
 
 typedef struct Mismatch

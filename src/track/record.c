@@ -268,10 +268,11 @@ name_with_new_meaning(const Tracker *tracker)
 		.changed;
 }
 
-static void
+/* Unless it has them: 1.0 recorded none. */
+void
 record_names(Oid view)
 {
-	int guc_level = begin_ddl("ALTER EXTENSION");
+	int guc_level = begin_ddl("CREATE TRIGGER");
 	TrackedParts parts;
 	Query *query;
 
@@ -286,7 +287,7 @@ record_names(Oid view)
 	end_ddl(guc_level);
 }
 
-/* For the upgrade from 1.0, which recorded none.  A broken count must not stop that. */
+/* For the upgrade from 1.0.  A broken count must not stop that. */
 Datum
 sc_track_record_names(PG_FUNCTION_ARGS)
 {

@@ -332,7 +332,10 @@ repair(Oid view, const History *history)
 		report_altered_parts(view);
 	write_stale_states();
 	if (!parts.inserts_only)
+	{
 		follow_unseen_partitions(tracker);
+		restore_triggers(tracker);
+	}
 	return recount(tracker, history);
 }
 

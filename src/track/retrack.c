@@ -145,6 +145,7 @@ start_replacement(Oid view, const TrackedParts *parts, char *query)
 	replacement = create_count(&count);
 	check_switchable(view, replacement);
 	copy_options(view, replacement);
+	copy_row_security(bucket_table_of(view), bucket_table_of(replacement));
 	copy_indexes(view, replacement);
 	restore_role(&saved);
 	start_counting(replacement, source_triggers_of(view, parts->source));

@@ -12,9 +12,7 @@
 #include "postgres.h"
 
 #include "access/relation.h"
-#include "access/xact.h"
 #include "catalog/catalog.h"
-#include "catalog/dependency.h"
 #include "catalog/pg_authid.h"
 #include "catalog/pg_inherits.h"
 #include "catalog/pg_trigger.h"
@@ -198,16 +196,6 @@ watch_truncation(Oid view, Oid top)
 }
 
 void
-drop_trigger(Oid trigger)
-{
-	ObjectAddress address;
-
-	ObjectAddressSet(address, TriggerRelationId, trigger);
-	performDeletion(&address, DROP_RESTRICT, PERFORM_DELETION_INTERNAL);
-	CommandCounterIncrement();
-}
-
-void
 unwatch_truncation(Oid view, Oid top)
 {
 	ListCell *cell;
@@ -235,7 +223,7 @@ refuse_overloads(void)
 					   extension_prefix(), "_sc_track_row"));
 }
 
-/* The count's triggers on the source itself */
+/* The count's triggers on the source itself, or on one partition */
 List *
 source_triggers_of(Oid view, Oid source)
 {
@@ -280,10 +268,8 @@ keep_firing(Oid view, List *former)
 
 		if (trigger->job != LINKS_QUERY && !trigger->is_clone &&
 			fires_on_replica(firing))
-			spi_run("ALTER TABLE %s ENABLE %s TRIGGER %s",
-					qualified_name(trigger->relid),
-					firing == TRIGGER_FIRES_ALWAYS ? "ALWAYS" : "REPLICA",
-					quote_identifier(trigger->name));
+			spi_run("ALTER TABLE %s ENABLE ALWAYS TRIGGER %s",
+					qualified_name(trigger->relid), quote_identifier(trigger->name));
 	}
 }
 
@@ -334,9 +320,28 @@ has_stray_trigger(const Tracker *tracker)
 	return false;
 }
 
+/* The events, as in tgtype, for which the source should have a trigger and has none */
+int
+missing_events(const Tracker *tracker)
+{
+	Oid source = tracker->parts.source;
+	int events = TRIGGER_TYPE_INSERT | TRIGGER_TYPE_TRUNCATE;
+	ListCell *cell;
+
+	/* An inserts_only count has to tell a row that changes partition from a new one. */
+	if (!tracker->parts.inserts_only ||
+		get_rel_relkind(source) == RELKIND_PARTITIONED_TABLE)
+		events |= TRIGGER_TYPE_DELETE;
+	if (!tracker->parts.inserts_only && tracker->query.columns != NIL)
+		events |= TRIGGER_TYPE_UPDATE;
+	foreach(cell, source_triggers_of(tracker->table->view, source))
+		events &= ~((CountTrigger *) lfirst(cell))->events;
+	return events;
+}
+
 /*
- * They fire when the former ones did, if there were any.  This waits for the source's
- * open writers, and holds off new ones until commit.
+ * Those that are missing.  They fire when the former ones did, if there were any.  This
+ * waits for the source's open writers, and holds off new ones until commit.
  */
 void
 create_source_triggers(const Tracker *tracker, List *former)
@@ -344,19 +349,20 @@ create_source_triggers(const Tracker *tracker, List *former)
 	char *old = row_arguments(tracker, "OLD");
 	char *new = row_arguments(tracker, "NEW");
 	Oid source = tracker->parts.source;
+	int events = missing_events(tracker);
 
 	/* The caller may be a superuser, and the owner have pointed the count elsewhere. */
 	check_source_privileges(&tracker->query, tracker->table->owner);
-	create_row_trigger(tracker, "insert", new);
-	if (!tracker->parts.inserts_only)
-	{
-		create_row_trigger(tracker, "delete", old);
-		if (tracker->query.columns != NIL)
-			create_row_trigger(tracker, "update", psprintf("%s, %s", old, new));
-	}
-	else if (get_rel_relkind(source) == RELKIND_PARTITIONED_TABLE)
-		create_row_trigger(tracker, "delete", "OLD.tableoid, OLD.ctid");
-	create_truncate_trigger(tracker->table->view, source, "AFTER");
+	if (TRIGGER_FOR_INSERT(events))
+		create_row_trigger(tracker, "insert", new);
+	if (TRIGGER_FOR_DELETE(events))
+		create_row_trigger(tracker, "delete",
+						   tracker->parts.inserts_only ? "OLD.tableoid, OLD.ctid"
+													   : old);
+	if (TRIGGER_FOR_UPDATE(events))
+		create_row_trigger(tracker, "update", psprintf("%s, %s", old, new));
+	if (TRIGGER_FOR_TRUNCATE(events))
+		create_truncate_trigger(tracker->table->view, source, "AFTER");
 	watch_truncation(tracker->table->view, source);
 	refuse_overloads();
 	keep_firing(tracker->table->view, former);

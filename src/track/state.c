@@ -5,7 +5,7 @@
  * Its state table has a row for each reason not to: a backfill that has not
  * finished, or a change of partitions.  A repair deletes the rows that its
  * snapshot saw.  No rows means ready, which is also what a schema-only restore
- * needs.
+ * needs.  A row that says only that the triggers have been off (gaps.c) is no reason.
  *
  * Snapshot rules: those changes alter the query's result for older snapshots
  * too, while the counts that they see stay as they were.  So a reader also
@@ -38,6 +38,7 @@ typedef struct State
 	const char *name; /* NULL if ready */
 	bool is_newer;	  /* than the snapshot, which itself sees no reason */
 	bool lasts;		  /* a new snapshot would find a reason too */
+	bool has_gap;	  /* in the present, whatever the snapshot */
 } State;
 
 static void
@@ -46,7 +47,7 @@ run_as(Oid owner, const char *sql)
 	SavedRole saved;
 	SPIPlanPtr plan;
 
-	become_owner(owner, true, &saved);
+	become_owner_of_rows(owner, &saved);
 	spi_connect();
 	if ((plan = SPI_prepare(sql, 0, NULL)) == NULL ||
 		SPI_execute_snapshot(plan, NULL, NULL, GetActiveSnapshot(), InvalidSnapshot,
@@ -63,7 +64,7 @@ run_as_owner(const Tracker *tracker, const char *sql)
 	run_as(tracker->table->owner, sql);
 }
 
-static void
+void
 insert_state(Oid owner, Oid table, const char *state)
 {
 	PushActiveSnapshot(GetTransactionSnapshot());
@@ -96,7 +97,8 @@ apply_state_row(State *state, TupleTableSlot *slot, Snapshot snapshot)
 	bool visible;
 	bool outdated;
 	bool isnull;
-	Datum name;
+	Datum stored_name;
+	const char *name;
 
 	LockBuffer(stored->buffer, BUFFER_LOCK_SHARE);
 	visible =
@@ -106,10 +108,18 @@ apply_state_row(State *state, TupleTableSlot *slot, Snapshot snapshot)
 		!HeapTupleSatisfiesVisibility(stored->base.tuple, SnapshotSelf, stored->buffer);
 	LockBuffer(stored->buffer, BUFFER_LOCK_UNLOCK);
 
-	if (!visible && (state->name != NULL || !is_newer_than(creator, snapshot)))
+	if (!visible && !is_newer_than(creator, snapshot))
 		return;
-	name = slot_getattr(slot, 1, &isnull);
-	if (!isnull && strcmp(TextDatumGetCString(name), STATE_BACKFILLING) == 0)
+	stored_name = slot_getattr(slot, 1, &isnull);
+	name = isnull ? STATE_STALE : TextDatumGetCString(stored_name);
+	if (strcmp(name, STATE_GAP) == 0)
+	{
+		state->has_gap |= !outdated;
+		return;
+	}
+	if (!visible && state->name != NULL)
+		return;
+	if (strcmp(name, STATE_BACKFILLING) == 0)
 		state->name = STATE_BACKFILLING;
 	else if (state->name == NULL || state->is_newer)
 		state->name = STATE_STALE;
@@ -159,6 +169,12 @@ ensure_stale(Oid view, const TrackedParts *parts)
 	if (!read_state(parts->state).lasts)
 		insert_state(owner_of(parts->state), parts->state, STATE_STALE);
 	return true;
+}
+
+bool
+has_gap(const TrackedParts *parts)
+{
+	return read_state(parts->state).has_gap;
 }
 
 /* With the reasons that have no row in the state table */

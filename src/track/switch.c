@@ -32,6 +32,8 @@
 #include "track/track.h"
 #include "write/write.h"
 
+#define REPLACEMENT_PREFIX "_sc_retrack_"
+
 #define FIRST_PATIENCE_MS 20
 #define TRIES_WHEN_IMPATIENT 4
 
@@ -47,6 +49,8 @@
 	"  ('pg_class'::regclass, 'pg_constraint'::regclass, 'pg_attrdef'::regclass))" \
 	" AND NOT EXISTS (SELECT FROM pg_rewrite r WHERE (r.tableoid, r.oid) = (classid, objid)" \
 	"  AND ev_class IN ('%1$u', '%2$u') AND rulename = '_RETURN')" \
+	" AND NOT EXISTS (SELECT FROM pg_policy p WHERE (p.tableoid, p.oid) = (classid, objid)" \
+	"  AND polrelid = '%1$u')" \
 	" AND NOT EXISTS (SELECT FROM pg_trigger t JOIN pg_proc p ON p.oid = tgfoid" \
 	"  WHERE (t.tableoid, t.oid) = (classid, objid) AND pronamespace = '%4$u'" \
 	"  AND proname ~ '^_sc_')"
@@ -70,7 +74,18 @@ typedef struct Count
 char *
 replacement_name(Oid view)
 {
-	return psprintf("_sc_retrack_%u", view);
+	return psprintf(REPLACEMENT_PREFIX "%u", view);
+}
+
+/* The reverse of replacement_of, by the name alone */
+Oid
+view_replaced_by(Oid view)
+{
+	const char *name = get_rel_name(view);
+
+	return strncmp(name, REPLACEMENT_PREFIX, strlen(REPLACEMENT_PREFIX)) == 0
+			   ? atooid(name + strlen(REPLACEMENT_PREFIX))
+			   : InvalidOid;
 }
 
 /* The view of the count that is to replace this one, or InvalidOid */
@@ -359,11 +374,12 @@ switch_to_replacement(Oid view)
 	check_switchable(view, new.view);
 	write_stale_states();
 	flush_table(new.buckets);
-	unlink_parts(&old);
-	unlink_parts(&new);
 
 	/* Parsing a constant runs the checks of its domains. */
 	become_owner_for_ddl(owner_of(view), &saved);
+	copy_row_security(old.buckets, new.buckets);
+	unlink_parts(&old);
+	unlink_parts(&new);
 	view = switch_view(view, new.view,
 					   view_sql(&tracker->query, &new.parts, new.buckets,
 								stored_column_names(tracker->table)));
@@ -378,4 +394,6 @@ switch_to_replacement(Oid view)
 
 	link_parts(view, &new.parts, new.buckets, record);
 	create_source_triggers(tracker_open(view, AccessExclusiveLock), triggers);
+	if (new.parts.source != old.parts.source)
+		warn_of_row_security(view);
 }

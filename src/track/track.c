@@ -59,6 +59,7 @@ start_tracking(text *name, char *query_text, bool inserts_only)
 	guc_level = pin_session_settings();
 	count.settings = settings_to_record();
 	view = create_count(&count);
+	warn_of_row_security(view);
 	start_counting(view, NIL);
 	AtEOXact_GUC(false, guc_level);
 	return view;

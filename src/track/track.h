@@ -18,6 +18,7 @@
 #include "utils/reltrigger.h"
 
 #include "table/kind.h"
+#include "table/policy.h"
 
 /* Arguments of _sc_link, besides the kinds of counter */
 #define LINK_STATE "state"
@@ -28,6 +29,7 @@
 
 #define STATE_BACKFILLING "backfilling"
 #define STATE_STALE "stale"
+#define STATE_GAP "triggers were off"
 
 typedef enum MeasureKind
 {
@@ -229,6 +231,7 @@ extern List *named_columns(const TrackedQuery *query);
 extern List *with_names(List *settings, const TrackedQuery *query);
 extern char *query_by_recorded_names(Oid view, const TrackedParts *parts);
 extern char *query_by_present_names(Oid view, const TrackedParts *parts);
+extern void record_names(Oid view);
 extern const char *name_with_new_meaning(const Tracker *tracker);
 
 /* history.c */
@@ -238,13 +241,17 @@ extern void carry_history(const History *history, Tracker *tracker);
 /* switch.c */
 extern Oid replacement_of(Oid view);
 extern char *replacement_name(Oid view);
+extern Oid view_replaced_by(Oid view);
 extern void check_links(Oid view);
 extern void check_switchable(Oid view, Oid replacement);
 extern void lock_for_switch(Oid view, bool patient);
 extern void switch_to_replacement(Oid view);
 
 /* expire.c */
-extern bool expire_group(Oid view, TupleTableSlot *row);
+extern bool expire_group(Oid view, TupleTableSlot *row, KeyFilter *filter);
+
+/* tenants.c */
+extern void warn_of_row_security(Oid view);
 
 /* suspend.c */
 extern void refuse_type_change(Node *statement);
@@ -298,11 +305,20 @@ extern List *counters_tracking(Oid relid);
 extern void create_source_triggers(const Tracker *tracker, List *former);
 extern const char *source_column_sql(const Tracker *tracker, int attnum);
 extern List *source_triggers_of(Oid view, Oid source);
+extern int missing_events(const Tracker *tracker);
 extern bool has_stray_trigger(const Tracker *tracker);
 extern void watch_truncation(Oid view, Oid top);
 extern void unwatch_truncation(Oid view, Oid top);
-extern void drop_trigger(Oid trigger);
 extern bool holds_no_rows(Oid relid);
+
+/* gaps.c */
+extern const char *trigger_fault(const Tracker *tracker);
+extern void restore_triggers(const Tracker *tracker);
+extern void note_idle_triggers(Oid relid);
+extern void note_dropped_trigger(Node *statement);
+
+/* health.c */
+extern void diagnose_count(const CounterTable *table, struct Diagnosis *diagnosis);
 
 /* partitions.c */
 extern bool partitions_changed_unseen(Oid view, Oid source);
@@ -311,6 +327,8 @@ extern void check_virtual_columns(const Tracker *tracker, Oid top);
 
 /* state.c */
 extern void run_as_owner(const Tracker *tracker, const char *sql);
+extern void insert_state(Oid owner, Oid table, const char *state);
+extern bool has_gap(const TrackedParts *parts);
 extern void add_state(const Tracker *tracker, const char *state);
 extern bool ensure_stale(Oid view, const TrackedParts *parts);
 extern const char *current_state(const TrackedParts *parts);

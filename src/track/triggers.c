@@ -263,6 +263,17 @@ sc_track_truncate(PG_FUNCTION_ARGS)
 	return PointerGetDatum(NULL);
 }
 
+static KeyFilter *
+filter_of(FmgrInfo *call)
+{
+	if (call->fn_extra == NULL)
+	{
+		call->fn_extra = MemoryContextAlloc(call->fn_mcxt, sizeof(KeyFilter));
+		*(KeyFilter *) call->fn_extra = (KeyFilter){call->fn_mcxt};
+	}
+	return call->fn_extra;
+}
+
 /* BEFORE each write to the view, and INSTEAD OF each row.  Only expiring is allowed. */
 Datum
 sc_track_refuse(PG_FUNCTION_ARGS)
@@ -285,7 +296,7 @@ sc_track_refuse(PG_FUNCTION_ARGS)
 					: "Write to the table that it tracks, or correct it with sc_repair()."));
 
 	if (TRIGGER_FIRED_INSTEAD(trigger->tg_event) &&
-		expire_group(view, trigger->tg_trigslot))
+		expire_group(view, trigger->tg_trigslot, filter_of(fcinfo->flinfo)))
 		return PointerGetDatum(trigger->tg_trigtuple);
 	return PointerGetDatum(NULL);
 }

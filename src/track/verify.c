@@ -9,6 +9,7 @@
 
 #include "executor/tstoreReceiver.h"
 #include "funcapi.h"
+#include "miscadmin.h"
 #include "utils/builtins.h"
 #include "utils/ruleutils.h"
 
@@ -67,7 +68,28 @@ with_all_keys(Query *query)
 	return query;
 }
 
-/* GROUP BY matches the two sides up, since it takes NULL keys as equal. */
+/* The key, in the order of the bucket table's columns */
+static char *
+list_stored_key(const TrackedQuery *query)
+{
+	char *sql = query->keys != NIL ? "" : ", true";
+	ListCell *key;
+	ListCell *cell;
+
+	foreach(key, query->keys)
+		foreach(cell, query->targets)
+			if (equal(lfirst_node(TargetEntry, cell)->expr, lfirst(key)))
+			{
+				sql = psprintf("%s, c%d", sql, foreach_current_index(cell));
+				break;
+			}
+	return sql;
+}
+
+/*
+ * Selects the result's columns, and then the key.  GROUP BY matches the two sides
+ * up, since it takes NULL keys as equal.
+ */
 static char *
 comparison_sql(const Tracker *tracker)
 {
@@ -83,24 +105,73 @@ comparison_sql(const Tracker *tracker)
 	return psprintf(
 		"SELECT * FROM (SELECT %s AS key,"
 		" (array_agg(%s) FILTER (WHERE is_query))[1] AS expected,"
-		" (array_agg(%s) FILTER (WHERE NOT is_query))[1] AS actual"
+		" (array_agg(%s) FILTER (WHERE NOT is_query))[1] AS actual%s"
 		" FROM (SELECT true, * FROM (%s) query UNION ALL SELECT false, * FROM (%s) counts) sides (is_query%s)"
 		" GROUP BY %s) compared WHERE expected IS DISTINCT FROM actual ORDER BY key",
 		as_json(query, true), as_json(query, false), as_json(query, false),
-		pg_get_querydef(definition, false),
+		list_stored_key(query), pg_get_querydef(definition, false),
 		counts_sql(query, tracker->table->relid, stored_column_names(tracker->table),
 				   "true"),
 		aliases.data, grouping);
+}
+
+static TupleDesc
+describe_comparison(TupleDesc result, const CounterTable *table)
+{
+	TupleDesc tupdesc = CreateTemplateTupleDesc(result->natts + table->nkeys);
+
+	for (int i = 0; i < tupdesc->natts; i++)
+		TupleDescInitEntry(tupdesc, (AttrNumber) (i + 1), NULL,
+						   i < result->natts ? TupleDescAttr(result, i)->atttypid
+											 : table->columns[i - result->natts].type,
+						   -1, 0);
+	return tupdesc;
+}
+
+static Tuplestorestate *
+compare(const Tracker *tracker, TupleDesc tupdesc)
+{
+	Tuplestorestate *differences = tuplestore_begin_heap(false, false, work_mem);
+	DestReceiver *dest = CreateDestReceiver(DestTuplestore);
+	SavedRole saved;
+
+	SetTuplestoreDestReceiverParams(dest, differences, CurrentMemoryContext, false,
+									tupdesc, "unexpected result of comparison");
+	become_owner_of_rows(tracker->table->owner, &saved);
+	pin_count_settings(tracker->settings);
+	spi_read_into(comparison_sql(tracker), CURSOR_OPT_PARALLEL_OK, dest);
+	restore_role(&saved);
+	return differences;
+}
+
+/* Only for the groups that the caller could see in the view */
+static void
+return_differences(const Tracker *tracker, ReturnSetInfo *result)
+{
+	TupleDesc tupdesc = describe_comparison(result->setDesc, tracker->table);
+	TupleTableSlot *slot = MakeSingleTupleTableSlot(tupdesc, &TTSOpsMinimalTuple);
+	NullableDatum *row = palloc(tupdesc->natts * sizeof(NullableDatum));
+	Tuplestorestate *differences = compare(tracker, tupdesc);
+	KeyFilter filter = {CurrentMemoryContext};
+
+	while (tuplestore_gettupleslot(differences, true, false, slot))
+	{
+		CHECK_FOR_INTERRUPTS();
+		row_from_slot(slot, row, tupdesc->natts);
+		if (policies_pass(&filter, tracker->table, CMD_SELECT,
+						  row + result->setDesc->natts))
+			tuplestore_putvalues(result->setResult, result->setDesc, slot->tts_values,
+								 slot->tts_isnull);
+	}
+	ExecDropSingleTupleTableSlot(slot);
+	tuplestore_end(differences);
 }
 
 Datum
 sc_verify(PG_FUNCTION_ARGS)
 {
 	Oid view = DatumGetObjectId(required_argument(fcinfo, 0, "counters").value);
-	ReturnSetInfo *result = (ReturnSetInfo *) fcinfo->resultinfo;
-	DestReceiver *dest = CreateDestReceiver(DestTuplestore);
 	Tracker *tracker;
-	SavedRole saved;
 
 	counter_check_privilege(view, ACL_SELECT);
 	if (lock_source_first(view, AccessShareLock).inserts_only)
@@ -109,12 +180,6 @@ sc_verify(PG_FUNCTION_ARGS)
 	check_row_security(tracker->parts.source, tracker->table->owner);
 
 	InitMaterializedSRF(fcinfo, 0);
-	SetTuplestoreDestReceiverParams(dest, result->setResult, CurrentMemoryContext,
-									false, result->setDesc,
-									"unexpected result of comparison");
-	become_owner(tracker->table->owner, true, &saved);
-	pin_count_settings(tracker->settings);
-	spi_read_into(comparison_sql(tracker), CURSOR_OPT_PARALLEL_OK, dest);
-	restore_role(&saved);
+	return_differences(tracker, (ReturnSetInfo *) fcinfo->resultinfo);
 	return (Datum) 0;
 }

@@ -17,6 +17,7 @@
 #include "commands/comment.h"
 #include "commands/defrem.h"
 #include "commands/tablespace.h"
+#include "commands/trigger.h"
 #include "parser/parse_type.h"
 #include "utils/builtins.h"
 #include "utils/guc.h"
@@ -29,6 +30,7 @@
 #include "table/kind.h"
 #include "table/node.h"
 #include "table/privileges.h"
+#include "table/role.h"
 #include "table/sql.h"
 #include "table/storage.h"
 #include "typed/typed.h"
@@ -41,6 +43,7 @@ PG_FUNCTION_INFO_V1(sc_unshard);
 const CounterKind typed_kind = {
 	.name = "typed",
 	.runs_on_any_storage = true,
+	.takes_policies = true,
 	.insert = collect,
 	.write_hint = INSERT_THE_DIFFERENCE,
 };
@@ -197,9 +200,7 @@ shard(Oid relid)
 	view = get_relname_relid(name, schema);
 	set_owner(view, owner);
 	carry_over(relid, view);
-	spi_run("CREATE TRIGGER sc_write INSTEAD OF INSERT OR UPDATE OR DELETE ON %s "
-			"FOR EACH ROW EXECUTE FUNCTION %s._sc_view_write()",
-			view_name, extension_prefix());
+	spi_run("%s", write_trigger_sql(view));
 	spi_run("CREATE TRIGGER sc_refuse_update BEFORE UPDATE ON %s "
 			"FOR EACH STATEMENT EXECUTE FUNCTION %s._sc_view_write()",
 			view_name, extension_prefix());
@@ -230,7 +231,7 @@ open_sharded(Oid view, const char *function)
 static void
 drop_link(const CounterTable *table)
 {
-	spi_run("DROP TRIGGER " LINK_TRIGGER " ON %s", table->name);
+	drop_trigger(get_trigger_oid(table->relid, LINK_TRIGGER, false));
 }
 
 static char *
@@ -351,6 +352,7 @@ static void
 check_compacted(const CounterTable *table)
 {
 	StringInfoData keys;
+	SavedRole saved;
 
 	if (!IsolationUsesXactSnapshot())
 		return;
@@ -358,8 +360,10 @@ check_compacted(const CounterTable *table)
 	for (int i = 0; i < table->nkeys; i++)
 		appendStringInfo(&keys, "%s%s", i > 0 ? ", " : "",
 						 quote_identifier(table->columns[i].name));
+	become_owner_of_rows(table->owner, &saved);
 	spi_read_latest(psprintf("SELECT FROM %s GROUP BY %s HAVING count(*) > 1 LIMIT 1",
 							 table->name, keys.data));
+	restore_role(&saved);
 	if (SPI_processed > 0)
 		ereport(ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
 				errmsg("could not serialize access due to concurrent update"),

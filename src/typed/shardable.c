@@ -20,6 +20,7 @@
 #include "admin/admin.h"
 #include "table/merge.h"
 #include "table/node.h"
+#include "table/role.h"
 #include "table/sql.h"
 #include "table/storage.h"
 #include "typed/typed.h"
@@ -234,10 +235,13 @@ static void
 refuse_replicated_rows(Relation rel)
 {
 	Oid relid = RelationGetRelid(rel);
+	SavedRole saved;
 
 	if (!is_fed_by_other_nodes(relid))
 		return;
+	become_owner_of_rows(rel->rd_rel->relowner, &saved);
 	spi_read_latest(psprintf("SELECT FROM %s LIMIT 1", qualified_name(relid)));
+	restore_role(&saved);
 	if (SPI_processed > 0)
 		ereport(
 			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),

@@ -145,9 +145,8 @@ execute(CounterTable *table, TableStatement statement, const Inputs *parameters)
 					   statement_sql(table, statement), parameters->count,
 					   parameters->types);
 
-	/* Only DELETE has a trigger to consider: the link, which never fires. */
 	return execute_by_tid(table->plans[statement], table->relid, parameters->values,
-						  nulls, statement == DELETE_MANY,
+						  nulls, statement == DELETE_MANY || table->has_write_triggers,
 						  table->has_plain_writes && table_is_current(table));
 }
 

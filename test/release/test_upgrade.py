@@ -236,7 +236,8 @@ def test_counters_and_calls(server, old_server):
         assert definitions
         assert {name: now[kind].get(name) for name in definitions} == definitions
     with Database(server, "shop") as db, Database(old_server, "shop") as old:
-        assert estate.definitions(db) == estate.definitions(old)
+        for before, after in zip(estate.definitions(old), estate.definitions(db), strict=True):
+            assert [row for row in after if not re.match("sc_(quota|health)", row[0])] == before
     assert_everything_works(server, offered)
 
 
@@ -289,6 +290,17 @@ def test_the_databases_owner_gets_quotas(server):
         keeper = db.connect(user="keeper")
         assert settle(keeper, reserve(keeper, 20), 5)
         assert shown(keeper) == [(5, 0)]
+
+
+@by(*UPDATED)
+def test_old_counters_are_healthy_and_count_in_replica_mode(server):
+    with Database(server, "shop") as db:
+        assert db.rows("SELECT DISTINCT state, problem FROM sc_health") == [("ready", None)]
+        assert db.rows("""SELECT DISTINCT tgenabled FROM pg_trigger
+                          WHERE tgname ~ '^sc_(write|refuse)'""") == [("A",)]
+        replica = db.connect(settings={"session_replication_role": "replica"})
+        replica.execute("INSERT INTO sc_counters VALUES ('new', 4)")
+        assert db.value("SELECT sc_total('new')") == 4
 
 
 @by("library")

@@ -1,0 +1,123 @@
+/*
+ * health.c
+ *		The ways in which a tracked count is, or may be, wrong.
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+#include "utils/rls.h"
+
+#include "admin/admin.h"
+#include "track/track.h"
+
+/* sc_track, sc_repair and sc_retrack hold this lock while they work. */
+static bool
+is_being_filled(Oid view)
+{
+	LOCKTAG tag;
+	int holders;
+
+	SET_LOCKTAG_RELATION(tag, MyDatabaseId, view);
+	(void) GetLockConflicts(&tag, ShareUpdateExclusiveLock, &holders);
+	return holders > 0;
+}
+
+static char *
+retrack_sql(Oid view)
+{
+	return call_sql("CALL", "sc_retrack", view);
+}
+
+static char *
+recount_sql(Oid view, const TrackedParts *parts)
+{
+	return parts->inserts_only ? retrack_sql(view)
+							   : call_sql("SELECT", "sc_repair", view);
+}
+
+/* The source's owner sees every row, unless row security is forced. */
+static char *
+unhide_sql(Oid view, Oid source)
+{
+	if (has_privs_of_role(owner_of(view), owner_of(source)))
+		return psprintf("ALTER TABLE %s NO FORCE ROW LEVEL SECURITY",
+						qualified_name(source));
+	return psprintf("ALTER VIEW %s OWNER TO %s", qualified_name(view),
+					quote_identifier(GetUserNameFromId(owner_of(source), false)));
+}
+
+static void
+diagnose_tracker(const Tracker *tracker, const char *state, Diagnosis *diagnosis)
+{
+	Oid view = tracker->table->view;
+	const TrackedParts *parts = &tracker->parts;
+	const char *fault = trigger_fault(tracker);
+	const char *name = name_with_new_meaning(tracker);
+
+	if (check_enable_rls(parts->source, tracker->table->owner, true) == RLS_ENABLED)
+		note_problem(diagnosis, STATE_BROKEN,
+					 "row security hides rows of its table from its owner",
+					 unhide_sql(view, parts->source));
+	if (state != NULL && strcmp(state, STATE_BACKFILLING) == 0 &&
+		!is_being_filled(view))
+		note_problem(diagnosis, state, "its backfill was interrupted",
+					 call_sql("SELECT", "sc_repair", view));
+	if (fault != NULL)
+		note_problem(diagnosis, STATE_BROKEN, fault, recount_sql(view, parts));
+	if (state != NULL && strcmp(state, STATE_STALE) == 0)
+		note_problem(diagnosis, state,
+					 "it is stale: its table changed without a trigger firing",
+					 recount_sql(view, parts));
+	if (has_gap(parts))
+		note_problem(
+			diagnosis, STATE_READY,
+			"a trigger on its table has been disabled or missing, so it may be wrong",
+			recount_sql(view, parts));
+	if (name != NULL)
+		note_problem(diagnosis, STATE_READY,
+					 psprintf("%s is no longer the one that it counts", name),
+					 retrack_sql(view));
+}
+
+void
+diagnose_count(const CounterTable *table, Diagnosis *diagnosis)
+{
+	Oid view = table->view;
+	Oid replaced = view_replaced_by(view);
+	TrackedParts parts;
+	const char *state;
+
+	if (!read_parts(view, &parts))
+	{
+		note_problem(diagnosis, STATE_BROKEN, "its view was replaced", NULL);
+		return;
+	}
+	diagnosis->source = parts.source;
+	if (!is_state_of(view, parts.state) ||
+		find_count_trigger(view, parts.query, LINKS_QUERY) == NULL)
+	{
+		note_problem(diagnosis, STATE_BROKEN,
+					 "it has lost the link to one of its parts",
+					 call_sql("SELECT", "sc_untrack", view));
+		return;
+	}
+	if ((state = current_state(&parts)) != NULL)
+		diagnosis->state = state;
+
+	if (OidIsValid(replaced))
+	{
+		if (!is_being_filled(replaced))
+			note_problem(diagnosis, STATE_READY,
+						 "an interrupted sc_retrack left it behind",
+						 call_sql("SELECT", "sc_untrack", view));
+	}
+	else if (recorded_value(record_of(view, parts.query), RECORDED_QUERY) != NULL)
+		note_problem(diagnosis, STATE_STALE, "it is suspended", retrack_sql(view));
+	else if (is_out_of_joint(view))
+		note_problem(diagnosis, STATE_BROKEN, "its query or its triggers were replaced",
+					 retrack_sql(view));
+	else
+		diagnose_tracker(tracker_open(view, AccessShareLock), state, diagnosis);
+}

@@ -1,0 +1,143 @@
+"""Tools and settings that could lose counts unnoticed: drops, replica mode, and pg_repack."""
+
+import pytest
+
+from support import meanwhile, notices, pgbench, raises_sqlstate
+
+COUNTERS = """
+    CREATE SCHEMA app; SET search_path = app, public;
+    CREATE TABLE votes (k int PRIMARY KEY, n sc_count) PARTITION BY LIST (k);
+    CREATE TABLE ones PARTITION OF votes FOR VALUES IN (1);
+    CREATE TABLE rest PARTITION OF votes DEFAULT;
+    SELECT sc_shard('votes'); INSERT INTO votes VALUES (1, 1);
+    CREATE TABLE t (k int PRIMARY KEY); INSERT INTO t VALUES (1);
+    CALL sc_track('present', 'SELECT count(*) FROM t');
+    CALL sc_track('ever', 'SELECT count(*) FROM t', true)"""
+PROTECTED = {"sharded_counter.protect_drops": "on", "search_path": "app,public"}
+REPLICA = {"session_replication_role": "replica", "search_path": "app,public"}
+
+
+def test_drop_view_says_what_it_took(db):
+    db.execute(COUNTERS)
+    dropper = db.connect()
+    said = notices(dropper)
+    dropper.execute("SELECT sc_untrack('app.present'); DROP VIEW app.votes")
+    assert said == ["dropping a counter's view also drops its counts, in app.votes_buckets"]
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "DROP VIEW votes",
+        "DROP TABLE votes_buckets CASCADE",
+        "DROP TABLE ones",
+        "DROP VIEW ever CASCADE",
+        "SELECT sc_untrack('ever')",
+        "DROP TABLE t CASCADE",
+        "DROP SCHEMA app CASCADE",
+        "DROP EXTENSION sharded_counter CASCADE",
+        "DELETE FROM votes; INSERT INTO votes VALUES (2, 1); DROP VIEW votes",
+    ],
+)
+def test_a_protected_drop_is_refused(db, statement):
+    db.execute(COUNTERS)
+    dropper = db.connect(settings=PROTECTED)
+    with raises_sqlstate("55000", "protect_drops") as caught:
+        dropper.execute(statement)
+    assert db.rows("SELECT * FROM votes, ever") == [(1, 1, 1)]
+    dropper.execute(caught.value.diag.message_hint.split("run: ")[1])
+    dropper.execute(statement)
+
+
+def test_named_counters_are_protected(db):
+    dropper = db.connect(settings=PROTECTED)
+    dropper.execute("SELECT sc_increment('a')")
+    with raises_sqlstate("55000", "sc_counters"):
+        dropper.execute("DROP EXTENSION sharded_counter")
+    dropper.execute("SELECT sc_reset('a')")
+    dropper.execute("DROP EXTENSION sharded_counter")
+
+
+def test_protection_allows_what_loses_nothing(db):
+    db.execute(COUNTERS)
+    dropper = db.connect(settings=PROTECTED)
+    for statement in [
+        "CALL sc_retrack('ever')",
+        "CALL sc_retrack('present')",
+        "DROP VIEW present CASCADE",
+        "DROP TABLE rest",
+        "SELECT sc_add_column('votes', 'm', 'sc_max')",
+        "ALTER TABLE votes_buckets DETACH PARTITION ones",
+        "ALTER TABLE votes_buckets ATTACH PARTITION ones FOR VALUES IN (1)",
+        "SELECT sc_unshard('votes')",
+    ]:
+        dropper.execute(statement)
+    assert db.rows("SELECT n, count FROM votes, ever") == [(1, 1)]
+    dropper.execute("CALL sc_track('again', 'SELECT count(*) FROM t')")
+    dropper.execute("DELETE FROM ever")
+    dropper.execute("DROP TABLE t CASCADE")
+
+
+@pytest.mark.parametrize("restored", [False, True])
+def test_writes_to_a_view_count_in_replica_mode(db, new_database, restored):
+    db.execute(COUNTERS)
+    if restored:
+        dumped, db = db, new_database(extension=False)
+        for section in "pre-data", "data", "post-data":
+            dump = dumped.run("pg_dump", f"--section={section}").stdout
+            db.run("psql", "-Xq", "-vON_ERROR_STOP=1", input=dump)
+
+    def fresh():
+        return db.connect(settings=REPLICA)
+
+    fresh().execute("INSERT INTO votes VALUES (1, 2)")
+    fresh().execute("INSERT INTO sc_counters VALUES ('a', 4)")
+    fresh().execute("INSERT INTO sc_stock VALUES ('a', 5)")
+    with fresh().cursor().copy("COPY votes FROM STDIN") as copy:
+        copy.write_row((1, 10))
+    assert db.rows("SELECT n, sc_total('a'), sc_stock_left('a') FROM app.votes") == [(13, 4, 5)]
+    for refused in "INSERT INTO present VALUES (1)", "UPDATE votes SET n = 0":
+        with raises_sqlstate("0A000"):
+            fresh().execute(refused)
+    fresh().execute("DELETE FROM votes")
+    assert db.rows("TABLE app.votes") == []
+
+
+def test_only_the_owner_enables_only_our_triggers(db, owner):
+    db.execute(COUNTERS)
+    with raises_sqlstate("42501", "must be owner"):
+        owner.execute("ALTER TABLE sc_counters ENABLE ALWAYS TRIGGER sc_write")
+    with raises_sqlstate("42809"):
+        db.execute("ALTER TABLE sc_counters ENABLE ALWAYS TRIGGER another")
+
+
+def test_pg_repack_under_writes(new_server, need_extension):
+    need_extension("pg_repack")
+    db = new_server()
+    db.execute(f"""{COUNTERS}; CREATE EXTENSION pg_repack; CREATE SEQUENCE ids START 2;
+                   ALTER DATABASE postgres SET search_path = app, public;
+                   CALL sc_create_index('votes', 'n DESC'); SELECT sc_stock_add('s', 1e6::int)""")
+    script = r"""
+        \set k random(1, 200)
+        INSERT INTO votes VALUES (1, 1), (:k, 1);
+        SELECT sc_increment('k' || :k);
+        SELECT sc_stock_take('s');
+        SELECT sc_quota_settle(reservation, 1)
+        FROM sc_quota_reserve('q', 1e6::int, '1000 years', 1);
+        INSERT INTO t VALUES (nextval('ids'));
+    """
+    compactor = db.connect()
+    done, reports, _ = meanwhile(
+        lambda: pgbench(db, script, clients=4, transactions=400),
+        lambda: db.run("pg_repack", "--no-kill-backend", env={"PGAPPNAME": "pg_regress"}).stderr,
+        lambda: compactor.execute("CALL sc_compact()"),
+    )
+    for table in "app.ones", "public.sc_buckets", "public.sc_quota_reservations":
+        assert f'repacking table "{table}"' in reports[0]
+    assert db.rows("""
+        SELECT (SELECT sum(n) FROM votes), (SELECT sum(total) FROM sc_counters),
+               sc_stock_left('s'), (SELECT used + reserved FROM sc_quotas),
+               (TABLE present), (TABLE ever)""") == [
+        (2 * done + 1, done, 10**6 - done, done, done + 1, done + 1)
+    ]
+    assert db.rows("SELECT problem FROM sc_health WHERE problem IS NOT NULL") == []

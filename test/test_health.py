@@ -1,0 +1,266 @@
+"""sc_health: each way in which a counter is or may be wrong, and the remedy for it."""
+
+import pytest
+
+from doc_examples import example
+from support import notices, raises_sqlstate
+
+QUERY = "SELECT k, count(*) AS n, sum(x) AS total FROM t GROUP BY k"
+TABLES = {
+    "plain": "CREATE TABLE t (k int, x int)",
+    "partitioned": """CREATE TABLE t (k int, x int) PARTITION BY LIST (k);
+                      CREATE TABLE t1 PARTITION OF t FOR VALUES IN (1);
+                      CREATE TABLE t2 PARTITION OF t DEFAULT""",
+}
+SHARDED = "CREATE TABLE v (k int PRIMARY KEY, n sc_count); SELECT sc_shard('v')"
+FIXTURES = """ALTER TABLE t DISABLE TRIGGER ALL; INSERT INTO t VALUES (7, 1);
+              ALTER TABLE t ENABLE TRIGGER ALL"""
+
+
+def track(connection, table="plain", *, inserts_only=False):
+    connection.execute(f"{TABLES[table]}; INSERT INTO t VALUES (1, 10), (1, 20), (2, 5)")
+    connection.execute("CALL sc_track('v', %s, %s)", [QUERY, inserts_only])
+
+
+def problems(db):
+    return db.rows("SELECT counters, state, problem FROM sc_health WHERE problem IS NOT NULL")
+
+
+def cure(db, state, words):
+    """The one problem has these words, sc_status agrees, and the remedy ends it."""
+    ((name, shown, problem),) = problems(db)
+    assert (shown, words in problem) == (state, True), problem
+    assert db.value("SELECT state FROM sc_status WHERE counters = %s::regclass", [name]) == state
+    db.execute(db.value("SELECT remedy FROM sc_health WHERE counters = %s", [name]))
+    assert db.rows("SELECT DISTINCT state, problem, remedy FROM sc_health") == [
+        ("ready", None, None)
+    ]
+
+
+def assert_counts_again(db):
+    db.execute("""INSERT INTO t VALUES (1, 1), (3, 3); UPDATE t SET x = x + 1;
+                  DELETE FROM t WHERE x = 11""")
+    assert db.rows("TABLE v ORDER BY 1") == db.rows(f"{QUERY} ORDER BY 1")
+    db.execute("TRUNCATE t")
+    assert db.rows("TABLE v") == []
+
+
+def test_sound_counters(db):
+    track(db)
+    assert db.rows("TABLE sc_health ORDER BY 1") == [
+        ("sc_counters", "ready", None, None, None),
+        ("sc_quotas", "ready", None, None, None),
+        ("sc_stock", "ready", None, None, None),
+        ("v", "ready", "t", None, None),
+    ]
+
+
+@pytest.mark.parametrize("table", TABLES)
+@pytest.mark.parametrize("event", ["insert", "update", "delete", "truncate"])
+def test_a_trigger_that_is_off_or_gone(db, owner, table, event):
+    track(owner, table)
+    for change, words in [
+        (f"ALTER TABLE t DISABLE TRIGGER v_{event}", "disabled"),
+        (f"ALTER TABLE t ENABLE REPLICA TRIGGER v_{event}", "disabled"),
+        (f"DROP TRIGGER v_{event} ON t", "missing"),
+    ]:
+        owner.execute(f"{change}; INSERT INTO t VALUES (1, 10), (2, 2)")
+        cure(owner, "broken", words)
+        assert_counts_again(db)
+
+
+def test_a_trigger_that_is_off_on_one_partition(db):
+    track(db, "partitioned")
+    db.execute("ALTER TABLE t1 DISABLE TRIGGER v_insert; INSERT INTO t VALUES (1, 1)")
+    cure(db, "broken", "disabled")
+    assert_counts_again(db)
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_triggers_that_were_off_for_a_while(db, table):
+    track(db, table)
+    for _ in range(3):
+        db.execute(FIXTURES)
+    assert db.value("SELECT count(*) FROM v_state") == 1
+    reader = db.connect()
+    warnings = notices(reader)
+    assert reader.rows("SELECT n FROM v WHERE k = 1") == [(2,)]
+    db.execute("DELETE FROM t WHERE k = 7")
+    assert reader.rows("SELECT n FROM v WHERE k = 2") == [(1,)]
+    assert warnings == []
+    assert reader.rows("SELECT k FROM v WHERE k > 2") == [(7,)]
+    assert warnings == ['tracked count "v" has a group with fewer than no rows']
+    cure(db, "ready", "has been disabled")
+    assert_counts_again(db)
+
+
+def test_a_negative_group_warns_once_through_an_index(db):
+    track(db)
+    db.execute("CALL sc_create_index('v', 'n')")
+    db.execute(f"{FIXTURES.replace('(7, 1)', '(7, 1), (8, 1)')}; DELETE FROM t WHERE k > 2")
+    reader = db.connect(settings={"enable_sort": "off"})
+    warnings = notices(reader)
+    assert reader.rows("SELECT n FROM v ORDER BY n LIMIT 2") == [(-1,), (-1,)]
+    assert len(warnings) == 1
+
+
+def test_a_trigger_that_was_dropped_and_made_again(db):
+    track(db)
+    trigger = db.value("SELECT pg_get_triggerdef(oid) FROM pg_trigger WHERE tgname = 'v_insert'")
+    db.execute(f"DROP TRIGGER v_insert ON public.t; INSERT INTO t VALUES (1, 1); {trigger}")
+    cure(db, "ready", "disabled or missing")
+    assert_counts_again(db)
+
+
+def test_other_triggers_raise_no_alarm(db):
+    track(db)
+    db.execute("""CREATE TRIGGER mine BEFORE UPDATE ON t FOR EACH ROW
+                  EXECUTE FUNCTION suppress_redundant_updates_trigger();
+                  ALTER TABLE t DISABLE TRIGGER mine; DROP TRIGGER mine ON t;
+                  ALTER TABLE t ENABLE ALWAYS TRIGGER v_insert""")
+    assert problems(db) == []
+
+
+def test_a_repair_under_way_does_not_clear_a_later_gap(db):
+    track(db)
+    db.execute(FIXTURES)
+    repairer = db.connect()
+    repairer.execute("BEGIN; SELECT sc_repair('v')")
+    db.execute(FIXTURES)
+    repairer.execute("COMMIT")
+    cure(db, "ready", "has been disabled")
+
+
+def test_a_gap_survives_a_dump(db, new_database):
+    track(db)
+    db.execute(FIXTURES)
+    copy = new_database(extension=False)
+    copy.run("psql", "-Xq", "-vON_ERROR_STOP=1", input=db.run("pg_dump").stdout)
+    cure(copy, "ready", "has been disabled")
+
+
+@pytest.mark.parametrize("table", TABLES)
+@pytest.mark.parametrize(
+    ("change", "state"),
+    [
+        ("DROP TRIGGER v_insert ON t", "broken"),
+        ("ALTER TABLE t DISABLE TRIGGER USER", "broken"),
+        (FIXTURES, "ready"),
+    ],
+)
+def test_an_inserts_only_count_keeps_its_history(db, table, change, state):
+    track(db, table, inserts_only=True)
+    db.execute(f"DELETE FROM t; {change}")
+    cure(db, state, "trigger")
+    db.execute("INSERT INTO t VALUES (2, 1)")
+    assert db.rows("TABLE v ORDER BY 1") == [(1, 2, 30), (2, 2, 6)]
+
+
+@pytest.mark.parametrize(
+    ("change", "state", "words"),
+    [
+        ("TRUNCATE t1", "stale", "stale"),
+        ("SELECT _sc_track_suspend('v')", "stale", "suspended"),
+        ("INSERT INTO v_state VALUES ('backfilling')", "backfilling", "interrupted"),
+        (
+            "CREATE OR REPLACE VIEW v_query AS " + QUERY.replace("sum(x)", "sum(k)"),
+            "stale",
+            "replaced",
+        ),
+        (
+            "ALTER TABLE t RENAME TO old; CREATE TABLE t (LIKE old); INSERT INTO t TABLE old",
+            "ready",
+            "table public.t is no longer",
+        ),
+        ("ALTER TABLE t RENAME x TO y; ALTER TABLE t ADD x int", "ready", "column x is no longer"),
+        ("ALTER TABLE t ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY", "broken", "hides"),
+        ("ALTER TABLE t ENABLE ROW LEVEL SECURITY, OWNER TO postgres", "broken", "hides"),
+        ("REVOKE INSERT ON v_buckets FROM owner", "broken", "permission denied"),
+    ],
+)
+def test_a_change_to_a_tracked_table(db, owner, change, state, words):
+    track(owner, "partitioned")
+    db.execute(f"{change}; GRANT ALL ON t TO owner")
+    cure(db, state, words)
+    assert_counts_again(db)
+
+
+def test_a_replacement_that_was_left(db):
+    track(db)
+    with db.connect() as reader, raises_sqlstate("55P03"):
+        reader.execute("BEGIN; TABLE t")
+        db.connect(settings={"lock_timeout": "100ms"}).execute("CALL sc_retrack('v')")
+    cure(db, "ready", "left")
+
+
+def test_a_backfill_under_way_is_no_problem(db):
+    track(db)
+    db.execute("INSERT INTO v_state VALUES ('backfilling')")
+    db.connect().execute("BEGIN; SELECT sc_repair('v')")
+    assert db.rows("SELECT state, problem FROM sc_health WHERE counters = 'v'") == [
+        ("backfilling", None)
+    ]
+
+
+def test_a_view_without_its_trigger(db):
+    db.execute(f"{SHARDED}; DROP TRIGGER sc_write ON v")
+    cure(db, "broken", "trigger of its view")
+    db.execute("INSERT INTO v VALUES (1, 1), (1, 2)")
+    assert db.rows("TABLE v") == [(1, 3)]
+
+
+def test_an_index_that_is_far_behind(new_server):
+    db = new_server({"max_worker_processes": 0})
+    db.execute(SHARDED)
+    db.execute("CALL sc_create_index('v', 'n')")
+    db.execute("INSERT INTO v_buckets SELECT k, 1, 1 FROM generate_series(1, 9999) k")
+    assert problems(db) == []
+    db.execute("INSERT INTO v_buckets VALUES (0, 1, 1)")
+    cure(db, "ready", "far behind")
+
+
+@pytest.mark.parametrize(
+    ("hold", "words"),
+    [
+        ("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT", "process"),
+        ("BEGIN; SELECT pg_current_xact_id(); PREPARE TRANSACTION 'old'", "transaction 'old'"),
+    ],
+)
+def test_bloat_under_an_old_snapshot(db, hold, words):
+    db.execute(f"{SHARDED}; INSERT INTO v SELECT k, 1 FROM generate_series(1, 10) k")
+    db.connect().execute(hold)
+    assert problems(db) == []
+    db.execute("""DO $$ BEGIN FOR i IN 1..1100 LOOP
+                  INSERT INTO v SELECT k, 1 FROM generate_series(1, 10) k; COMMIT;
+                  END LOOP; END $$""")
+    db.execute("SELECT pg_stat_force_next_flush()")
+    cure(db, "ready", words)
+
+
+def test_a_monitor_sees_every_counter_and_no_count(db):
+    track(db)
+    db.execute(f"{FIXTURES}; CREATE ROLE watcher LOGIN IN ROLE pg_monitor; CREATE ROLE app LOGIN")
+    watcher, app = db.connect(user="watcher"), db.connect(user="app")
+    assert watcher.rows("TABLE sc_health") == db.rows("TABLE sc_health")
+    assert [row[0] for row in watcher.rows(example("docs/operations.md", "FROM sc_health"))] == [
+        "v"
+    ]
+    assert watcher.rows("TABLE sc_status") == app.rows("TABLE sc_health") == []
+    assert app.rows("SELECT * FROM _sc_diagnose('v')") == []
+    db.execute("GRANT SELECT ON v TO app")
+    assert app.rows("SELECT counters FROM sc_health") == [("v",)]
+
+
+def test_a_scrape_reads_no_rows_keeps_no_locks_and_waits_for_no_ddl(db):
+    track(db)
+    db.execute("CALL sc_create_index('v', 'n')")
+    db.connect().execute("BEGIN; LOCK sc_stock")
+    scraper = db.connect()
+    scraper.execute("BEGIN")
+    assert scraper.rows("SELECT counters, state FROM sc_health WHERE state <> 'ready'") == [
+        ("sc_stock", "locked")
+    ]
+    assert scraper.rows("""SELECT sum(seq_scan + seq_tup_read + coalesce(idx_tup_fetch, 0))
+                           FROM pg_stat_xact_user_tables WHERE relname <> 'v_state'""") == [(0,)]
+    assert not scraper.rows("""SELECT FROM pg_locks WHERE pid = pg_backend_pid()
+                               AND relation::regclass::text ~ '^(t|v.*|.*buckets)$'""")

@@ -1,0 +1,270 @@
+"""Row security on a bucket table binds the view's users as it would on a plain table."""
+
+import psycopg
+import pytest
+
+from support import notices, raises_sqlstate
+
+ROLES = "CREATE ROLE a LOGIN; CREATE ROLE b LOGIN; CREATE ROLE auditor LOGIN BYPASSRLS"
+ROWS = "VALUES ('a', 1, 10), ('a', 2, 5), ('b', 1, 70), ('b', 3, 7)"
+OF_A = [("a", 1, 10), ("a", 2, 5)]
+OF_B = [("b", 1, 70), ("b", 3, 7)]
+SHARD = f"SELECT sc_shard('v'); INSERT INTO v {ROWS}"
+SOURCE = f"CREATE TABLE t (tenant text, k int, x int); INSERT INTO t {ROWS}"
+QUERY = "SELECT tenant, k, sum(x) AS n FROM t GROUP BY 1, 2"
+COUNTERS = {
+    "typed": f"CREATE TABLE v (tenant text, k int, n sc_count, PRIMARY KEY (tenant, k)); {SHARD}",
+    "partitioned": f"""
+        CREATE TABLE v (tenant text, k int, n sc_count, PRIMARY KEY (tenant, k))
+        PARTITION BY LIST (k); CREATE TABLE one (n sc_count, k int NOT NULL, tenant text NOT NULL);
+        ALTER TABLE v ATTACH PARTITION one FOR VALUES IN (1);
+        CREATE TABLE rest PARTITION OF v DEFAULT; {SHARD}""",
+    "tracked": f"{SOURCE}; CALL sc_track('v', '{QUERY}')",
+    "inserts_only": f"{SOURCE}; CALL sc_track('v', '{QUERY}', true)",
+}
+POLICIES = {
+    "plain": "CREATE POLICY own ON v_buckets USING (tenant = current_user)",
+    "subquery": """
+        CREATE TABLE members (who name, tenant text); GRANT SELECT ON members TO PUBLIC;
+        INSERT INTO members VALUES ('a', 'a'), ('b', 'b');
+        CREATE VIEW mine AS SELECT tenant FROM members WHERE who = current_user;
+        GRANT SELECT ON mine TO PUBLIC;
+        CREATE POLICY own ON v_buckets
+        USING (EXISTS (SELECT FROM mine WHERE mine.tenant = v_buckets.tenant))""",
+}
+WRITABLE = ["typed", "partitioned"]
+SPY = """CREATE FUNCTION pg_temp.spy(text) RETURNS boolean LANGUAGE plpgsql STABLE COST 0.0001
+         AS $$ BEGIN RAISE NOTICE '%', $1; RETURN true; END $$"""
+
+
+@pytest.fixture
+def make(db, owner):
+    def create(kind="typed", policy="plain", *, force=False):
+        db.execute(ROLES)
+        owner.execute(f"""{COUNTERS[kind]}; GRANT ALL ON v TO a, b, auditor;
+                          ALTER TABLE v_buckets ENABLE ROW LEVEL SECURITY; {POLICIES[policy]}""")
+        if force:
+            owner.execute("ALTER TABLE v_buckets FORCE ROW LEVEL SECURITY")
+        return db.connect(user="a")
+
+    return create
+
+
+def seen(connection, view="v"):
+    return connection.rows(f"TABLE {view} ORDER BY 1, 2")
+
+
+@pytest.mark.parametrize("kind", COUNTERS)
+@pytest.mark.parametrize(("policy", "force"), [("plain", True), ("subquery", False)])
+def test_reads(db, owner, make, kind, policy, force):
+    a = make(kind, policy, force=force)
+    assert seen(a) == OF_A  # as the first statement, which loads the library
+    assert seen(db.connect(user="auditor")) == seen(db) == OF_A + OF_B
+    assert seen(owner) == ([] if force else OF_A + OF_B)
+    for query, expected in [
+        ("SELECT max(n), count(*) FROM v", [(10, 2)]),
+        ("SELECT max(tenant) FROM v", [("a",)]),
+        ("SELECT count(*) FROM v x JOIN v y USING (k)", [(2,)]),
+        ("SELECT n FROM (VALUES (3)) wanted (k) LEFT JOIN v USING (k)", [(None,)]),
+        ("SELECT EXISTS (SELECT FROM v WHERE k = i) FROM generate_series(3, 3) i", [(False,)]),
+        ("SELECT n FROM v WHERE k = 1 UNION ALL SELECT n FROM v WHERE k = 3", [(10,)]),
+        ("WITH w AS MATERIALIZED (TABLE v) SELECT sum(n) FROM w", [(15,)]),
+        ("SELECT bucket_rows FROM sc_status", [(None,)]),
+    ]:
+        assert a.rows(query) == expected, query
+
+    spied = notices(a)
+    a.execute(f"{SPY}; SELECT FROM v WHERE pg_temp.spy(tenant) AND 1 / (n - 70) < 1")
+    assert set(spied) == {"a"}
+    a.execute("SET row_security = off")
+    with raises_sqlstate("42501", "row-level security"):
+        seen(a)
+
+
+@pytest.mark.parametrize("kind", ["partitioned", "tracked"])
+def test_an_index_on_totals(db, owner, make, kind):
+    a = make(kind)
+    owner.execute("CALL sc_create_index('v', 'n DESC', 'ranked')")
+    a.execute(f"SET enable_sort = off; {SPY}")
+    spied = notices(a)
+    top = "SELECT n FROM v WHERE pg_temp.spy(tenant) ORDER BY n DESC LIMIT 1"
+    assert "Sort  (" not in str(a.rows(f"EXPLAIN {top}"))
+    assert (a.value(top), set(spied)) == (10, {"a"})
+
+
+def test_a_kept_plan_follows_the_role_and_the_policy(db, make):
+    make()
+    db.execute("SET plan_cache_mode = force_generic_plan; PREPARE total AS SELECT sum(n) FROM v")
+    for step, expected in [
+        ("SET ROLE a", 15),
+        ("SET ROLE b", 77),
+        ("RESET ROLE; ALTER POLICY own ON v_buckets USING (k = 3); SET ROLE b", 7),
+        ("RESET ROLE", 92),
+    ]:
+        db.execute(step)
+        assert db.value("EXECUTE total") == expected
+
+
+@pytest.mark.parametrize("options", ["security_barrier", "security_invoker"])
+def test_options_of_the_view(owner, make, options):
+    a = make()
+    owner.execute(f"ALTER VIEW v SET ({options}); GRANT SELECT ON v_buckets TO a")
+    assert seen(a) == OF_A
+    assert a.rows("DELETE FROM v WHERE k = 1 RETURNING *") == OF_A[:1]
+    assert seen(owner) == OF_A[1:] + OF_B
+
+
+def test_another_view_reads_as_its_owner(db, owner, make, installation):
+    a = make()
+    owner.execute("""DROP POLICY own ON v_buckets;
+                     CREATE POLICY for_a ON v_buckets TO a USING (tenant = 'a');
+                     CREATE POLICY for_b ON v_buckets TO b USING (tenant = 'b')""")
+    db.execute("""CREATE VIEW of_b AS TABLE v; ALTER VIEW of_b OWNER TO b;
+                  CREATE VIEW of_caller WITH (security_invoker) AS TABLE v;
+                  GRANT SELECT ON of_b, of_caller TO a""")
+    assert (seen(a, "of_b"), seen(a, "of_caller")) == (OF_B, OF_A)
+    both = "SELECT v.n, w.n FROM v JOIN w USING (k)"
+    assert a.rows(f"WITH w AS MATERIALIZED (TABLE of_b) {both}") == [(10, 70)]
+    if installation.version < 16:
+        assert a.rows(f"WITH w AS (TABLE of_b) {both}") == [(10, 70)]
+    else:
+        with raises_sqlstate("0A000", "two roles"):
+            a.execute(f"WITH w AS (TABLE of_b) {both}")
+
+
+def test_a_stray_call_of_the_marker_changes_nothing(make):
+    a = make()
+    stray = "EXISTS (SELECT FROM (VALUES (1)) x (i), (VALUES (1), (2)) y (j) WHERE {} AND j = k)"
+    for call in "_sc_per_key(j, '{}') IS NULL AND false", "false AND _sc_per_key(i, '{}')":
+        assert a.rows(f"SELECT tenant FROM v WHERE NOT {stray.format(call)}") == [("a",), ("a",)]
+
+
+@pytest.mark.parametrize("kind", WRITABLE)
+@pytest.mark.parametrize(("policy", "force"), [("plain", True), ("subquery", False)])
+def test_inserts_are_checked_at_the_call(db, make, kind, policy, force):
+    a = make(kind, policy, force=force)
+    a.execute("BEGIN; INSERT INTO v SELECT 'a', k, 1 FROM generate_series(1, 5) k; SAVEPOINT s")
+    with raises_sqlstate("42501", "row-level security policy"):
+        a.execute("INSERT INTO v VALUES ('a', 1, 100), ('b', 1, 100)")
+    a.execute("ROLLBACK TO s; COMMIT")
+    with raises_sqlstate("42501"), a.cursor().copy("COPY v FROM STDIN") as copy:
+        copy.write_row(("b", 1, 100))
+    a.execute("INSERT INTO v VALUES ('a', 1, 1)")
+    a.execute("CALL sc_compact('v')")
+    assert db.rows("SELECT tenant, sum(n) FROM v GROUP BY 1 ORDER BY 1") == [("a", 21), ("b", 77)]
+
+
+def test_pending_deltas_are_hidden_too(db, make):
+    make()
+    db.execute("BEGIN; SET ROLE b; INSERT INTO v VALUES ('b', 9, 1); SET ROLE a")
+    assert seen(db) == OF_A
+    db.execute("COMMIT; SET ROLE b")
+    assert seen(db) == [*OF_B, ("b", 9, 1)]
+
+
+def test_a_policy_for_each_command(db, owner, make):
+    a = make()
+    owner.execute("""
+        DROP POLICY own ON v_buckets;
+        CREATE POLICY reads ON v_buckets FOR SELECT USING (true);
+        CREATE POLICY adds ON v_buckets FOR INSERT WITH CHECK (k < 5);
+        CREATE POLICY removes ON v_buckets FOR DELETE USING (k = 1);
+        CREATE POLICY own ON v_buckets AS RESTRICTIVE FOR DELETE USING (tenant = current_user)""")
+    a.execute("INSERT INTO v VALUES ('b', 3, 1)")
+    with raises_sqlstate("42501"):
+        a.execute("INSERT INTO v VALUES ('a', 5, 1)")
+    assert a.rows("DELETE FROM v RETURNING *") == OF_A[:1]
+    assert seen(db) == [("a", 2, 5), ("b", 1, 70), ("b", 3, 8)]
+
+
+@pytest.mark.parametrize("kind", [*WRITABLE, "inserts_only"])
+def test_deletes(db, owner, make, kind):
+    a = make(kind, "subquery", force=True)
+    owner.execute("CREATE POLICY keep ON v_buckets AS RESTRICTIVE FOR DELETE USING (k <> 2)")
+    assert a.execute("DELETE FROM v").rowcount == 1
+    assert seen(db) == OF_A[1:] + OF_B
+
+
+def test_an_overflow_names_no_key(db, owner, make):
+    a = make()
+    db.execute(f"INSERT INTO v_buckets VALUES ('b', 3, {2**63 - 1}, 9)")
+    assert seen(a) == OF_A
+    owner.execute("ALTER POLICY own ON v_buckets USING (tenant IN (SELECT current_user))")
+    with raises_sqlstate("22003") as caught:
+        seen(a)
+    assert caught.value.diag.message_hint.endswith("WHERE ...;")
+
+
+def test_verify_and_repair(db, owner, make):
+    a = make("tracked", force=True)
+    assert a.rows("SELECT FROM sc_verify('v')") == []
+    owner.execute("ALTER TABLE t DISABLE TRIGGER USER; DELETE FROM t WHERE k = 1")
+    assert a.rows("SELECT key FROM sc_verify('v')") == [({"tenant": "a", "k": 1},)]
+    assert db.value("SELECT count(*) FROM sc_verify('v')") == 2
+    assert owner.value("SELECT sc_repair('v')") == 2
+    owner.execute("INSERT INTO t VALUES ('a', 2, 1)")
+    assert seen(a) == [("a", 2, 6)]
+
+
+@pytest.mark.parametrize("kind", ["tracked", "inserts_only"])
+def test_retracking_keeps_the_policies(db, owner, make, kind):
+    a = make(kind, "subquery", force=True)
+    owner.execute("""CREATE POLICY "odd one" ON v_buckets AS RESTRICTIVE FOR INSERT TO a, b
+                     WITH CHECK (k > 0); COMMENT ON POLICY own ON v_buckets IS 'mine'""")
+    policies = """SELECT pg_policies.*, obj_description(oid) FROM pg_policies
+                  JOIN pg_policy ON polname = policyname ORDER BY policyname"""
+    before = db.rows(policies)
+    owner.execute("CALL sc_retrack('v', %s)", [QUERY.replace(" FROM", ", count(*) FROM")])
+    assert (db.rows(policies), seen(owner)) == (before, [])
+    assert seen(a) == [(*row, 1) for row in OF_A]
+    with pytest.raises(psycopg.Error, match='keeping policy "odd one"'):
+        owner.execute("CALL sc_retrack('v', %s)", [QUERY.replace("k,", "k AS j,")])
+
+
+@pytest.mark.parametrize("kind", ["partitioned", "tracked"])
+def test_a_dump_keeps_the_policies(db, make, new_database, kind):
+    make(kind, "subquery", force=True)
+    copy = new_database(extension=False)
+    copy.run("psql", "-Xq", "-vON_ERROR_STOP=1", input=db.run("pg_dump").stdout)
+    assert seen(copy.connect(user="b")) == OF_B
+
+
+def test_sharding_and_unsharding_keep_the_policies(db, owner, make):
+    a = make(force=True)
+    db.execute("INSERT INTO v_buckets VALUES ('a', 1, 1, 9)")
+    for step in "sc_unshard('v')", "sc_shard('v')", "sc_add_column('v', 'm', 'sc_max')":
+        owner.execute(f"BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT {step}; COMMIT")
+        assert a.rows("SELECT n FROM v ORDER BY k") == [(11,), (5,)]
+        assert seen(owner) == []
+
+
+@pytest.mark.parametrize(
+    ("statement", "cause", "instead"),
+    [
+        ("CREATE POLICY p ON v_buckets USING (n > 0)", "more than the key", "security_barrier"),
+        ("ALTER POLICY own ON v_buckets WITH CHECK (bucket = 0)", "more than the key", "view"),
+        ("CREATE POLICY p ON v_buckets USING ((SELECT v_buckets IS NULL))", "than the key", "view"),
+        ("CREATE POLICY p ON sc_buckets USING (key = 'a')", "a dump would lose", "sc_shard"),
+        ("ALTER TABLE sc_stock_buckets ENABLE ROW LEVEL SECURITY", "dump", "sc_shard"),
+        ("ALTER TABLE sc_quota_buckets ENABLE ROW LEVEL SECURITY", "dump", "sc_shard"),
+    ],
+)
+def test_policies_that_are_refused(db, make, statement, cause, instead):
+    make()
+    with raises_sqlstate("0A000", cause) as caught:
+        db.execute(statement)
+    assert instead in caught.value.diag.message_hint
+
+
+def test_tracking_a_table_with_row_security_warns(db, owner):
+    db.execute(ROLES)
+    owner.execute(f"""{SOURCE}; ALTER TABLE t ENABLE ROW LEVEL SECURITY;
+                      CREATE POLICY own ON t USING (tenant = current_user)""")
+    hints = []
+    owner.add_notice_handler(lambda notice: hints.append(notice.message_hint))
+    owner.execute("CALL sc_track('v', %s)", [QUERY])
+    owner.execute("CALL sc_track('by_k', 'SELECT k, count(*) FROM t GROUP BY k')")
+    statements, advice = filter(None, hints)
+    owner.execute(f"GRANT SELECT ON v TO a; {statements.removeprefix('Run: ')}")
+    assert seen(db.connect(user="a")) == OF_A
+    assert advice.startswith("Group by the columns")
