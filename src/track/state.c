@@ -206,21 +206,21 @@ refuse_read(const State *state, const TrackedParts *parts)
 			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 			errmsg("tracked count \"%s\" has not finished its backfill", name),
 			errhint(
-				"If sc_track was interrupted, finish with SELECT sc_repair(%s), or remove "
-				"the count with sc_untrack().",
-				literal));
+				"If sc_track was interrupted, remove the count with sc_untrack(), or to "
+				"finish it, run: SELECT %s.sc_repair(%s);",
+				extension_prefix(), literal));
 	refuse_if_suspended(state->view, record_of(state->view, parts->query));
 	if (parts->inserts_only || is_out_of_joint(state->view))
 		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				errmsg("tracked count \"%s\" is stale", name),
 				errdetail("Its query or its triggers were replaced."),
-				errhint("Run: CALL sc_retrack(%s);", literal));
+				errhint("Run: CALL %s.sc_retrack(%s);", extension_prefix(), literal));
 	ereport(
 		ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 		errmsg("tracked count \"%s\" is stale", name),
 		errdetail(
 			"Its table changed without a row trigger firing, as by DDL on a partition, column or type."),
-		errhint("Run: SELECT sc_repair(%s);", literal));
+		errhint("Run: SELECT %s.sc_repair(%s);", extension_prefix(), literal));
 }
 
 /* _sc_track_ready(state, query, source, inserts_only): true, or an error */

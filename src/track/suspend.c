@@ -119,7 +119,7 @@ refuse_if_suspended(Oid view, List *record)
 	if (recorded_value(record, RECORDED_QUERY) != NULL)
 		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				errmsg("tracked count \"%s\" is suspended", get_rel_name(view)),
-				errhint("Run: CALL sc_retrack(%s);",
+				errhint("Run: CALL %s.sc_retrack(%s);", extension_prefix(),
 						quote_literal_cstr(qualified_name(view))));
 }
 

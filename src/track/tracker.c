@@ -21,6 +21,7 @@
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
+#include "admin/admin.h"
 #include "track/track.h"
 
 static bool
@@ -225,7 +226,8 @@ report_altered_parts(Oid view)
 	ereport(
 		ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 		errmsg("the parts of tracked count \"%s\" were altered", get_rel_name(view)),
-		errhint("Run: CALL sc_retrack(%s);", quote_literal_cstr(qualified_name(view))));
+		errhint("Run: CALL %s.sc_retrack(%s);", extension_prefix(),
+				quote_literal_cstr(qualified_name(view))));
 }
 
 Tracker *
