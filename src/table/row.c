@@ -58,6 +58,10 @@ key_as_condition(const CounterTable *table, const NullableDatum *key)
 			appendStringInfo(
 				&condition, " = %s",
 				quote_literal_cstr(OidOutputFunctionCall(output, key[i].value)));
+		/* A bare literal would be taken for an anonymous record. */
+		if (!key[i].isnull && type_is_rowtype(table->columns[i].type))
+			appendStringInfo(&condition, "::%s",
+							 format_type_be_qualified(table->columns[i].type));
 	}
 	return condition.data;
 }
