@@ -92,6 +92,7 @@ extern void *attach_shared_memory(SharedMemory *memory, Size size);
 extern Node *event_statement(FunctionCallInfo fcinfo);
 extern Oid altered_relation(Node *statement);
 extern Oid detached_partition(Node *statement, bool *concurrent);
+extern bool drops_sharded_table(void);
 extern bool regenerates_column(Node *statement);
 extern bool reshapes_rows(Node *statement);
 extern DdlCommand describe_command(Node *statement);

@@ -111,7 +111,7 @@ refuse_hidden_columns(const CounterTable *table)
 			ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 					errmsg("cannot add column \"%s\" to bucket table \"%s\" alone",
 						   table->columns[i].name, get_rel_name(table->relid)),
-					errhint("Add columns to a counter with sc_add_column()."));
+					errhint_add_column(table->relid));
 }
 
 /* If what is wrong outlasts the error, the hint says how to remove it. */
@@ -279,8 +279,10 @@ refuse_dropping_a_part(List *orphans)
 				errmsg("cannot drop a column or merge aggregate of bucket table \"%s\"",
 					   get_rel_name(linitial_oid(orphans))),
 				errdetail("The whole counter would go with it."),
-				errhint("First drop the counter, or make it a plain table with "
-						"sc_unshard()."));
+				errhint("First drop the counter%s.",
+						drops_sharded_table()
+							? ", or make it a plain table with sc_unshard()"
+							: ""));
 }
 
 /* A bucket table cannot depend on the view that depends on it, so it is dropped here. */

@@ -209,3 +209,16 @@ command_effects(void)
 		distinct_oids(list_concat(effects.touched_tables, effects.tables));
 	return effects;
 }
+
+/*
+ * For an sql_drop trigger that is connected to SPI.  The link, which had the kind, has
+ * gone.  Only the built-in counters have this trigger too, and they cannot be dropped.
+ */
+bool
+drops_sharded_table(void)
+{
+	spi_read_latest(
+		"SELECT FROM pg_event_trigger_dropped_objects() WHERE "
+		"object_type = 'trigger' AND address_names[3] = 'sc_refuse_update'");
+	return SPI_processed > 0;
+}

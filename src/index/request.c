@@ -41,7 +41,7 @@ open_to_index(Oid view, LOCKMODE lockmode)
 	refuse_distributed(root, "an index on totals");
 
 	/* Its keys would never settle. */
-	if (root->kind->compact_key != NULL)
+	if (!kind_can_be_indexed(root->kind))
 		ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
 				errmsg("cannot index %s counter \"%s\"", root->kind->name,
 					   get_rel_name(view)),

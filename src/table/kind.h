@@ -24,6 +24,9 @@ typedef struct CounterKind
 	/* May its rows be in any Storage?  If not, only in the local one. */
 	bool runs_on_any_storage;
 
+	/* Was it a user's table, which sc_unshard and sc_add_column take? */
+	bool is_sharded_table;
+
 	/*
 	 * An owner can link any table as any kind, and rows are raw datums.  So this
 	 * must test whatever the kind's code takes for granted about the columns.
@@ -86,6 +89,13 @@ extern List *counter_kinds; /* in the order of registration */
 
 extern void register_kind(const CounterKind *kind);
 extern const CounterKind *find_kind(const char *name);
+
+/* Does sc_create_index take it? */
+static inline bool
+kind_can_be_indexed(const CounterKind *kind)
+{
+	return kind->compact_key == NULL;
+}
 
 static inline bool
 row_is_hidden(const CounterTable *table, const NullableDatum *row)

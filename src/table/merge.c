@@ -201,7 +201,7 @@ merge_rule_init(MergeRule *rule, const CounterTable *table, const Column *column
 		ereport(ERROR, errcode(ERRCODE_DATATYPE_MISMATCH),
 				errmsg("column \"%s\" of bucket table %s is neither key nor mergeable",
 					   column->name, table->name),
-				errhint("Add columns to a counter with sc_add_column()."));
+				errhint_add_column(table->relid));
 }
 
 void

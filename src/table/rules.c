@@ -47,17 +47,14 @@ typedef struct Inspection
 static void
 refuse(const Inspection *of, const char *problem, const char *remedy)
 {
-	ereport(
-		ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-		errmsg("table \"%s\" cannot hold counters: %s",
-			   RelationGetRelationName(of->rel), problem),
-		of->just_added
-			? errhint("%s",
-					  of->instead != NULL
-						  ? of->instead
-						  : "If you need that, make the counter a plain table first, "
-							"with sc_unshard().")
-			: errhint("To do without it, run: %s;", remedy));
+	ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			errmsg("table \"%s\" cannot hold counters: %s",
+				   RelationGetRelationName(of->rel), problem),
+			of->just_added
+				? errhint("%s", of->instead != NULL
+									? of->instead
+									: advice_on_addition(RelationGetRelid(of->rel)))
+				: errhint("To do without it, run: %s;", remedy));
 }
 
 static void
@@ -111,8 +108,10 @@ refuse_table_properties(const Inspection *of)
 			   psprintf("ALTER TABLE %s SET ACCESS METHOD heap", name));
 	if (OidIsValid(form->reloftype))
 		refuse(of, "it is a typed table", psprintf("ALTER TABLE %s NOT OF", name));
+	/* In DDL the error undoes the ATTACH, so there would be nothing to detach. */
 	if (form->relispartition && OidIsValid(view) && bucket_table_of(view) == relid)
-		refuse(of, "it is a partition of a table that is no counter",
+		refuse(&(Inspection){rel, name, .just_added = of->defining},
+			   "it is a partition of a table that is no counter",
 			   psprintf("ALTER TABLE %s DETACH PARTITION %s",
 						qualified_name(get_partition_parent(relid, true)), name));
 	if (rel->rd_rules != NULL)
@@ -230,8 +229,7 @@ refuse_index(const Inspection *of, Relation index, Relation key_index,
 	else
 	{
 		problem = "covers a merged column";
-		index_of.instead =
-			"To sort or search by a merged column, use sc_create_index().";
+		index_of.instead = advice_on_index(RelationGetRelid(rel));
 	}
 
 	/* An invalid index is what an earlier CREATE INDEX CONCURRENTLY left behind. */

@@ -98,6 +98,11 @@ typedef struct CounterTable
 	bool stale;
 } CounterTable;
 
+/* advice.c */
+extern const char *advice_on_addition(Oid relid);
+extern const char *advice_on_index(Oid relid);
+extern int errhint_add_column(Oid relid);
+
 /* cache.c */
 extern void table_cache_init(void);
 extern void free_stale_tables(void);

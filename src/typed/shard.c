@@ -41,6 +41,7 @@ PG_FUNCTION_INFO_V1(sc_unshard);
 const CounterKind typed_kind = {
 	.name = "typed",
 	.runs_on_any_storage = true,
+	.is_sharded_table = true,
 	.insert = collect,
 	.write_hint = INSERT_THE_DIFFERENCE,
 };
