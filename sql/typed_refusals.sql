@@ -1,7 +1,7 @@
 -- What sc_shard refuses, and what a bucket table refuses later.
 \set SHOW_CONTEXT never
 
--- Sets up a table t, runs each hint until the command takes it, and undoes everything.
+-- Sets up a table t, runs each hint's last choice until the command takes it, and undoes everything.
 CREATE PROCEDURE follow_hints(setup text, command text DEFAULT 'sc_shard') LANGUAGE plpgsql AS $$
 DECLARE
     hint text;
@@ -16,7 +16,7 @@ BEGIN
             GET STACKED DIAGNOSTICS hint = PG_EXCEPTION_HINT;
             RAISE INFO '%: %', SQLSTATE, SQLERRM USING HINT = hint;
         END;
-        EXECUTE substring(hint FROM 'run: (.*)');
+        EXECUTE substring(hint FROM '.*run: (.*)');
     END LOOP;
     ROLLBACK;
 END $$;

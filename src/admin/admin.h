@@ -69,6 +69,10 @@ extern void create_link(Oid table, Oid view, const char *kind);
 extern void set_owner(Oid relid, Oid owner);
 extern void drop_relation(Oid relid, DropBehavior behavior);
 
+/* dependents.c */
+extern void refuse_dependents(Relation rel, const char *verb);
+extern void refuse_dependents_of_all(List *relids, const char *verb);
+
 /* events.c */
 extern PGDLLEXPORT Datum sc_before_ddl(PG_FUNCTION_ARGS);
 

@@ -237,3 +237,25 @@ drop_count(Oid view)
 		spi_run("DROP VIEW %s", qualified_name(parts.query));
 	AtEOXact_GUC(false, guc_level);
 }
+
+/*
+ * For sc_untrack, where PostgreSQL's own error would advise a CASCADE that cannot be
+ * given.  It takes the locks that drop_count will.
+ */
+void
+refuse_dependents_of_count(Oid view)
+{
+	TrackedParts parts = lock_source_first(view, AccessExclusiveLock);
+	int guc_level = pin_session_settings();
+	List *relations;
+
+	(void) find_all_inheritors(parts.source, AccessExclusiveLock, NULL);
+	LockRelationOid(view, AccessExclusiveLock);
+	relations = list_make2_oid(view, bucket_table_of(view));
+	if (find_count_trigger(view, parts.query, LINKS_QUERY) != NULL)
+		relations = lappend_oid(relations, parts.query);
+	if (is_state_of(view, parts.state))
+		relations = lappend_oid(relations, parts.state);
+	refuse_dependents_of_all(relations, "untrack");
+	AtEOXact_GUC(false, guc_level);
+}

@@ -141,6 +141,7 @@ sc_untrack(PG_FUNCTION_ARGS)
 	check_can_write("sc_untrack()");
 	check_owner(view);
 	spi_connect();
+	refuse_dependents_of_count(view);
 	untrack(view);
 	spi_finish();
 	PG_RETURN_VOID();

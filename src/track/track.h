@@ -219,6 +219,7 @@ extern void check_source_privileges(const TrackedQuery *query, Oid owner);
 extern void start_counting(Oid view, List *former_triggers);
 extern void drop_triggers_of(Oid view);
 extern void drop_count(Oid view);
+extern void refuse_dependents_of_count(Oid view);
 extern void require_read_committed(const char *procedure);
 
 /* record.c */

@@ -12,10 +12,13 @@
 #include "catalog/pg_inherits.h"
 #include "catalog/pg_proc.h"
 #include "catalog/pg_type.h"
+#include "optimizer/optimizer.h"
+#include "rewrite/rewriteHandler.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 #include "utils/syscache.h"
+#include "utils/typcache.h"
 
 #include "admin/admin.h"
 #include "table/merge.h"
@@ -84,22 +87,76 @@ nearest_counter_type(Oid type)
 	}
 }
 
-static void
-check_mergeable(Relation rel, Form_pg_attribute attribute)
+static bool
+is_mergeable(Relation rel, Oid type)
 {
-	const char *column = NameStr(attribute->attname);
-	const char *nearest = nearest_counter_type(attribute->atttypid);
-	char *change = nearest != NULL
-					   ? psprintf("ALTER COLUMN %s TYPE %s.%s",
-								  quote_identifier(column), extension_prefix(), nearest)
-					   : psprintf("DROP COLUMN %s", quote_identifier(column));
+	return type_merges_itself(type) ||
+		   OidIsValid(find_merge_aggregate(type, RelationGetNamespace(rel)));
+}
 
-	if (!type_merges_itself(attribute->atttypid) &&
-		!OidIsValid(
-			find_merge_aggregate(attribute->atttypid, RelationGetNamespace(rel))))
-		report_unmergeable(column, attribute->atttypid,
-						   psprintf("If that suits it, run: ALTER TABLE %s %s;",
-									qualified_name(RelationGetRelid(rel)), change));
+static bool
+can_be_key(Oid type)
+{
+	return OidIsValid(lookup_type_cache(type, TYPECACHE_LT_OPR)->lt_opr);
+}
+
+/* The quoted names of an index's key columns, in its order */
+static char *
+key_column_list(Oid index_oid)
+{
+	Relation index = index_open(index_oid, AccessShareLock);
+	StringInfoData columns;
+
+	initStringInfo(&columns);
+	for (int i = 0; i < index->rd_index->indnkeyatts; i++)
+		appendStringInfo(
+			&columns, "%s%s", i > 0 ? ", " : "",
+			quote_identifier(get_attname(index->rd_index->indrelid,
+										 index->rd_index->indkey.values[i], false)));
+	index_close(index, NoLock);
+	return columns.data;
+}
+
+/* Only the user knows whether an integer is an amount, or names a tenant. */
+static void
+check_mergeable(Relation rel, Oid key_index, Form_pg_attribute attribute)
+{
+	const char *table = qualified_name(RelationGetRelid(rel));
+	const char *column = quote_identifier(NameStr(attribute->attname));
+	const char *nearest = nearest_counter_type(attribute->atttypid);
+	StringInfoData hint;
+
+	if (is_mergeable(rel, attribute->atttypid))
+		return;
+	initStringInfo(&hint);
+	if (can_be_key(attribute->atttypid))
+		appendStringInfo(
+			&hint,
+			"To make it part of the key, run: "
+			"ALTER TABLE %s DROP CONSTRAINT %s, ADD PRIMARY KEY (%s, %s); ",
+			table, quote_identifier(get_rel_name(key_index)),
+			key_column_list(key_index), column);
+	if (nearest != NULL)
+		appendStringInfo(&hint,
+						 "To %s, run: ALTER TABLE %s ALTER COLUMN %s TYPE %s.%s;",
+						 strcmp(nearest, "sc_latest") == 0 ? "keep its latest value"
+														   : "add up its values",
+						 table, column, extension_prefix(), nearest);
+	else
+		appendStringInfo(&hint, "To do without it, run: ALTER TABLE %s DROP COLUMN %s;",
+						 table, column);
+	report_unmergeable(NameStr(attribute->attname), attribute->atttypid, hint.data);
+}
+
+/* For a column that a hint adds */
+static const char *
+unused_column_name(Relation rel, const char *wanted)
+{
+	const char *name = wanted;
+
+	for (int i = 1; get_attnum(RelationGetRelid(rel), name) != InvalidAttrNumber; i++)
+		name = psprintf("%s%d", wanted, i);
+	return name;
 }
 
 /* By attribute number */
@@ -125,15 +182,16 @@ check_columns(Relation rel, Oid key_index)
 	for (int i = 0; i < tupdesc->natts; i++)
 		if (!TupleDescAttr(tupdesc, i)->attisdropped && !bms_is_member(i + 1, keys))
 		{
-			check_mergeable(rel, TupleDescAttr(tupdesc, i));
+			check_mergeable(rel, key_index, TupleDescAttr(tupdesc, i));
 			nmerged++;
 		}
 	if (nmerged == 0)
 		ereport(ERROR, errcode(ERRCODE_INVALID_TABLE_DEFINITION),
 				errmsg("table \"%s\" has no column besides its key",
 					   RelationGetRelationName(rel)),
-				errhint("To count, run: ALTER TABLE %s ADD COLUMN n %s.sc_count;",
-						qualified_name(RelationGetRelid(rel)), extension_prefix()));
+				errhint("To count, run: ALTER TABLE %s ADD COLUMN %s %s.sc_count;",
+						qualified_name(RelationGetRelid(rel)),
+						unused_column_name(rel, "n"), extension_prefix()));
 }
 
 static void
@@ -147,9 +205,8 @@ report_no_key(Relation rel)
 	{
 		Form_pg_attribute attribute = TupleDescAttr(tupdesc, i);
 
-		if (!attribute->attisdropped && !type_merges_itself(attribute->atttypid) &&
-			!OidIsValid(
-				find_merge_aggregate(attribute->atttypid, RelationGetNamespace(rel))))
+		if (!attribute->attisdropped && !is_mergeable(rel, attribute->atttypid) &&
+			can_be_key(attribute->atttypid))
 			appendStringInfo(&columns, "%s%s", columns.len > 0 ? ", " : "",
 							 quote_identifier(NameStr(attribute->attname)));
 	}
@@ -157,8 +214,10 @@ report_no_key(Relation rel)
 			errmsg("table \"%s\" has no primary key", RelationGetRelationName(rel)),
 			errhint("To say what is counted, run: ALTER TABLE %s ADD %s;",
 					qualified_name(RelationGetRelid(rel)),
-					columns.len > 0 ? psprintf("PRIMARY KEY (%s)", columns.data)
-									: "COLUMN id integer DEFAULT 1 PRIMARY KEY"));
+					columns.len > 0
+						? psprintf("PRIMARY KEY (%s)", columns.data)
+						: psprintf("COLUMN %s integer DEFAULT 1 PRIMARY KEY",
+								   unused_column_name(rel, "id"))));
 }
 
 /* Found by query, since the relation cache hides one that is deferrable. */
@@ -173,41 +232,74 @@ primary_key_index(Relation rel)
 	return spi_oid(0, 1);
 }
 
-/* What depends on a relation or its row type, each with the statement that drops it */
-#define DEPENDENTS_SQL \
-	"SELECT o.identity, CASE WHEN o.type = 'table column'" \
-	" THEN format('ALTER TABLE %%s DROP COLUMN %%I', objid::regclass, attname)" \
-	" WHEN o.type = 'composite type column'" \
-	" THEN format('ALTER TYPE %%s DROP ATTRIBUTE %%I', objid::regclass, attname)" \
-	" ELSE format('DROP %%s %%s', upper(o.type), o.identity) END" \
-	" FROM pg_class c JOIN pg_type t ON t.oid = reltype" \
-	" JOIN pg_depend d ON deptype = 'n' AND (refclassid, refobjid) IN" \
-	"  ((c.tableoid, c.oid), (t.tableoid, t.oid), (t.tableoid, typarray))" \
-	" LEFT JOIN pg_rewrite r ON (classid, objid) = (r.tableoid, r.oid)" \
-	"  AND rulename = '_RETURN'" \
-	" LEFT JOIN pg_attribute ON classid = c.tableoid" \
-	"  AND (attrelid, attnum) = (objid, objsubid)," \
-	" pg_identify_object(CASE WHEN r.oid IS NULL THEN classid ELSE c.tableoid END," \
-	"  coalesce(ev_class, objid), objsubid) o" \
-	" WHERE c.oid = '%u' AND ev_class IS DISTINCT FROM c.oid" \
-	" AND o.type IN ('view', 'materialized view', 'rule', 'function', 'procedure'," \
-	"  'aggregate', 'policy', 'type', 'table column', 'composite type column')" \
-	" ORDER BY 2"
-
-/*
- * These would follow a table that is sharded, and read its buckets as if they
- * were whole rows.  And they would keep a view from being dropped.
- */
-void
-refuse_dependents(Relation rel, const char *verb)
+/* A column of the key whose default differs for each row, or InvalidAttrNumber */
+static AttrNumber
+surrogate_column(Relation rel, Oid key_index)
 {
-	spi_read_latest(psprintf(DEPENDENTS_SQL, RelationGetRelid(rel)));
-	if (SPI_processed > 0)
-		ereport(
-			ERROR, errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
-			errmsg("cannot %s \"%s\" because %s depends on it", verb,
-				   RelationGetRelationName(rel), spi_text(0, 1)),
-			errhint("Create it again afterwards, and first run: %s;", spi_text(0, 2)));
+	Bitmapset *keys = index_key_columns(key_index);
+	int attnum = -1;
+
+	while ((attnum = bms_next_member(keys, attnum)) >= 0)
+		if (contain_volatile_functions(build_column_default(rel, attnum)))
+			return (AttrNumber) attnum;
+	return InvalidAttrNumber;
+}
+
+static bool
+is_natural_key(Relation rel, Oid index, AttrNumber surrogate)
+{
+	Bitmapset *columns = index_key_columns(index);
+	int attnum = -1;
+
+	while ((attnum = bms_next_member(columns, attnum)) >= 0)
+		if (attnum == surrogate ||
+			type_merges_itself(
+				TupleDescAttr(RelationGetDescr(rel), attnum - 1)->atttypid))
+			return false;
+	return true;
+}
+
+/* Triggers and foreign keys could keep the column from being dropped, and are refused first. */
+#define OTHER_KEYS_SQL \
+	"SELECT indexrelid FROM pg_index WHERE indrelid = '%u' AND indisunique AND indisvalid" \
+	" AND NOT indisprimary AND indexprs IS NULL AND indpred IS NULL" \
+	" AND NOT EXISTS (SELECT FROM pg_trigger WHERE tgrelid = indrelid" \
+	"  AND (NOT tgisinternal OR tgconstrrelid <> 0)) ORDER BY 1"
+
+/* Without its natural key, such a table would take each INSERT for a new counter. */
+static void
+refuse_surrogate_key(Relation rel, Oid key_index)
+{
+	Oid relid = RelationGetRelid(rel);
+	AttrNumber surrogate = surrogate_column(rel, key_index);
+	ListCell *cell;
+
+	if (surrogate == InvalidAttrNumber)
+		return;
+	spi_read_latest(psprintf(OTHER_KEYS_SQL, relid));
+	foreach(cell, spi_oids())
+	{
+		Oid index = lfirst_oid(cell);
+		char *column = get_attname(relid, surrogate, false);
+		char *table = qualified_name(relid);
+
+		if (is_natural_key(rel, index, surrogate))
+			ereport(
+				ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg(
+					"table \"%s\" cannot hold counters: \"%s\" is a second unique key",
+					RelationGetRelationName(rel), get_rel_name(index)),
+				errdetail(
+					"Rows are merged by the primary key, whose column \"%s\" gets a new value in each.",
+					column),
+				errhint("To make it the primary key, run: %s; "
+						"ALTER TABLE %s DROP COLUMN %s, ADD PRIMARY KEY (%s);",
+						OidIsValid(get_index_constraint(index))
+							? psprintf("ALTER TABLE %s DROP CONSTRAINT %s", table,
+									   quote_identifier(get_rel_name(index)))
+							: psprintf("DROP INDEX %s", qualified_name(index)),
+						table, quote_identifier(column), key_column_list(index)));
+	}
 }
 
 /* A column list would leave out the bucket, and a filter would judge parts of values. */
@@ -292,9 +384,12 @@ check_shardable(Relation rel)
 	{
 		Relation part = table_open(lfirst_oid(cell), NoLock);
 
-		refuse_unsupported(part, primary_key_index(part), true);
+		/* These two would keep the others' hints from changing a column. */
 		refuse_dependents(part, "shard");
 		refuse_partial_publication(part);
+		if (part == rel)
+			refuse_surrogate_key(rel, key_index);
+		refuse_unsupported(part, primary_key_index(part), true);
 		refuse_replicated_rows(part);
 		table_close(part, NoLock);
 	}

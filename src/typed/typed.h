@@ -13,7 +13,6 @@ extern const CounterKind typed_kind;
 /* shardable.c */
 extern Bitmapset *index_key_columns(Oid index);
 extern Oid check_shardable(Relation rel);
-extern void refuse_dependents(Relation rel, const char *verb);
 extern Oid find_merge_aggregate(Oid type, Oid table_schema);
 extern void report_unmergeable(const char *column, Oid type, const char *remedy);
 
