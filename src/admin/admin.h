@@ -88,6 +88,10 @@ extern void drop_relation(Oid relid, DropBehavior behavior);
 /* degraded.c */
 extern void diagnose_upkeep(List *leaves, Diagnosis *diagnosis);
 
+/* dependents.c */
+extern void refuse_dependents(Relation rel, const char *verb);
+extern void refuse_dependents_of_all(List *relids, const char *verb);
+
 /* events.c */
 extern PGDLLEXPORT Datum sc_before_ddl(PG_FUNCTION_ARGS);
 
@@ -120,6 +124,7 @@ extern void *attach_shared_memory(SharedMemory *memory, Size size);
 extern Node *event_statement(FunctionCallInfo fcinfo);
 extern Oid altered_relation(Node *statement);
 extern Oid detached_partition(Node *statement, bool *concurrent);
+extern bool drops_sharded_table(void);
 extern bool regenerates_column(Node *statement);
 extern bool reshapes_rows(Node *statement);
 extern bool switches_triggers(Node *statement);

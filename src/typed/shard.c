@@ -44,6 +44,7 @@ const CounterKind typed_kind = {
 	.name = "typed",
 	.runs_on_any_storage = true,
 	.takes_policies = true,
+	.is_sharded_table = true,
 	.insert = collect,
 	.write_hint = INSERT_THE_DIFFERENCE,
 };
