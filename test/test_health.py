@@ -40,7 +40,7 @@ def cure(db, state, words):
 def assert_counts_again(db):
     db.execute("""INSERT INTO t VALUES (1, 1), (3, 3); UPDATE t SET x = x + 1;
                   DELETE FROM t WHERE x = 11""")
-    assert db.rows("TABLE v ORDER BY 1") == db.rows(f"{QUERY} ORDER BY 1")
+    assert db.rows("TABLE v ORDER BY 1") == db.rows("TABLE v_query ORDER BY 1")
     db.execute("TRUNCATE t")
     assert db.rows("TABLE v") == []
 
