@@ -13,7 +13,7 @@ from bench.model import Case
 from bench.server import WrongResultError
 from harness import ROOT, HarnessError, temporary_installation
 
-PAGE = ROOT / "docs" / "performance.md"
+SCRATCH = ROOT / "build" / "bench"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -63,15 +63,16 @@ def run_cases(cases: list[Case], options: argparse.Namespace, kept: Path) -> lis
     return failed
 
 
-def write_page(kept: Path, pages: Path) -> None:
+def write_page(kept: Path, pictures: Path) -> None:
     measured = [(case, result) for case in CASES.values() if (result := results.load(case, kept))]
     if not measured:
         return
     for case, result in measured:
         for chart in case.charts:
-            charts.draw(chart, result.samples, pages)
-    (pages / PAGE.name).write_text(report.fill_page(PAGE.read_text(), measured))
-    print(f"\nWrote {(pages / PAGE.name).relative_to(ROOT)}")
+            charts.draw(chart, result.samples, pictures)
+    page = kept.with_name("figures.md")
+    page.write_text(report.page(measured))
+    print(f"\nWrote {page.relative_to(ROOT)}")
 
 
 def main() -> int | str:
@@ -81,8 +82,8 @@ def main() -> int | str:
         print("\n".join(f"{case.name:16}{case.title}" for case in cases))
         return 0
 
-    pages = PAGE.parent if options.publish else ROOT / "build" / "bench"
-    kept = ROOT / "bench" / "results" if options.publish else pages / "results"
+    pictures = ROOT / "docs" if options.publish else SCRATCH
+    kept = (ROOT / "bench" if options.publish else SCRATCH) / "results"
     try:
         failed = [] if options.redraw else run_cases(cases, options, kept)
     except HarnessError as error:
@@ -90,7 +91,7 @@ def main() -> int | str:
     except KeyboardInterrupt:
         return 130
     finally:
-        write_page(kept, pages)
+        write_page(kept, pictures)
     return f"These cases failed: {' '.join(failed)}" if failed else 0
 
 

@@ -1,6 +1,5 @@
-"""Results as Markdown tables, for the terminal and for docs/performance.md."""
+"""Results as Markdown tables, for the terminal and for bench/figures.md."""
 
-import re
 import textwrap
 from collections.abc import Sequence
 from statistics import median
@@ -9,6 +8,13 @@ from bench.model import METRICS, Case, Figure, Samples, values
 from bench.results import Result
 
 Measured = Sequence[tuple[Case, Result]]
+
+HEADING = """# Figures and targets
+
+`bench/run --publish` writes this page from `results/`. [Performance](../docs/performance.md) has
+the method, and what the figures mean for a user. A table gives the median of the rounds, with the
+lowest and highest in brackets. A ratio is taken within each round, and its median is held against
+the target. For other targets the worst round counts."""
 
 
 def number(x: float) -> str:
@@ -69,8 +75,7 @@ def _section(case: Case, result: Result) -> str:
     rounds = f"{result.rounds} round{'s' if result.rounds > 1 else ''}"
     scale = f", at {result.scale:g} of these sizes" if result.scale != 1 else ""
     about = f"{' '.join(case.about.split())} (`bench/run {case.name}`: {rounds}{scale}.)"
-    charts = [f"![{chart.title}]({chart.filename})" for chart in case.charts]
-    return "\n\n".join([f"### {case.title}", _wrap(about), *charts, tables(case, result)])
+    return "\n\n".join([f"## {case.title}", _wrap(about), tables(case, result)])
 
 
 def _machines(measured: Measured) -> str:
@@ -88,10 +93,6 @@ def _wrap(text: str) -> str:
     return textwrap.fill(text, 100, break_on_hyphens=False)
 
 
-def fill_page(page: str, measured: Measured) -> str:
-    """Replace what stands between the page's markers."""
-    figures = "\n\n".join([summary(measured), *(_section(*pair) for pair in measured)])
-    for name, text in (("machine", _machines(measured)), ("figures", figures)):
-        before, _, after = re.split(rf"<!-- (?:begin|end) {name} -->", page)
-        page = f"{before}<!-- begin {name} -->\n{text}\n<!-- end {name} -->{after}"
-    return page
+def page(measured: Measured) -> str:
+    sections = [_section(*pair) for pair in measured]
+    return "\n\n".join([HEADING, _machines(measured), summary(measured), *sections]) + "\n"

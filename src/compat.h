@@ -7,8 +7,10 @@
 
 #include "utils/guc.h"
 
-#if PG_VERSION_NUM < 150000
-#error "sharded_counter needs PostgreSQL 15 or later"
+/* A version that happened to compile could still differ in what src/README.md says we lean on. */
+#if PG_VERSION_NUM < 150000 || PG_VERSION_NUM >= 190000
+#error \
+	"sharded_counter supports PostgreSQL 15 to 18; set PG_CONFIG to the pg_config of one of those"
 #endif
 
 #if PG_VERSION_NUM >= 160000

@@ -1,5 +1,7 @@
 """The SQL examples in README.md and docs/ work, and give the results shown."""
 
+import re
+
 import pytest
 
 from doc_examples import Page
@@ -38,3 +40,19 @@ def test_wrong_results_are_caught(db):
 def test_an_unexpected_error_is_caught(db):
     page = Page("```sql\nSELECT 1;\nSELECT 1 / 0;\n```")
     assert page.check(db) == ["line 3: ERROR:  division by zero\n"]
+
+
+def anchors(path):
+    prose = re.sub(r"(?ms)^```.*?^```", "", path.read_text())
+    headings = re.findall(r"(?m)^#+ (.*)", prose)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for page in [*PATHS, ROOT / "CONTRIBUTING.md", ROOT / "src/README.md"]:
+        for link, anchor in re.findall(r"]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / link if link else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}#{anchor}")
+    assert broken == []

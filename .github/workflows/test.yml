@@ -33,6 +33,25 @@ jobs:
         env:
           COPT: -Werror
 
+  docker:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    strategy:
+      matrix:
+        pg: [15, 18]
+    steps:
+      - uses: actions/checkout@v4
+      - run: docker build --build-arg PG_MAJOR=${{ matrix.pg }} --tag counters .
+      - run: docker run --detach --name counters --env POSTGRES_HOST_AUTH_METHOD=trust counters
+      - name: Count
+        run: |
+          # The server that sets up the cluster has no TCP port, so this waits for the real one.
+          until docker exec counters pg_isready --host localhost; do sleep 1; done
+          sql() { docker exec counters psql -U postgres -XAtq -v ON_ERROR_STOP=1 -c "$1"; }
+          sql 'CREATE EXTENSION sharded_counter'
+          sql "SELECT sc_increment('a'), sc_increment('a', 41)"
+          test "$(sql "SELECT sc_total('a')")" = 42
+
   lint:
     # The formatter's output depends on its version.
     runs-on: ubuntu-24.04
