@@ -505,6 +505,8 @@ plan_merge(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tlist,
 	merge->custom_private =
 		list_make5(makeBoolean(backward), linitial(path->custom_private),
 				   makeInteger(assign_special_exec_param(root)), searches, totals);
+	merge->custom_private =
+		lappend(merge->custom_private, makeBoolean(root->glob->parallelModeOK));
 	merge->methods = &merge_scan_methods;
 	return &merge->scan.plan;
 }

@@ -124,9 +124,10 @@ begin_merge(CustomScanState *node, EState *estate, int flags)
 
 	check_can_read();
 	refuse_distributed(state->table, "a local scan");
-	/* The planner cannot see the merges.  Any Gather then runs without workers. */
+	/* The planner sees no merges, and policies late.  Any Gather then runs without workers. */
 	if (estate->es_plannedstmt->parallelModeNeeded &&
-		!merges_allow_parallel_mode(state->table))
+		!(boolVal(merge_plan_item(node, MERGE_PLAN_PARALLEL_OK)) &&
+		  merges_allow_parallel_mode(state->table)))
 		estate->es_plannedstmt->parallelModeNeeded = false;
 	state->backward = boolVal(merge_plan_item(node, MERGE_PLAN_BACKWARD));
 	state->row_context = AllocSetContextCreate(

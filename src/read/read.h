@@ -18,7 +18,8 @@ typedef enum MergePlanItem
 	MERGE_PLAN_UNUSED,	 /* integer list: positions in a row that nothing reads */
 	MERGE_PLAN_PARAM, /* Integer: the parameter that leads a recheck to the first scan */
 	MERGE_PLAN_ARMS, /* for each arm of an OR, or for the whole WHERE, a list of searches */
-	MERGE_PLAN_TOTALS /* a list of the items below, if an index on totals is used */
+	MERGE_PLAN_TOTALS, /* a list of the items below, if an index on totals is used */
+	MERGE_PLAN_PARALLEL_OK /* Boolean: does all that the planner saw allow parallel mode? */
 } MergePlanItem;
 
 /* The lists have an element for each column of the index, or none if order does not matter. */

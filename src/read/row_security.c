@@ -9,8 +9,10 @@
  */
 #include "postgres.h"
 
+#include "catalog/pg_proc.h"
 #include "miscadmin.h"
 #include "nodes/nodeFuncs.h"
+#include "optimizer/clauses.h"
 #include "parser/parse_relation.h"
 #include "parser/parsetree.h"
 #include "rewrite/rewriteManip.h"
@@ -94,6 +96,23 @@ user_of_view(PlannerInfo *root, int rti, Oid view)
 }
 
 /*
+ * The planner chose whether to allow parallel mode before it had these conditions.  It
+ * may have made a Gather since, from which the merge node takes the workers.
+ */
+static void
+allow_for_parallel_hazard(PlannerGlobal *glob, List *conditions)
+{
+	Query *holder = makeNode(Query);
+
+	holder->havingQual = (Node *) conditions;
+	if (glob->parallelModeOK && max_parallel_hazard(holder) == PROPARALLEL_UNSAFE)
+	{
+		glob->maxParallelHazard = PROPARALLEL_UNSAFE;
+		glob->parallelModeOK = glob->parallelModeNeeded = false;
+	}
+}
+
+/*
  * Anybody can call _sc_per_key anywhere, so the call that brings us here proves
  * nothing.  One in the join tree does: the first call for that scan then comes in time.
  */
@@ -128,5 +147,6 @@ apply_policies_for_reader(PlannerInfo *root, int rti)
 	query->hasSubLinks |= checkExprHasSubLink((Node *) buckets->securityQuals);
 	root->qual_security_level =
 		Max(root->qual_security_level, list_length(buckets->securityQuals));
+	allow_for_parallel_hazard(root->glob, buckets->securityQuals);
 	root->glob->dependsOnRole = true;
 }
