@@ -46,7 +46,14 @@ value_sql(const Reading *reading, const AggregateValue *value)
 	const char *sql;
 
 	if (value->kind == VALUE_EXTREME)
-		return extreme_sql(reading->query, value->call, reading->columns);
+	{
+		sql = extreme_sql(reading->query, value->call, reading->columns);
+
+		/* Without GROUP BY, the view has its row even if a policy hides the stored one. */
+		return reading->query->keys != NIL ? sql
+										   : psprintf("CASE WHEN %s <> 0 THEN %s END",
+													  measure_sql(reading, 0), sql);
+	}
 
 	sql = psprintf("%s::%s", measure_sql(reading, value->measure),
 				   format_type_with_typemod(value->call->aggtype, -1));
