@@ -53,13 +53,14 @@ trigger_fault(const Tracker *tracker)
 }
 
 static void
-enable_trigger(const CountTrigger *trigger)
+enable_trigger(const CountTrigger *trigger, List *former)
 {
+	bool always =
+		fires_on_replica(trigger->firing) || should_fire_always(former, trigger);
 	Relation rel = table_open(trigger->relid, NoLock);
 
 	set_trigger_firing(rel, trigger->name,
-					   fires_on_replica(trigger->firing) ? TRIGGER_FIRES_ALWAYS
-														 : TRIGGER_FIRES_ON_ORIGIN);
+					   always ? TRIGGER_FIRES_ALWAYS : TRIGGER_FIRES_ON_ORIGIN);
 	table_close(rel, NoLock);
 	CommandCounterIncrement();
 }
@@ -70,6 +71,7 @@ restore_triggers(const Tracker *tracker)
 {
 	Oid view = tracker->table->view;
 	Oid source = tracker->parts.source;
+	List *former;
 	int guc_level;
 	ListCell *cell;
 
@@ -79,10 +81,11 @@ restore_triggers(const Tracker *tracker)
 	lock_relation_until_end(source, ShareRowExclusiveLock);
 	(void) find_all_inheritors(source, ShareRowExclusiveLock, NULL);
 	guc_level = begin_ddl("sc_repair()");
+	former = source_triggers_of(view, source);
 	foreach(cell, idle_triggers(view, source))
-		enable_trigger(lfirst(cell));
+		enable_trigger(lfirst(cell), former);
 	if (missing_events(tracker) != 0)
-		create_source_triggers(tracker, source_triggers_of(view, source));
+		create_source_triggers(tracker, former);
 	end_ddl(guc_level);
 }
 

@@ -236,23 +236,30 @@ source_triggers_of(Oid view, Oid source)
 	return triggers;
 }
 
-/* As the former trigger for the same event did, or if there was none, the one for INSERT */
-static char
-firing_after(List *former, const CountTrigger *trigger)
+/*
+ * Is a new or restored trigger to fire ALWAYS?  It goes by the former one for the same
+ * event, or else that for INSERT, or else any.  A disabled one no longer tells.
+ */
+bool
+should_fire_always(List *former, const CountTrigger *trigger)
 {
-	char firing = TRIGGER_FIRES_ON_ORIGIN;
+	const CountTrigger *for_insert = NULL;
+	bool any_did = false;
 	ListCell *cell;
 
 	foreach(cell, former)
 	{
 		const CountTrigger *model = lfirst(cell);
 
+		if (model->firing == TRIGGER_DISABLED)
+			continue;
 		if ((model->events & trigger->events & TRIGGER_TYPE_EVENT_MASK) != 0)
-			return model->firing;
+			return fires_on_replica(model->firing);
 		if (TRIGGER_FOR_INSERT(model->events))
-			firing = model->firing;
+			for_insert = model;
+		any_did |= fires_on_replica(model->firing);
 	}
-	return firing;
+	return for_insert != NULL ? fires_on_replica(for_insert->firing) : any_did;
 }
 
 /* A logical subscriber may have changed when the triggers fire. */
@@ -264,10 +271,9 @@ keep_firing(Oid view, List *former)
 	foreach(cell, triggers_of_count(view, NULL))
 	{
 		const CountTrigger *trigger = lfirst(cell);
-		char firing = firing_after(former, trigger);
 
 		if (trigger->job != LINKS_QUERY && !trigger->is_clone &&
-			fires_on_replica(firing))
+			should_fire_always(former, trigger))
 			spi_run("ALTER TABLE %s ENABLE ALWAYS TRIGGER %s",
 					qualified_name(trigger->relid), quote_identifier(trigger->name));
 	}

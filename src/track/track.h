@@ -305,6 +305,7 @@ extern void check_row_security(Oid source, Oid owner);
 extern List *counters_tracking(Oid relid);
 extern void create_source_triggers(const Tracker *tracker, List *former);
 extern const char *source_column_sql(const Tracker *tracker, int attnum);
+extern bool should_fire_always(List *former, const CountTrigger *trigger);
 extern List *source_triggers_of(Oid view, Oid source);
 extern int missing_events(const Tracker *tracker);
 extern bool has_stray_trigger(const Tracker *tracker);
