@@ -113,7 +113,7 @@ def test_only_the_owner_enables_only_our_triggers(db, owner):
 
 def test_pg_repack_under_writes(new_server, need_extension):
     need_extension("pg_repack")
-    db = new_server()
+    db = new_server({"shared_preload_libraries": "sharded_counter"})
     db.execute(f"""{COUNTERS}; CREATE EXTENSION pg_repack; CREATE SEQUENCE ids START 2;
                    ALTER DATABASE postgres SET search_path = app, public;
                    CALL sc_create_index('votes', 'n DESC'); SELECT sc_stock_add('s', 1e6::int)""")
@@ -121,6 +121,7 @@ def test_pg_repack_under_writes(new_server, need_extension):
         \set k random(1, 200)
         INSERT INTO votes VALUES (1, 1), (:k, 1);
         SELECT sc_increment('k' || :k);
+        SELECT sc_increment_async('k' || :k);
         SELECT sc_stock_take('s');
         SELECT sc_quota_settle(reservation, 1)
         FROM sc_quota_reserve('q', 1e6::int, '1000 years', 1);
@@ -134,10 +135,11 @@ def test_pg_repack_under_writes(new_server, need_extension):
     )
     for table in "app.ones", "public.sc_buckets", "public.sc_quota_reservations":
         assert f'repacking table "{table}"' in reports[0]
+    db.wait_until("SELECT pending_keys = 0 FROM sc_async_status")
     assert db.rows("""
         SELECT (SELECT sum(n) FROM votes), (SELECT sum(total) FROM sc_counters),
                sc_stock_left('s'), (SELECT used + reserved FROM sc_quotas),
                (TABLE present), (TABLE ever)""") == [
-        (2 * done + 1, done, 10**6 - done, done, done + 1, done + 1)
+        (2 * done + 1, 2 * done, 10**6 - done, done, done + 1, done + 1)
     ]
     assert db.rows("SELECT problem FROM sc_health WHERE problem IS NOT NULL") == []

@@ -3,7 +3,7 @@
 import pytest
 
 from doc_examples import example
-from support import notices, raises_sqlstate
+from support import concurrently, notices, raises_sqlstate
 
 QUERY = "SELECT k, count(*) AS n, sum(x) AS total FROM t GROUP BY k"
 TABLES = {
@@ -129,6 +129,37 @@ def test_a_repair_under_way_does_not_clear_a_later_gap(db):
     db.execute(FIXTURES)
     repairer.execute("COMMIT")
     cure(db, "ready", "has been disabled")
+
+
+@pytest.mark.parametrize(("table", "written"), [("plain", "t"), ("partitioned", "t1")])
+def test_a_repair_waits_for_a_writer_that_no_trigger_saw(db, table, written):
+    track(db, table)
+    db.execute(f"ALTER TABLE {written} DISABLE TRIGGER v_insert")
+    writer, repairer = db.connect(), db.connect()
+    writer.execute(f"BEGIN; INSERT INTO {written} VALUES (1, 1)")
+
+    def commit_late():
+        db.wait_until(
+            "SELECT pg_blocking_pids(%s) <> '{}' OR NOT EXISTS (TABLE v_state)",
+            [repairer.info.backend_pid],
+        )
+        writer.execute("COMMIT")
+
+    concurrently(lambda: repairer.execute("SELECT sc_repair('v')"), commit_late)
+    assert (db.rows("TABLE v ORDER BY 1"), problems(db)) == ([(1, 3, 31), (2, 1, 5)], [])
+
+
+@pytest.mark.parametrize("remedy", ["SELECT sc_repair('v')", "CALL sc_retrack('v')"])
+def test_a_restored_trigger_fires_on_a_replica_if_the_others_do(db, remedy):
+    track(db)
+    for event in "insert", "update", "delete", "truncate":
+        db.execute(f"ALTER TABLE t ENABLE ALWAYS TRIGGER v_{event}")
+    subscriber = db.connect(settings={"session_replication_role": "replica"})
+    for change in "ALTER TABLE t DISABLE TRIGGER v_insert", "DROP TRIGGER v_insert ON t":
+        db.execute(change)
+        db.execute(remedy)
+        subscriber.execute("INSERT INTO t VALUES (1, 1)")
+        assert db.rows("TABLE v ORDER BY 1") == db.rows("TABLE v_query ORDER BY 1")
 
 
 def test_a_gap_survives_a_dump(db, new_database):

@@ -92,6 +92,58 @@ def test_an_index_on_totals(db, owner, make, kind):
     assert (a.value(top), set(spied)) == (10, {"a"})
 
 
+@pytest.mark.parametrize("barrier", [False, True])
+def test_shapes_of_query(db, owner, make, barrier):
+    a = make("partitioned", "subquery")
+    owner.execute(f"ALTER VIEW v SET (security_barrier = {barrier})")
+    a.execute("""
+        CREATE FUNCTION pg_temp.inlined() RETURNS SETOF v LANGUAGE sql STABLE AS 'TABLE v';
+        CREATE TEMP TABLE m (k, total) AS VALUES (1, 0), (3, 0);
+        CREATE TEMP TABLE ruled (i int);
+        CREATE RULE total AS ON INSERT TO ruled DO INSTEAD SELECT sum(n) FROM v;
+        CREATE TEMP VIEW twice WITH (security_barrier) AS TABLE v UNION ALL TABLE v""")
+    for query, expected in [
+        ("SELECT sum(n) FROM pg_temp.inlined()", 15),
+        ("INSERT INTO ruled VALUES (1)", 15),
+        ("SELECT max(n) FROM twice", 10),
+        ("SELECT sum(n) FROM (TABLE v INTERSECT TABLE v) common", 15),
+        ("SELECT sum(n) FROM m, LATERAL (SELECT n FROM v WHERE v.k = m.k) found", 10),
+        ("SELECT sum(n) FROM m FULL JOIN v USING (k)", 15),
+        ("SELECT k FROM m WHERE k NOT IN (SELECT k FROM v)", 3),
+    ]:
+        assert a.rows(query) == [(expected,)], query
+    merge = "MERGE INTO m USING v ON v.k = m.k WHEN MATCHED THEN UPDATE SET total = n"
+    assert a.execute(merge).rowcount == 1
+
+
+def test_a_policy_that_is_parallel_unsafe(db, owner, make):
+    make()
+    owner.execute("""
+        CREATE FUNCTION who() RETURNS text LANGUAGE sql STABLE
+        RETURN set_config('app.tenant', current_user, true);
+        ALTER POLICY own ON v_buckets USING (tenant = who());
+        CREATE TABLE big AS SELECT i % 5 AS k FROM generate_series(1, 1000) i;
+        ANALYZE big; GRANT SELECT ON big TO a""")
+    cheap = ["parallel_setup_cost", "parallel_tuple_cost", "min_parallel_table_scan_size"]
+    counted = "(SELECT count(*) FROM big) counted"
+    for query, expected in [
+        ("SELECT count(*) FROM big JOIN v USING (k)", (400,)),
+        ("SELECT (SELECT count(*) FROM big), (SELECT sum(n) FROM v)", (1000, 15)),
+        (f"SELECT * FROM {counted}, (SELECT sum(n) FROM v) summed", (1000, 15)),
+    ]:
+        assert db.connect(user="a", settings=dict.fromkeys(cheap, 0)).rows(query) == [expected]
+
+
+@pytest.mark.parametrize("inserts_only", [False, True])
+def test_a_count_without_groups(db, owner, inserts_only):
+    db.execute(ROLES)
+    owner.execute(f"{SOURCE}; CREATE INDEX ON t (x)")
+    owner.execute("CALL sc_track('v', 'SELECT count(*), max(x) FROM t', %s)", [inserts_only])
+    owner.execute("""GRANT SELECT ON v TO a, b; ALTER TABLE v_buckets ENABLE ROW LEVEL SECURITY;
+                     CREATE POLICY only_b ON v_buckets TO b USING (true)""")
+    assert (seen(db.connect(user="a")), seen(db.connect(user="b"))) == ([(0, None)], [(4, 70)])
+
+
 def test_a_kept_plan_follows_the_role_and_the_policy(db, make):
     make()
     db.execute("SET plan_cache_mode = force_generic_plan; PREPARE total AS SELECT sum(n) FROM v")
