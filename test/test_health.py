@@ -233,6 +233,34 @@ def test_a_backfill_under_way_is_no_problem(db):
     ]
 
 
+def test_a_backfill_that_ends_during_a_scrape_is_no_problem(db):
+    track(db)
+    db.execute("INSERT INTO v_state VALUES ('backfilling')")
+    scraper = db.connect()
+    scraper.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT")
+    db.execute("SELECT sc_repair('v')")
+    assert problems(scraper) == []
+
+
+def test_status_does_not_deadlock_with_dropping_the_source(db):
+    track(db)
+    blocker, reader, dropper = db.connect(), db.connect(), db.connect()
+    blocker.execute("BEGIN; LOCK v_buckets")
+
+    def drop():
+        db.wait_until_blocked(reader.info.backend_pid)
+        dropper.execute("DROP TABLE t CASCADE")
+
+    def release():
+        db.wait_until_blocked(dropper.info.backend_pid)
+        blocker.execute("COMMIT")
+
+    states, _, _ = concurrently(
+        lambda: reader.rows("SELECT state FROM sc_status WHERE kind = 'tracked'"), drop, release
+    )
+    assert states == [("locked",)]
+
+
 def test_a_view_without_its_trigger(db):
     db.execute(f"{SHARDED}; DROP TRIGGER sc_write ON v")
     cure(db, "broken", "trigger of its view")

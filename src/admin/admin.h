@@ -55,6 +55,7 @@ typedef struct Diagnosis
 /* The states that sc_status shows for every kind */
 #define STATE_READY "ready"
 #define STATE_BROKEN "broken"
+#define STATE_LOCKED "locked"
 
 #define INSERT_THE_DIFFERENCE \
 	"INSERT the difference, which is added to the key, or DELETE the key."

@@ -24,7 +24,6 @@ PG_FUNCTION_INFO_V1(sc_diagnose);
 
 /* A scrape must not queue behind a migration. */
 #define PATIENCE "20ms"
-#define STATE_LOCKED "locked"
 
 typedef struct Examination
 {

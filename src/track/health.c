@@ -4,7 +4,9 @@
  */
 #include "postgres.h"
 
+#include "access/xlog.h"
 #include "miscadmin.h"
+#include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/rls.h"
@@ -12,16 +14,22 @@
 #include "admin/admin.h"
 #include "track/track.h"
 
-/* sc_track, sc_repair and sc_retrack hold this lock while they work. */
+/*
+ * sc_track, sc_repair and sc_retrack hold this lock while they work, which a standby
+ * cannot see.  GetLockConflicts would miss a holder that is between two transactions.
+ */
 static bool
-is_being_filled(Oid view)
+may_be_filling(Oid view)
 {
+	const LockData *all = GetLockStatusData();
 	LOCKTAG tag;
-	int holders;
 
 	SET_LOCKTAG_RELATION(tag, MyDatabaseId, view);
-	(void) GetLockConflicts(&tag, ShareUpdateExclusiveLock, &holders);
-	return holders > 0;
+	for (int i = 0; i < all->nelements; i++)
+		if (memcmp(&all->locks[i].locktag, &tag, sizeof(tag)) == 0 &&
+			(all->locks[i].holdMask & LOCKBIT_ON(ShareUpdateExclusiveLock)) != 0)
+			return true;
+	return RecoveryInProgress();
 }
 
 static char *
@@ -60,8 +68,9 @@ diagnose_tracker(const Tracker *tracker, const char *state, Diagnosis *diagnosis
 		note_problem(diagnosis, STATE_BROKEN,
 					 "row security hides rows of its table from its owner",
 					 unhide_sql(view, parts->source));
+	/* In this order, since the backfill can end at any moment */
 	if (state != NULL && strcmp(state, STATE_BACKFILLING) == 0 &&
-		!is_being_filled(view))
+		!may_be_filling(view) && state_lasts(parts))
 		note_problem(diagnosis, state, "its backfill was interrupted",
 					 call_sql("SELECT", "sc_repair", view));
 	if (fault != NULL)
@@ -95,6 +104,13 @@ diagnose_count(const CounterTable *table, Diagnosis *diagnosis)
 		return;
 	}
 	diagnosis->source = parts.source;
+
+	/* Dropping the source locks the query before the view, so to wait could deadlock. */
+	if (!ConditionalLockRelationOid(parts.query, AccessShareLock))
+	{
+		diagnosis->state = STATE_LOCKED;
+		return;
+	}
 	if (!is_state_of(view, parts.state) ||
 		find_count_trigger(view, parts.query, LINKS_QUERY) == NULL)
 	{
@@ -108,7 +124,7 @@ diagnose_count(const CounterTable *table, Diagnosis *diagnosis)
 
 	if (OidIsValid(replaced))
 	{
-		if (!is_being_filled(replaced))
+		if (!may_be_filling(replaced))
 			note_problem(diagnosis, STATE_READY,
 						 "an interrupted sc_retrack left it behind",
 						 call_sql("SELECT", "sc_untrack", view));

@@ -177,6 +177,13 @@ has_gap(const TrackedParts *parts)
 	return read_state(parts->state).has_gap;
 }
 
+/* Would a new snapshot find a reason in the state table? */
+bool
+state_lasts(const TrackedParts *parts)
+{
+	return read_state(parts->state).lasts;
+}
+
 /* With the reasons that have no row in the state table */
 static State
 state_of_parts(const TrackedParts *parts)

@@ -330,6 +330,7 @@ extern void check_virtual_columns(const Tracker *tracker, Oid top);
 /* state.c */
 extern void run_as_owner(const Tracker *tracker, const char *sql);
 extern void insert_state(Oid owner, Oid table, const char *state);
+extern bool state_lasts(const TrackedParts *parts);
 extern bool has_gap(const TrackedParts *parts);
 extern void add_state(const Tracker *tracker, const char *state);
 extern bool ensure_stale(Oid view, const TrackedParts *parts);
