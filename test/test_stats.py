@@ -115,6 +115,35 @@ def test_binary_form_is_fixed_and_versioned(connection):
         receive(connection, b"\x02" + fields)
 
 
+@pytest.mark.parametrize(
+    ("kind", "number", "message"),
+    [
+        ("float8", 2.5, "unsupported sc_stats version 64"),
+        ("int8", 25, "unsupported sc_stats version 0"),
+        ("numeric", 25, "unsupported sc_stats version 0"),
+        ("int2", 300, "too short"),  # its first byte is the version
+        ("int8", 2**56, "too short"),
+    ],
+)
+def test_a_bare_number_in_binary_is_refused_with_its_cures(db, kind, number, message):
+    db.execute("CREATE TABLE timings (k int PRIMARY KEY, s sc_stats); SELECT sc_shard('timings')")
+    cursor = db.connect().cursor()
+
+    def copy(form):
+        with cursor.copy(f"COPY timings FROM STDIN (FORMAT {form})") as rows:
+            rows.set_types(["int4", kind])
+            rows.write_row((1, number))
+
+    with raises_sqlstate("22P03", message) as caught:
+        copy("binary")
+    hint = caught.value.diag.message_hint
+    assert "plain number" in hint and "COPY in text" in hint and "$1::numeric" in hint
+
+    copy("text")
+    cursor.execute("INSERT INTO timings VALUES (1, %b::numeric)", [number])
+    assert db.rows("SELECT count, sum FROM timings, sc_summary(s)") == [(2, 2 * number)]
+
+
 def test_impossible_states_are_refused(connection):
     for text, reason in {
         "": "invalid input syntax",

@@ -30,14 +30,6 @@ typedef struct StoredStats
 	int64 count;
 } StoredStats;
 
-static void
-check_version(int version, int sqlstate)
-{
-	if (version != STATS_VERSION)
-		ereport(ERROR, errcode(sqlstate),
-				errmsg("unsupported sc_stats version %d", version));
-}
-
 Stats
 stats_unpack(Datum stored)
 {
@@ -45,7 +37,9 @@ stats_unpack(Datum stored)
 	char *position = (char *) (header + 1);
 	Stats stats;
 
-	check_version(header->version, ERRCODE_FEATURE_NOT_SUPPORTED);
+	if (header->version != STATS_VERSION)
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("unsupported sc_stats version %d", header->version));
 	memcpy(&stats.count, &header->count, sizeof(stats.count));
 	for (int i = 0; i < STATS_FIELDS; i++)
 	{
@@ -246,13 +240,33 @@ receive_number(StringInfo message)
 	return number;
 }
 
+/*
+ * Drivers send a bare number for a type that they do not know.  It cannot be taken as
+ * the text form takes one: nothing says whether eight bytes are a bigint or a float8.
+ */
+static int
+hint_at_bare_number(void)
+{
+	return errhint(
+		"The client may have sent a plain number, which sc_stats cannot read in binary. "
+		"Use COPY in text or CSV format, or INSERT with a cast such as $1::numeric.");
+}
+
 Datum
 sc_stats_recv(PG_FUNCTION_ARGS)
 {
 	StringInfo message = (StringInfo) PG_GETARG_POINTER(0);
+	int version = pq_getmsgbyte(message);
 	Stats stats;
 
-	check_version(pq_getmsgbyte(message), ERRCODE_INVALID_BINARY_REPRESENTATION);
+	if (version != STATS_VERSION)
+		ereport(ERROR, errcode(ERRCODE_INVALID_BINARY_REPRESENTATION),
+				errmsg("unsupported sc_stats version %d", version),
+				hint_at_bare_number());
+	/* A number's first byte can happen to be the version. */
+	if (message->len - message->cursor < (int) sizeof(stats.count))
+		ereport(ERROR, errcode(ERRCODE_INVALID_BINARY_REPRESENTATION),
+				errmsg("external sc_stats value is too short"), hint_at_bare_number());
 	stats.count = pq_getmsgint64(message);
 	for (int i = 0; i < STATS_FIELDS; i++)
 		stats.fields[i] = receive_number(message);
