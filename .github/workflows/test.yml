@@ -22,6 +22,7 @@ jobs:
           - { pg: 18, command: --small-memory }
           - { pg: 18, command: packages }
           - { pg: 18, command: upgrade }
+          - { pg: 18, command: frameworks }
           - { pg: 18, command: fuzz }
     steps:
       - uses: actions/checkout@v4
