@@ -58,6 +58,18 @@ def test_named_counters_are_protected(db):
     dropper.execute("DROP EXTENSION sharded_counter")
 
 
+def test_a_clean_restore_replaces_protected_counts(db):
+    db.execute("CREATE TABLE v (k int PRIMARY KEY, n sc_count); SELECT sc_shard('v')")
+    db.execute("INSERT INTO v VALUES (1, 5); SELECT sc_increment('a', 3)")
+    dump = db.run("pg_dump", "--clean").stdout
+    db.execute("INSERT INTO v VALUES (1, 1); SELECT sc_increment('a')")
+    db.execute(f"ALTER DATABASE {db.name} SET sharded_counter.protect_drops = on")
+    with raises_sqlstate("55000", "protect_drops"):
+        db.connect().execute("SET check_function_bodies = off; DROP VIEW v")
+    db.run("psql", "-v", "ON_ERROR_STOP=1", input=dump)
+    assert db.rows("SELECT n, sc_total('a') FROM v") == [(5, 3)]
+
+
 def test_protection_allows_what_loses_nothing(db):
     db.execute(COUNTERS)
     dropper = db.connect(settings=PROTECTED)

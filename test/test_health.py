@@ -242,14 +242,14 @@ def test_a_backfill_that_ends_during_a_scrape_is_no_problem(db):
     assert problems(scraper) == []
 
 
-def test_status_does_not_deadlock_with_dropping_the_source(db):
+def test_status_does_not_deadlock_with_a_cascading_drop(db):
     track(db)
     blocker, reader, dropper = db.connect(), db.connect(), db.connect()
     blocker.execute("BEGIN; LOCK v_buckets")
 
     def drop():
         db.wait_until_blocked(reader.info.backend_pid)
-        dropper.execute("DROP TABLE t CASCADE")
+        dropper.execute("DROP VIEW v_query CASCADE")
 
     def release():
         db.wait_until_blocked(dropper.info.backend_pid)
@@ -259,6 +259,13 @@ def test_status_does_not_deadlock_with_dropping_the_source(db):
         lambda: reader.rows("SELECT state FROM sc_status WHERE kind = 'tracked'"), drop, release
     )
     assert states == [("locked",)]
+
+
+def test_an_unlogged_count(db):
+    track(db)
+    db.execute("ALTER TABLE v_buckets SET UNLOGGED; DELETE FROM v_buckets")  # as a crash would
+    cure(db, "ready", "unlogged")
+    assert db.rows("SELECT FROM sc_verify('v')") == []
 
 
 def test_a_view_without_its_trigger(db):

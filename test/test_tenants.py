@@ -258,6 +258,25 @@ def test_verify_and_repair(db, owner, make):
     assert seen(a) == [("a", 2, 6)]
 
 
+def test_verify_quotes_no_hidden_row(db):
+    db.execute("""
+        CREATE TABLE t (tenant text, amount text); CREATE ROLE reader LOGIN;
+        CREATE FUNCTION parse(text) RETURNS int IMMUTABLE LANGUAGE plpgsql
+            AS $$ BEGIN RAISE WARNING '%', $1; RETURN $1::int; END $$;
+        CALL sc_track('v', 'SELECT tenant, sum(parse(amount)) FROM t GROUP BY tenant');
+        ALTER TABLE v_buckets ENABLE ROW LEVEL SECURITY; GRANT SELECT ON v TO reader;
+        CREATE POLICY own ON v_buckets USING (tenant = 'a')""")
+    db.execute("ALTER TABLE t DISABLE TRIGGER USER; INSERT INTO t VALUES ('b', 'secret')")
+    reader = db.connect(user="reader")
+    said = notices(reader)
+    with raises_sqlstate("22000", "could not run the query") as caught:
+        reader.execute("SELECT FROM sc_verify('v')")
+    assert "secret" not in str(caught.value) and said == []
+    assert reader.value("SHOW client_min_messages") == "notice"
+    with raises_sqlstate("22P02", "secret"):
+        db.execute("SELECT FROM sc_verify('v')")
+
+
 @pytest.mark.parametrize("kind", ["tracked", "inserts_only"])
 def test_retracking_keeps_the_policies(db, owner, make, kind):
     a = make(kind, "subquery", force=True)

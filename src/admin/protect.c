@@ -9,6 +9,7 @@
 
 #include "access/table.h"
 #include "access/tableam.h"
+#include "catalog/namespace.h"
 #include "catalog/pg_trigger.h"
 #include "commands/trigger.h"
 #include "utils/guc.h"
@@ -62,13 +63,24 @@ refuse_unlinking(Oid relid)
 						"SET sharded_counter.protect_drops = off;"));
 }
 
+/*
+ * A restore with --clean goes on after an error, and would add the dump's counts to
+ * those that it could not drop.  Some schema tools turn off check_function_bodies too,
+ * but only a dump also empties the search path.
+ */
+static bool
+is_restoring(void)
+{
+	return !check_function_bodies && namespace_search_path[0] == '\0';
+}
+
 /* Not for a trigger that we drop ourselves, to keep its table. */
 void
 before_trigger_drop(Oid trigger)
 {
 	ListCell *cell;
 
-	if (!protect_drops)
+	if (!protect_drops || is_restoring())
 		return;
 	foreach(cell,
 			catalog_oids(TriggerRelationId, TriggerOidIndexId, Anum_pg_trigger_oid,

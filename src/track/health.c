@@ -84,6 +84,12 @@ diagnose_tracker(const Tracker *tracker, const char *state, Diagnosis *diagnosis
 			diagnosis, STATE_READY,
 			"a trigger on its table has been disabled or missing, so it may be wrong",
 			recount_sql(view, parts));
+	if (get_rel_persistence(tracker->table->relid) == RELPERSISTENCE_UNLOGGED)
+		note_problem(diagnosis, STATE_READY,
+					 "its bucket table is unlogged, so a crash makes it wrong",
+					 psprintf("ALTER TABLE %s SET LOGGED; %s",
+							  qualified_name(tracker->table->relid),
+							  recount_sql(view, parts)));
 	if (name != NULL)
 		note_problem(diagnosis, STATE_READY,
 					 psprintf("%s is no longer the one that it counts", name),
@@ -105,7 +111,7 @@ diagnose_count(const CounterTable *table, Diagnosis *diagnosis)
 	}
 	diagnosis->source = parts.source;
 
-	/* Dropping the source locks the query before the view, so to wait could deadlock. */
+	/* A cascading drop can lock the query before the view, so to wait could deadlock. */
 	if (!ConditionalLockRelationOid(parts.query, AccessShareLock))
 	{
 		diagnosis->state = STATE_LOCKED;

@@ -14,6 +14,7 @@
 #include "utils/ruleutils.h"
 
 #include "admin/admin.h"
+#include "table/pinning.h"
 #include "table/privileges.h"
 #include "table/role.h"
 #include "table/sql.h"
@@ -128,18 +129,47 @@ describe_comparison(TupleDesc result, const CounterTable *table)
 	return tupdesc;
 }
 
+/* The query reads every group, and its errors and notices can quote what it reads. */
+static void
+read_discreetly(const char *sql, DestReceiver *dest)
+{
+	MemoryContext caller = CurrentMemoryContext;
+
+	pin_setting("client_min_messages", "error");
+	PG_TRY();
+	{
+		spi_read_into(sql, CURSOR_OPT_PARALLEL_OK, dest);
+	}
+	PG_CATCH();
+	{
+		MemoryContextSwitchTo(caller);
+		if (!error_is_lasting(CopyErrorData()))
+			PG_RE_THROW();
+		FlushErrorState();
+		ereport(ERROR, errcode(ERRCODE_DATA_EXCEPTION),
+				errmsg("could not run the query of a tracked count"),
+				errdetail("The cause may lie in a row that row security hides."),
+				errhint("Call sc_verify as a role that bypasses row security."));
+	}
+	PG_END_TRY();
+}
+
 static Tuplestorestate *
 compare(const Tracker *tracker, TupleDesc tupdesc)
 {
 	Tuplestorestate *differences = tuplestore_begin_heap(false, false, work_mem);
 	DestReceiver *dest = CreateDestReceiver(DestTuplestore);
+	bool hides_groups = policies_bind_caller(tracker->table);
 	SavedRole saved;
 
 	SetTuplestoreDestReceiverParams(dest, differences, CurrentMemoryContext, false,
 									tupdesc, "unexpected result of comparison");
 	become_owner_of_rows(tracker->table->owner, &saved);
 	pin_count_settings(tracker->settings);
-	spi_read_into(comparison_sql(tracker), CURSOR_OPT_PARALLEL_OK, dest);
+	if (hides_groups)
+		read_discreetly(comparison_sql(tracker), dest);
+	else
+		spi_read_into(comparison_sql(tracker), CURSOR_OPT_PARALLEL_OK, dest);
 	restore_role(&saved);
 	return differences;
 }
