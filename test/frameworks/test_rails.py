@@ -119,6 +119,7 @@ def test_caches_and_writes_to_a_view(app, empty):
         check_raises("No unique index") { PostView.insert_all!([{ post_id: 1, hits: 2 }]) }
         if ActiveRecord::VERSION::MAJOR == 6
           cache = ApplicationRecord.connection.schema_cache
+          $VERBOSE = nil  # the dump also warns that it does not know regclass, in sc_status
           check_raises("scan") { cache.dump_to("db/schema_cache.yml") }
         end
     """
