@@ -74,6 +74,7 @@ select_values(Reading *reading, Oid table, List *names, const char *condition)
 	StringInfoData sql;
 	ListCell *cell;
 
+	Assert(list_length(reading->columns) > 0);
 	initStringInfo(&sql);
 	appendStringInfoString(&sql, "SELECT ");
 	foreach(cell, query->keys)
