@@ -135,5 +135,5 @@ def test_a_tracked_count_of_statistics(new_server, installation, with_key):
 def test_session_replication_role(db):
     db.execute("SET session_replication_role = replica")
     db.execute("SELECT sc_increment('a')")
-    db.execute("INSERT INTO sc_counters (key, total) VALUES ('a', 10)")  # PostgreSQL skips this
-    assert db.value("SELECT sc_total('a')") == 1
+    db.execute("INSERT INTO sc_counters (key, total) VALUES ('a', 10)")
+    assert db.value("SELECT sc_total('a')") == 11

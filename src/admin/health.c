@@ -103,14 +103,16 @@ statement_in(const char *hint)
 			   : NULL;
 }
 
-/* The state is NULL if the counter has just been dropped. */
+/* The state is NULL for what is no view, or has just been dropped. */
 Diagnosis
 diagnose(Oid view, bool for_health)
 {
 	Examination of = {view, for_health, CurrentMemoryContext, {STATE_READY}};
-	ErrorData *failure = attempt(examine, &of, false);
+	ErrorData *failure;
 
-	if (failure == NULL)
+	if (get_rel_relkind(view) != RELKIND_VIEW)
+		return (Diagnosis){0};
+	if ((failure = attempt(examine, &of, false)) == NULL)
 		return of.diagnosis;
 	if (for_health && failure->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE)
 		return (Diagnosis){STATE_LOCKED};
@@ -139,7 +141,7 @@ sc_diagnose(PG_FUNCTION_ARGS)
 	Diagnosis found = {0};
 
 	InitMaterializedSRF(fcinfo, 0);
-	if (may_see_health(view) && get_rel_relkind(view) == RELKIND_VIEW)
+	if (may_see_health(view))
 		found = diagnose(view, true);
 	if (found.state != NULL)
 	{
