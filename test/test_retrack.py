@@ -117,23 +117,25 @@ def test_readers_and_writers_go_on_during_the_backfill(db):
 
 
 @pytest.mark.parametrize("inserts_only", [False, True])
-def test_again_and_again_under_load(db, inserts_only):
+@pytest.mark.parametrize("first", ["v", "t"])
+def test_again_and_again_under_load(db, inserts_only, first):
     track(db, WIDER, table="partitioned", inserts_only=inserts_only)
-    script = r"""
+    script = rf"""
         \set k random(1, 50)
         BEGIN;
+        SELECT FROM {first} LIMIT 1;
         SELECT 1 / ((SELECT sum(n) FROM v) = (SELECT count(*) FROM t))::int;
         INSERT INTO t VALUES (:k, 1);
         COMMIT;
     """
-    changer = db.connect()
+    changer = db.connect(settings={"lock_timeout": "20s"})  # which ends a switch that starves
 
     def retrack_five_times():
         db.wait_until("SELECT count(*) > 10 FROM t")
         for _ in range(5):
             retrack(changer)
 
-    meanwhile(retrack_five_times, lambda: pgbench(db, script, clients=4, transactions=500))
+    meanwhile(retrack_five_times, lambda: pgbench(db, script, clients=4, transactions=200))
     assert counts(db) == db.rows(f"{WIDER} ORDER BY 1")
 
 

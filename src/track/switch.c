@@ -7,7 +7,9 @@
  *
  * Locking rules: the switch needs the sources and the views to itself.  Users lock
  * those in either order, and queue behind us.  So we wait only a moment for each, and
- * start over if that is not enough.
+ * start over if that is not enough.  Under steady load only the users' own order can
+ * succeed, because they wait for our first lock while holding our second.  So the tries
+ * alternate between the two orders.
  */
 #include "postgres.h"
 
@@ -128,9 +130,9 @@ own_relations(const Count *count)
 						  count->parts.query);
 }
 
-/* The tables that have triggers of the count or of its replacement, then their own relations */
+/* The tables that have triggers of the count or of its replacement, and their own relations */
 static List *
-relations_to_lock(Oid view)
+relations_to_lock(Oid view, bool tables_first)
 {
 	List *tables = NIL;
 	List *own = NIL;
@@ -147,33 +149,40 @@ relations_to_lock(Oid view)
 			if (((CountTrigger *) lfirst(cell))->job != LINKS_QUERY)
 				tables = lappend_oid(tables, ((CountTrigger *) lfirst(cell))->relid);
 	}
-	return list_concat(distinct_oids(tables), own);
+	tables = distinct_oids(tables);
+	return tables_first ? list_concat(tables, own) : list_concat(own, tables);
 }
 
 static void
-lock_all(Oid view, LOCKMODE lockmode)
+lock_all(Oid view, LOCKMODE lockmode, bool tables_first)
 {
 	ListCell *cell;
 
-	foreach(cell, relations_to_lock(view))
+	foreach(cell, relations_to_lock(view, tables_first))
 		lock_relation_until_end(lfirst_oid(cell), lockmode);
 }
 
 static void
-lock_exclusively(Oid view)
+lock_tables_first(Oid view)
 {
-	lock_all(view, AccessExclusiveLock);
+	lock_all(view, AccessExclusiveLock, true);
+}
+
+static void
+lock_views_first(Oid view)
+{
+	lock_all(view, AccessExclusiveLock, false);
 }
 
 /* NULL on success.  On failure no lock is kept. */
 static ErrorData *
-try_to_lock(Oid view, int milliseconds)
+try_to_lock(void (*lock)(Oid view), Oid view, int milliseconds)
 {
 	int guc_level = NewGUCNestLevel();
 	ErrorData *failure;
 
 	pin_setting("lock_timeout", psprintf("%d", milliseconds));
-	failure = attempt_on_counter(lock_exclusively, view);
+	failure = attempt_on_counter(lock, view);
 	AtEOXact_GUC(false, guc_level);
 	return failure;
 }
@@ -187,7 +196,7 @@ check_for_deadlock(Oid view)
 	ListCell *cell;
 
 	initStringInfo(&relids);
-	foreach(cell, relations_to_lock(view))
+	foreach(cell, relations_to_lock(view, true))
 		appendStringInfo(&relids, "%s%u", relids.len > 0 ? "," : "", lfirst_oid(cell));
 	spi_read_latest(psprintf(STUCK_HOLDERS_SQL, MyDatabaseId, relids.data));
 	if (SPI_processed > 0)
@@ -208,10 +217,11 @@ lock_for_switch(Oid view, bool patient)
 
 	/* This holds up no reader or writer, and autovacuum gives way to it. */
 	if (patient)
-		lock_all(view, ShareUpdateExclusiveLock);
+		lock_all(view, ShareUpdateExclusiveLock, true);
 	for (int tries = 1;; tries++)
 	{
-		ErrorData *failure = try_to_lock(view, patience);
+		ErrorData *failure = try_to_lock(
+			tries % 2 == 1 ? lock_tables_first : lock_views_first, view, patience);
 
 		if (failure == NULL)
 			return;
