@@ -157,17 +157,20 @@ def pgbench(db, script, *, clients, transactions, level=LEVELS[0], settings=None
 def meanwhile(work, *chores):
     """Call work() while each chore is called over and over in a thread of its own.
 
-    Returns work's result, and for each chore the list of its results.
+    Returns work's result, and for each chore the list of its results, which is never empty.
     """
+    started = threading.Barrier(1 + len(chores))
     finished = threading.Event()
 
     def repeat(chore):
-        results = []
+        started.wait()
+        results = [chore()]
         while not finished.is_set():
             results.append(chore())
         return results
 
     def lead():
+        started.wait()
         try:
             return work()
         finally:
