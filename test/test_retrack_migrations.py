@@ -190,6 +190,8 @@ def retype_history(db, query, old, values, new):
     ],
 )
 def test_a_type_that_cannot_hold_the_history(db, query, old, values, new):
+    if "icu" in new and not db.rows("SELECT FROM pg_collation WHERE collname = 'und-x-icu'"):
+        pytest.skip("this PostgreSQL was built without ICU")
     with raises_sqlstate("0A000", "losing history"):
         retype_history(db, query, old, values, new)
     assert counts(db) == db.rows(f"{query.replace('FROM t', 'FROM former')} ORDER BY 1")
