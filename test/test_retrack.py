@@ -135,7 +135,7 @@ def test_again_and_again_under_load(db, inserts_only, first):
         for _ in range(5):
             retrack(changer)
 
-    meanwhile(retrack_five_times, lambda: pgbench(db, script, clients=4, transactions=200))
+    meanwhile(retrack_five_times, lambda: pgbench(db, script, clients=4, transactions=500))
     assert counts(db) == db.rows(f"{WIDER} ORDER BY 1")
 
 
