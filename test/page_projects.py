@@ -7,7 +7,7 @@ import re
 
 from harness import ROOT
 
-FILE_NAME = re.compile(r"(?:\A|(?<=\n\n))# ([\w/]+\.\w+)(?:, .*)?\n")
+FILE_NAME = re.compile(r"(?:\A|(?<=\n\n))(?:#|//|--) ([\w/.]+\.\w+)(?:, .*)?\n")
 
 
 class Project:
@@ -23,12 +23,16 @@ class Project:
             self.unwritten.update(zip(parts[::2], parts[1::2], strict=True))
 
     def blocks(self, language):
-        return re.findall(rf"^```{language}\n(.*?)^```", self.text, re.MULTILINE | re.DOTALL)
+        """The language is a pattern, so it can name several."""
+        return re.findall(rf"^```(?:{language})\n(.*?)^```", self.text, re.MULTILINE | re.DOTALL)
 
     def inline(self, start):
         """The one piece of code in the page's prose that starts so."""
         (code,) = re.findall(rf"`({re.escape(start)}[^`\n]*)`", self.text)
         return code
+
+    def read(self, name):
+        return (self.directory / name).read_text()
 
     def add(self, name, text):
         """Write a file that the page leaves to the framework, or to the reader."""
@@ -44,6 +48,6 @@ class Project:
         self.write(*(self.unwritten.keys() - set(but)))
 
     def edit(self, name, old, new):
-        text = (self.directory / name).read_text()
+        text = self.read(name)
         assert old in text
         self.add(name, text.replace(old, new))

@@ -29,7 +29,7 @@ class PythonProject(Project):
         fields = re.findall(r"`([^`\n]+)` to `([A-Z]\w+)`", self.text)
         assert len(fields) == 2
         for field, model in fields:
-            (header,) = re.findall(rf"class {model}\(.*\n", (self.directory / models).read_text())
+            (header,) = re.findall(rf"class {model}\(.*\n", self.read(models))
             self.edit(models, header, f"{header}    {field}\n")
 
     def python(self, db, *arguments, **options):

@@ -1,7 +1,4 @@
-"""A Node.js project made from the code of a page in docs/, and run against one database.
-
-A block whose first line is a comment with a path is that file, or the next part of it.
-"""
+"""A Node.js project made from the code of a page in docs/, and run against one database."""
 
 import json
 import re
@@ -14,10 +11,22 @@ import pytest
 
 from harness import ROOT
 from harness.installation import run
+from page_projects import Project
 
 MANIFEST = Path(__file__).with_name("package.json")
-FILE = re.compile(r"^```\w+\n((?://|--) (\S+\.\w+)\n.*?)^```", re.MULTILINE | re.DOTALL)
 QUIET = {"CHECKPOINT_DISABLE": "1", "PRISMA_HIDE_UPDATE_MESSAGE": "1", "CI": "1", "NO_COLOR": "1"}
+
+# Concurrent calls of the functions that each page's src/blog.ts has.  It defines `throttled`.
+TRAFFIC = """
+    const times = (n, call) => Promise.all(Array.from({ length: n }, call));
+    await times(20, () => blog.increment("signups", 2));
+    await times(20, () => blog.view(1));
+    const answers = await times(110, () => blog.throttle("user:1"));
+    const throttled = {
+      allowed: answers.filter((a) => a.allowed === true && a.retry_after === 0).length,
+      refused: answers.filter((a) => a.allowed === false && a.retry_after > 0).length,
+    };
+"""
 
 
 def install():
@@ -35,38 +44,20 @@ def install():
     return directory / "node_modules"
 
 
-class Project:
+class NodeProject(Project):
     """Its programs connect as the database's owner, who is no superuser."""
 
     def __init__(self, page, directory, node_modules, db):
-        self.text = (ROOT / "docs" / page).read_text()
-        self.directory = directory
+        super().__init__(page, "ts|prisma|sql", directory)
         self.db = db
-        self.unwritten = {}
-        for code, name in FILE.findall(self.text):
-            self.unwritten[name] = self.unwritten.get(name, "") + code
         (directory / "node_modules").symlink_to(node_modules)
-        self.write("package.json", '{"type": "module"}')
-
-    def read(self, name):
-        return (self.directory / name).read_text()
-
-    def write(self, name, text):
-        path = self.directory / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-
-    def take(self, *names):
-        """Write these files of the page."""
-        for name in names:
-            self.write(name, self.unwritten.pop(name))
+        self.add("package.json", '{"type": "module"}')
 
     def add_line(self, name, after, line):
         """Make an edit that the page describes in its prose."""
         assert f"`{line}`" in self.text
-        text = self.read(name)
-        assert text.count(after) == 1
-        self.write(name, text.replace(after, f"{after}\n{line}"))
+        assert self.read(name).count(after) == 1
+        self.edit(name, after, f"{after}\n{line}")
 
     def run(self, program, *arguments):
         """Run a package's program, and return all that it prints."""
@@ -82,7 +73,7 @@ class Project:
 
     def evaluate(self, imports, body):
         """What this body of an async function returns; a bigint comes as a string, like "7n"."""
-        self.write(
+        self.add(
             "script.ts",
             f"""{imports}
             const result = await (async () => {{ {body} }})();
@@ -116,6 +107,6 @@ def new_project(cluster, new_database, tmp_path):
 
     def create(page):
         cluster.psql("CREATE ROLE app LOGIN")
-        return Project(page, tmp_path, install(), new_database(extension=False, owner="app"))
+        return NodeProject(page, tmp_path, install(), new_database(extension=False, owner="app"))
 
     return create

@@ -1,7 +1,7 @@
 """The code of docs/drizzle.md, run with Drizzle and drizzle-kit."""
 
 import pytest
-from node_project import new_project  # noqa: F401
+from node_project import TRAFFIC, new_project  # noqa: F401
 
 IMPORTS = """
     import * as blog from "./src/blog";
@@ -18,14 +18,14 @@ def custom_migration(project, number, name):
     project.run("drizzle-kit", "generate", "--custom", "--name", name)
     path = f"drizzle/{number}_{name}.sql"
     assert (project.directory / path).exists()
-    project.take(path)
+    project.write(path)
 
 
 @pytest.fixture
 def project(new_project):  # noqa: F811
     """The page up to its later migration, with a post and a count of each kind."""
     project = new_project("drizzle.md")
-    project.take("drizzle.config.ts", "src/schema.ts", "src/counters.ts", "src/blog.ts")
+    project.write("drizzle.config.ts", "src/schema.ts", "src/counters.ts", "src/blog.ts")
     project.run("drizzle-kit", "generate")
     custom_migration(project, "0001", "counters")
     project.run("drizzle-kit", "migrate")
@@ -47,18 +47,14 @@ def test_the_page(project, new_database):
     db.execute("ANALYZE")
     results = project.evaluate(
         IMPORTS,
-        """
-        const times = (n, call) => Promise.all(Array.from({ length: n }, call));
-        await times(20, () => blog.increment("signups", 2));
-        await times(20, () => blog.view(1));
-        const answers = await times(110, () => blog.throttle("user:1"));
+        TRAFFIC
+        + """
         const refusal = (query) => query.then(() => null, (error) => error.cause.code);
         return {
           total: await blog.total("signups"),
           views: await db.select().from(postViews),
           top: await blog.mostDiscussed(2),
-          allowed: answers.filter((a) => a.allowed === true && a.retry_after === 0).length,
-          refused: answers.filter((a) => a.allowed === false && a.retry_after > 0).length,
+          ...throttled,
           update: await refusal(db.update(postViews).set({ hits: 1 })),
           upsert: await refusal(
             blog.view(1).onConflictDoUpdate({ target: postViews.postId, set: { hits: 1 } })),
@@ -90,7 +86,7 @@ def test_the_page(project, new_database):
         ];""",
     ) == [{"postId": 1, "hits": 27, "shares": 4}, {"postId": 1, "comments": 3, "letters": 6}]
 
-    project.take("test/blog.test.ts")
+    project.write("test/blog.test.ts")
     assert not project.unwritten, "the test does not use every file of the page"
     project.check_types()
     assert project.run_tests("test/blog.test.ts") == 1  # among all that was counted above

@@ -6,7 +6,7 @@ driver adapter reads no "char" column.  So the tests look at which tables those 
 """
 
 import pytest
-from node_project import new_project  # noqa: F401
+from node_project import TRAFFIC, new_project  # noqa: F401
 
 # Migrate also reads a column of type "name", which only a later adapter can.
 CONFIG = """
@@ -36,9 +36,9 @@ def diff(project, *start):
 def project(new_project):  # noqa: F811
     """The page up to its later migration."""
     project = new_project("prisma.md")
-    project.write("prisma.config.ts", CONFIG)
-    project.take(SCHEMA, "prisma/migrations/1_counters/migration.sql", "src/blog.ts")
-    project.write("prisma/migrations/0_init/migration.sql", diff(project, "--from-empty"))
+    project.add("prisma.config.ts", CONFIG)
+    project.write(SCHEMA, "prisma/migrations/1_counters/migration.sql", "src/blog.ts")
+    project.add("prisma/migrations/0_init/migration.sql", diff(project, "--from-empty"))
     project.run("prisma", "migrate", "deploy")
     project.run("prisma", "generate", "--no-hints")
     return project
@@ -55,18 +55,14 @@ def test_the_page(project, new_database):
     db.execute("ANALYZE")
     results = project.evaluate(
         IMPORTS,
-        """
-        const times = (n, call) => Promise.all(Array.from({ length: n }, call));
-        await times(20, () => blog.increment("signups", 2));
-        await times(20, () => blog.view(1));
-        const answers = await times(110, () => blog.throttle("user:1"));
+        TRAFFIC
+        + """
         const posts = prisma.post.findMany({ where: { id: { lt: 3 } }, include: { views: true } });
         return {
           total: await blog.total("signups"),
           views: Object.fromEntries((await posts).map((post) => [post.title, post.views])),
           top: (await blog.mostDiscussed(2)).map((row) => [row.post.title, row.comments]),
-          allowed: answers.filter((a) => a.allowed === true && a.retry_after === 0).length,
-          refused: answers.filter((a) => a.allowed === false && a.retry_after > 0).length,
+          ...throttled,
         };""",
     )
     assert results == {
@@ -78,8 +74,8 @@ def test_the_page(project, new_database):
     }
     project.wait_for_scan_of("CommentCounts_comments_idx")
 
-    project.take("prisma/migrations/2_more_counts/migration.sql")
-    project.write("before.prisma", project.read(SCHEMA))
+    project.write("prisma/migrations/2_more_counts/migration.sql")
+    project.add("before.prisma", project.read(SCHEMA))
     project.add_line(SCHEMA, "view PostViews {", "shares BigInt?")
     project.add_line(SCHEMA, "view CommentCounts {", "letters BigInt")
     assert "empty migration" in diff(project, "--from-schema-datamodel", "before.prisma")
@@ -97,7 +93,7 @@ def test_the_page(project, new_database):
         "counts": {"postId": 1, "comments": "3n", "letters": "6n"},
     }
 
-    project.take("test/blog.test.ts")
+    project.write("test/blog.test.ts")
     assert not project.unwritten, "the test does not use every file of the page"
     project.check_types()
     assert project.run_tests("test/blog.test.ts") == 1  # among all that was counted above

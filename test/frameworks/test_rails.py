@@ -167,7 +167,7 @@ def test_fixtures_bypass_tracking_without_the_initializer(app, empty):
 def test_neither_default_dump_would_do(app, empty, new_database):
     app.add("config/application.rb", "")
     app.run(empty, "migrate; dump_schema; Settings.schema_format = :sql; dump_schema")
-    structure = (app.directory / "db/structure.sql").read_text()
+    structure = app.read("db/structure.sql")
     assert "post_views_buckets" in structure and "CREATE EXTENSION" not in structure
     with pytest.raises(HarnessError, match=r"schema\.rb"):
         app.run(new_database(extension=False), "load_schema")
