@@ -275,6 +275,52 @@ def test_a_view_without_its_trigger(db):
     assert db.rows("TABLE v") == [(1, 3)]
 
 
+@pytest.mark.parametrize(
+    "table",
+    [
+        SHARDED,
+        """CREATE TABLE v ("K k" text COLLATE "C", bucket int, n sc_count,
+                           PRIMARY KEY (bucket, "K k")) PARTITION BY HASH (bucket);
+           CREATE TABLE v1 PARTITION OF v FOR VALUES WITH (MODULUS 1, REMAINDER 0);
+           SET sharded_counter.node_id = 3; SELECT sc_shard('v')""",
+        """CREATE TABLE t (k text); CALL sc_track('v',
+               'SELECT k COLLATE "C", count(*) AS n FROM t GROUP BY 1')""",
+    ],
+    ids=["plain", "partitioned", "tracked"],
+)
+def test_an_index_without_that_of_unsettled_keys(db, table):
+    def is_used():
+        plan = db.rows("EXPLAIN SELECT * FROM v ORDER BY n LIMIT 1")
+        return any("Index Scan using" in line and "_n_idx" in line for (line,) in plan)
+
+    db.execute(f"BEGIN; {table}; CALL sc_create_index('v', 'n'); COMMIT; SET enable_sort = off")
+    assert is_used()
+    db.execute("DROP INDEX v_buckets_unsettled_idx; RESET sharded_counter.node_id")
+    assert not is_used()
+    cure(db, "ready", "that of unsettled keys is missing")
+    assert is_used()
+
+
+def test_an_index_that_is_half_built_is_no_problem(db):
+    db.execute(f"{SHARDED}; CREATE INDEX _sc_unfinished_idx ON v_buckets (n) WHERE bucket = 0")
+    assert problems(db) == []
+
+
+def test_an_owner_who_may_not_look_up_extremes(db, owner):
+    role = owner.execute("SELECT current_user").fetchone()[0]
+    db.execute(f"""{TABLES["plain"]}; CREATE INDEX ON t (k, x); INSERT INTO t VALUES (1, 10);
+                   GRANT SELECT (k, x), TRIGGER ON t TO {role}""")
+    owner.execute("CALL sc_track('v', 'SELECT k, max(x) FROM t GROUP BY k')")
+    owner.execute("CALL sc_track('stored', 'SELECT k, max(x) FROM t GROUP BY k', true)")
+    owner.execute("CALL sc_track('sums', %s)", [QUERY])
+    assert problems(db) == []
+    db.execute(f"REVOKE SELECT (x) ON t FROM {role}")
+    with raises_sqlstate("42501"):
+        db.execute("TABLE v")
+    cure(db, "broken", "may not read its table")
+    assert db.rows("TABLE v") == [(1, 10)]
+
+
 def test_an_index_that_is_far_behind(new_server):
     db = new_server({"max_worker_processes": 0})
     db.execute(SHARDED)

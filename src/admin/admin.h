@@ -87,7 +87,8 @@ extern void drop_trigger(Oid trigger);
 extern void drop_relation(Oid relid, DropBehavior behavior);
 
 /* degraded.c */
-extern void diagnose_upkeep(List *leaves, Diagnosis *diagnosis);
+extern void diagnose_upkeep(const CounterTable *root, List *leaves,
+							Diagnosis *diagnosis);
 
 /* dependents.c */
 extern void refuse_dependents(Relation rel, const char *verb);

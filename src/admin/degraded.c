@@ -10,15 +10,20 @@
 #include "access/genam.h"
 #include "access/table.h"
 #include "access/xlog.h"
+#include "catalog/pg_am.h"
+#include "commands/defrem.h"
 #include "miscadmin.h"
+#include "utils/builtins.h"
 #include "utils/fmgrprotos.h"
 #include "utils/lsyscache.h"
+#include "utils/ruleutils.h"
 #include "utils/snapmgr.h"
 
 #include "admin/admin.h"
 #include "table/buckets.h"
 #include "table/node.h"
 #include "table/sql.h"
+#include "table/totals_index.h"
 
 /* Each query by an index on totals pays some microseconds for each. */
 #define MANY_UNSETTLED_ROWS 10000
@@ -106,6 +111,53 @@ index_is_far_behind(List *leaves)
 	return rows == MANY_UNSETTLED_ROWS;
 }
 
+/* It orders the keys as the table's unique index does. */
+static char *
+unsettled_index_sql(const CounterTable *root, int32 settled_bucket)
+{
+	StringInfoData sql;
+
+	initStringInfo(&sql);
+	appendStringInfo(&sql, "CREATE INDEX ON %s (", qualified_name(root->relid));
+	for (int i = 0; i < root->nkeys; i++)
+	{
+		const Column *key = &root->columns[i];
+		Oid opclass = get_index_column_opclass(root->index, i + 1);
+
+		appendStringInfo(&sql, "%s%s", i > 0 ? ", " : "", quote_identifier(key->name));
+		if (root->keys[i].collation != key->collation)
+			appendStringInfo(&sql, " COLLATE %s",
+							 generate_collation_name(root->keys[i].collation));
+		if (opclass != GetDefaultOpClass(key->type, BTREE_AM_OID))
+			appendStringInfo(&sql, " %s", generate_opclass_name(opclass));
+	}
+	appendStringInfo(&sql, ") WHERE %s <> %d", quote_identifier(root->bucket.name),
+					 settled_bucket);
+	return sql.data;
+}
+
+/* Writers keep up an index on totals, but no query can use it without the other. */
+static void
+diagnose_lost_unsettled_index(const CounterTable *root, Diagnosis *diagnosis)
+{
+	ListCell *cell;
+
+	if (!root->indexes_values || OidIsValid(root->unsettled_index))
+		return;
+	foreach(cell, root->indexes)
+	{
+		Relation index = index_open(lfirst_oid(cell), AccessShareLock);
+		int32 settled_bucket;
+
+		if (is_finished_totals_index(index, root->bucket.attnum, &settled_bucket))
+			note_problem(
+				diagnosis, STATE_READY,
+				"its index on totals is unused, because that of unsettled keys is missing",
+				unsettled_index_sql(root, settled_bucket));
+		index_close(index, AccessShareLock);
+	}
+}
+
 static bool
 is_mostly_dead(const CounterTable *leaf)
 {
@@ -133,16 +185,16 @@ blame_oldest_holder(Diagnosis *diagnosis)
 	spi_finish();
 }
 
-/* Takes the descriptions of a counter's leaves.  The session's settings are pinned. */
+/* The descriptions are prepared for writes, and the session's settings pinned. */
 void
-diagnose_upkeep(List *leaves, Diagnosis *diagnosis)
+diagnose_upkeep(const CounterTable *root, List *leaves, Diagnosis *diagnosis)
 {
 	ListCell *cell;
 
+	diagnose_lost_unsettled_index(root, diagnosis);
 	if (index_is_far_behind(leaves))
-		note_problem(
-			diagnosis, STATE_READY, "its index on totals is far behind",
-			call_sql("CALL", "sc_compact", ((CounterTable *) linitial(leaves))->view));
+		note_problem(diagnosis, STATE_READY, "its index on totals is far behind",
+					 call_sql("CALL", "sc_compact", root->view));
 	foreach(cell, leaves)
 		if (is_mostly_dead(lfirst(cell)))
 		{

@@ -88,7 +88,7 @@ examine(void *arg)
 		root->kind->diagnose(root, diagnosis);
 	diagnose_view_triggers(root, diagnosis);
 	if (of->for_health && diagnosis->problem == NULL)
-		diagnose_upkeep(leaves, diagnosis);
+		diagnose_upkeep(root, leaves, diagnosis);
 }
 
 /* Our hints give a statement after "Run: " or "run: ", and end it with a semicolon. */

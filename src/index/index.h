@@ -12,9 +12,6 @@
 #include "progress.h"
 #include "table/table.h"
 
-/* The start of the name of an index that is being built, or was left half built */
-#define UNFINISHED "_sc_unfinished"
-
 /* An index that is to be made.  It holds no pointer into a table's description. */
 typedef struct IndexRequest
 {

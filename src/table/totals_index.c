@@ -125,6 +125,16 @@ is_totals_index(Relation index, AttrNumber bucket)
 		   is_stored_value(stored_tree(index, Anum_pg_index_indexprs));
 }
 
+bool
+is_finished_totals_index(Relation index, AttrNumber bucket, int32 *settled_bucket)
+{
+	return index->rd_index->indisvalid && is_totals_index(index, bucket) &&
+		   strncmp(RelationGetRelationName(index), UNFINISHED, strlen(UNFINISHED)) !=
+			   0 &&
+		   tests_bucket(linitial(predicate_of(index)), bucket, F_INT4EQ,
+						settled_bucket);
+}
+
 /* Do the entries of an index on totals hold this column, or a value made from it? */
 bool
 totals_index_holds(Relation index, AttrNumber column)

@@ -22,11 +22,16 @@
 
 #include "table/table.h"
 
+/* The start of the name of an index that is being built, or was left half built */
+#define UNFINISHED "_sc_unfinished"
+
 extern bool tests_bucket(const Node *condition, AttrNumber bucket, Oid function,
 						 int32 *number);
 extern Expr *make_bucket_test(AttrNumber bucket, bool equal, int32 number);
 extern bool is_stored_value(Node *expression);
 extern bool is_totals_index(Relation index, AttrNumber bucket);
+extern bool is_finished_totals_index(Relation index, AttrNumber bucket,
+									 int32 *settled_bucket);
 extern bool totals_index_holds(Relation index, AttrNumber column);
 extern bool is_unsettled_index(Relation index, const CounterTable *table,
 							   int32 *settled_bucket);

@@ -60,14 +60,20 @@ static void
 diagnose_tracker(const Tracker *tracker, const char *state, Diagnosis *diagnosis)
 {
 	Oid view = tracker->table->view;
+	Oid owner = tracker->table->owner;
 	const TrackedParts *parts = &tracker->parts;
 	const char *fault = trigger_fault(tracker);
 	const char *name = name_with_new_meaning(tracker);
 
-	if (check_enable_rls(parts->source, tracker->table->owner, true) == RLS_ENABLED)
+	if (check_enable_rls(parts->source, owner, true) == RLS_ENABLED)
 		note_problem(diagnosis, STATE_BROKEN,
 					 "row security hides rows of its table from its owner",
 					 unhide_sql(view, parts->source));
+	if (looks_up_extremes(&tracker->query) && !may_read_source(&tracker->query, owner))
+		note_problem(diagnosis, STATE_BROKEN,
+					 "its owner may not read its table, where it looks up min and max",
+					 psprintf("GRANT SELECT ON %s TO %s", qualified_name(parts->source),
+							  quote_identifier(GetUserNameFromId(owner, false))));
 	/* In this order, since the backfill can end at any moment */
 	if (state != NULL && strcmp(state, STATE_BACKFILLING) == 0 &&
 		!may_be_filling(view) && state_lasts(parts))

@@ -74,12 +74,18 @@ may_select_columns(const TrackedQuery *query, Oid role)
 	return columns != NULL;
 }
 
+bool
+may_read_source(const TrackedQuery *query, Oid role)
+{
+	return pg_class_aclcheck(query->source, role, ACL_SELECT) == ACLCHECK_OK ||
+		   may_select_columns(query, role);
+}
+
 /* The triggers will show the owner every value that the query reads. */
 void
 check_source_privileges(const TrackedQuery *query, Oid owner)
 {
-	if ((pg_class_aclcheck(query->source, owner, ACL_SELECT) != ACLCHECK_OK &&
-		 !may_select_columns(query, owner)) ||
+	if (!may_read_source(query, owner) ||
 		pg_class_aclcheck(query->source, owner, ACL_TRIGGER) != ACLCHECK_OK)
 		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
 				errmsg("permission denied for table %s", get_rel_name(query->source)),

@@ -217,6 +217,7 @@ extern void create_view_triggers(Oid view);
 extern void link_query(Oid view, Oid query, List *record);
 extern void link_parts(Oid view, const TrackedParts *parts, Oid buckets, List *record);
 extern Oid create_count(const NewCount *count);
+extern bool may_read_source(const TrackedQuery *query, Oid role);
 extern void check_source_privileges(const TrackedQuery *query, Oid owner);
 extern void start_counting(Oid view, List *former_triggers);
 extern void drop_triggers_of(Oid view);
