@@ -376,9 +376,7 @@ def test_a_part_keeps_its_column_grants(db, part):
 
 def test_a_replacement_that_could_not_be_removed_fails_no_write(db):
     track(db)
-    with db.connect() as reader, raises_sqlstate("55P03"):
-        reader.execute("BEGIN; TABLE t")
-        retrack(db.connect(settings={"lock_timeout": "100ms"}), WIDER.replace("(x)", "(1 / x)"))
+    leave_a_replacement(db)
     db.execute("INSERT INTO t VALUES (2, 0)")
     retrack(db)
     assert counts(db) == [(1, 2), (2, 2), (None, 1)]
@@ -392,3 +390,68 @@ def test_each_trigger_and_the_bucket_table_keep_their_settings(db, table):
     before = db.rows(OBJECTS)
     retrack(db, WIDER)
     assert db.rows(OBJECTS) == before
+
+
+def leave_a_replacement(db):
+    with db.connect() as reader, raises_sqlstate("55P03"):
+        reader.execute("BEGIN; TABLE t")
+        retrack(db.connect(settings={"lock_timeout": "100ms"}), WIDER.replace("(x)", "(1 / x)"))
+
+
+def test_a_replacement_that_could_not_be_removed_stops_no_partitioning(db):
+    track(db, table="partitioned")
+    leave_a_replacement(db)
+    db.execute("""CREATE TABLE t3 PARTITION OF t FOR VALUES IN (3); INSERT INTO t VALUES (3, 0);
+                  ALTER TABLE t DETACH PARTITION t1; DROP TABLE t2""")
+    retrack(db)
+    assert counts(db) == [(3, 1)]
+
+
+def test_a_replacement_gets_no_default_privileges(db):
+    track(db)
+    db.execute("CREATE ROLE app; ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO app")
+    leave_a_replacement(db)
+    assert (
+        db.rows("""SELECT has_table_privilege('app', oid, 'SELECT, INSERT') FROM pg_class
+                      WHERE relname ~ '^_sc_retrack_' AND relkind <> 'i'""")
+        == [(False,)] * 4
+    )
+
+
+def test_an_index_that_is_dropped_during_the_backfill(db):
+    track(db, WIDER)
+    db.execute("CALL sc_create_index('v', 'n', 'first')")
+    db.execute("CALL sc_create_index('v', 'total', 'second')")
+    with raises_sqlstate("55000", "indexes of"):
+        during_backfill(db, lambda _: db.execute("DROP INDEX first"))
+    retrack(db, GATED)
+    assert "(total)" in db.value("SELECT pg_get_indexdef('second'::regclass)")
+
+
+@pytest.mark.parametrize(("table", "written"), [("plain", "t"), ("partitioned", "t1")])
+@pytest.mark.parametrize(
+    "call",
+    [
+        f"CALL sc_track('w', '{COUNT}')",
+        f"CALL sc_retrack('v', '{WIDER}')",
+        f"CALL sc_retrack('v', '{COUNT.replace('FROM t', 'FROM u')}')",
+        "PERFORM sc_repair('v')",
+    ],
+    ids=["track", "retrack", "move", "repair"],
+)
+def test_no_triggers_change_under_a_running_write(db, table, written, call):
+    track(db, table=table)
+    db.execute(f"""CREATE TABLE u (LIKE t); ALTER TABLE t DISABLE TRIGGER v_insert;
+                   CREATE FUNCTION f() RETURNS int LANGUAGE plpgsql
+                   AS $$ BEGIN {call}; RETURN 1; END $$""")
+    with raises_sqlstate("55006", "is writing to it"):
+        db.execute(f"INSERT INTO {written} VALUES (1, f())")
+
+
+def test_tracking_beside_a_cursor_or_a_deferred_check(db):
+    db.execute("""CREATE TABLE t (k int PRIMARY KEY, x int REFERENCES t INITIALLY DEFERRED);
+                  CREATE TABLE u (k int)""")
+    db.execute(f"""BEGIN; INSERT INTO t VALUES (1, 1); CALL sc_track('v', '{COUNT}');
+                   DECLARE c CURSOR FOR TABLE u; CALL sc_track('w', 'SELECT count(*) FROM u');
+                   COMMIT""")
+    assert db.rows("SELECT * FROM v, w") == [(1, 1, 0)]

@@ -237,3 +237,60 @@ def test_the_hint_covers_every_count_that_the_statement_touches(db, inserts_only
     follow_hint(db, "ALTER TABLE t ALTER k TYPE bigint, ALTER x TYPE bigint")
     db.execute("INSERT INTO t VALUES (1, 1)")
     assert db.rows("SELECT * FROM v, by_key, in_all") == [(1, 3, 31, 20, 1, 3, 31)]
+
+
+@pytest.mark.parametrize(
+    "swap",
+    [
+        f"CREATE TABLE copied (x int, k int); INSERT INTO copied (k, x) TABLE t; {SWAP}",
+        "ALTER TABLE t RENAME k TO former; ALTER TABLE t ADD k int; UPDATE t SET k = former",
+    ],
+    ids=["table", "column"],
+)
+def test_a_replaced_query_keeps_its_own_columns(db, inserts_only, swap):
+    db.execute(f"{swap}; CREATE INDEX ON t (k, x); CREATE INDEX ON t (x, k)")
+    db.execute(f"CREATE OR REPLACE VIEW v_query AS {QUERY}")
+    db.execute("CALL sc_retrack('v')")
+    db.execute("INSERT INTO t (k, x) VALUES (1, 30)")
+    assert counts(db) == [(1, 3, 60, 30)]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "SELECT _sc_track_suspend('v'); ALTER TABLE t ALTER {} TYPE numeric",
+        "CREATE TABLE copied (LIKE t); ALTER TABLE copied ALTER {} TYPE numeric; " + SWAP,
+    ],
+    ids=["suspended", "swapped"],
+)
+@pytest.mark.parametrize(
+    ("column", "argument", "total"),
+    [("c", "c", "0.8"), ("a", "coalesce(a + 1, b)", "2.8"), ("a", "coalesce(a, n::bigint)", "0.8")],
+)
+def test_a_cast_for_the_old_type_does_not_round_the_new(db, change, column, argument, total):
+    query = f"SELECT sum({argument}) FROM t"
+    db.execute("CREATE DOMAIN cents AS int; CREATE TABLE t (c cents, a int, b bigint, n numeric)")
+    db.execute("CALL sc_track('v', %s)", [query])
+    db.execute(change.format(column))
+    with raises_sqlstate("42804", "cast from numeric to"):
+        db.execute("CALL sc_retrack('v')")
+    db.execute("CALL sc_retrack('v', %s)", [query])
+    db.execute(f"INSERT INTO t ({column}) VALUES (0.4), (0.4)")
+    assert db.value("SELECT sum::text FROM v") == total
+
+
+def test_a_querys_own_casts_outlast_a_change_of_type(db):
+    db.execute("CREATE TABLE t (k int, n numeric); INSERT INTO t VALUES (1, 1.6)")
+    db.execute("CALL sc_track('v', 'SELECT k::text, sum(n::int + k) FROM t GROUP BY 1')")
+    follow_hint(db, "ALTER TABLE t ALTER k TYPE bigint")
+    assert counts(db) == [("1", 3)]
+
+
+@pytest.mark.parametrize(("before", "after"), [("off", "on"), ("on", "off")])
+def test_a_suspended_query_means_the_same_in_any_session(db, before, after):
+    db.execute(r"CREATE TABLE t (s text); INSERT INTO t VALUES ('a\b')")
+    db.execute("CALL sc_track('v', %s)", [r"SELECT count(*) FROM t WHERE s = 'a\b'"])
+    db.execute(f"SET standard_conforming_strings = {before}; SELECT _sc_track_suspend('v')")
+    db.execute(f"SET standard_conforming_strings = {after}")
+    db.execute("CALL sc_retrack('v')")
+    assert counts(db) == [(1,)]

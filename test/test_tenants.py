@@ -339,3 +339,35 @@ def test_tracking_a_table_with_row_security_warns(db, owner):
     owner.execute(f"GRANT SELECT ON v TO a; {statements.removeprefix('Run: ')}")
     assert seen(db.connect(user="a")) == OF_A
     assert advice.startswith("Group by the columns")
+
+
+def test_default_privileges_do_not_show_the_table_through_the_query(db, owner):
+    db.execute(ROLES)
+    owner.execute(f"""ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO a; {SOURCE};
+                      ALTER TABLE t ENABLE ROW LEVEL SECURITY;
+                      CREATE POLICY own ON t USING (tenant = current_user)""")
+    for call in f"CALL sc_track('v', '{QUERY}')", "CALL sc_retrack('v')":
+        owner.execute(call)
+        assert seen(db.connect(user="a"), "v_query") == OF_A
+
+
+def test_retracking_keeps_the_options_of_the_query(db):
+    db.execute(f"BEGIN; {COUNTERS['tracked']}; ALTER VIEW v_query SET (security_invoker); COMMIT")
+    db.execute("CALL sc_retrack('v')")
+    assert db.value("SELECT reloptions FROM pg_class WHERE relname = 'v_query'") == [
+        "security_invoker=true"
+    ]
+
+
+def test_extremes_are_not_looked_up_under_a_readers_policies(db):
+    db.execute(f"""{ROLES}; {SOURCE}; CREATE INDEX ON t (k, x);
+                   ALTER TABLE t ENABLE ROW LEVEL SECURITY;
+                   CREATE POLICY own ON t USING (tenant = current_user)""")
+    db.execute("CALL sc_track('v', 'SELECT k, count(*), max(x) FROM t GROUP BY k')")
+    db.execute("GRANT SELECT ON t, v, v_buckets TO a, auditor")
+    a, auditor = db.connect(user="a"), db.connect(user="auditor")
+    assert seen(a)[0] == (1, 2, 70)
+    db.execute("ALTER VIEW v SET (security_invoker)")
+    assert seen(auditor)[0] == (1, 2, 70)
+    with raises_sqlstate("0A000", "row security"):
+        seen(a)

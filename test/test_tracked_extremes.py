@@ -44,6 +44,7 @@ def assert_equals(db, query):
     "query",
     [
         "SELECT min(x), max(b) FROM t",
+        "SELECT 5 AS five, a, NULL::int AS nothing, max(x) FROM t GROUP BY 1, 2, 3",
         "SELECT a, max(a), max(x) - min(x) FILTER (WHERE d > 2) AS span"
         " FROM t WHERE x <> 100 GROUP BY a",
         "SELECT upper(b), c, max(-x) FROM t GROUP BY 1, c HAVING min(x) < 5",

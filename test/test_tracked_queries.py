@@ -48,6 +48,8 @@ def test_refused(db, query, reason):
         "SELECT count(*) + 1 FROM t HAVING sum(small) > 0",
         "SELECT count(*) + 1 FROM t HAVING sum(small) < 0",
         "SELECT 100 / count(*) FROM t GROUP BY small",
+        "SELECT extract(year FROM date '2000-01-01' + a), 'year' AS unit FROM t GROUP BY 2, a",
+        "SELECT normalize(a::text, NFC), 'NFC' AS form FROM t GROUP BY 2, a",
         "SELECT count(t.*), count(*) FILTER (WHERE t IS NOT NULL) AS full FROM t",
     ],
 )

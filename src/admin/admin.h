@@ -67,6 +67,7 @@ extern ErrorData *attempt_on_counter(void (*action)(Oid view), Oid view);
 extern const char *counter_fault(Oid view);
 
 /* carry.c */
+extern void clear_grants(Oid relid);
 extern void carry_grants_and_comment(Oid from, Oid to);
 extern void carry_over(Oid from, Oid to);
 extern void carry_over_without_defaults(Oid from, Oid to);

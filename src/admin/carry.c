@@ -71,6 +71,13 @@ move_grants_and_comment(Oid from, AttrNumber from_attnum, Oid to, AttrNumber to_
 	CommandCounterIncrement();
 }
 
+/* Leaves a new relation as it would be without default privileges. */
+void
+clear_grants(Oid relid)
+{
+	(void) swap_acl(relid, InvalidAttrNumber, owner_of(relid), NULL);
+}
+
 /* Those of the relation itself, and not of its columns */
 void
 carry_grants_and_comment(Oid from, Oid to)

@@ -90,18 +90,23 @@ is_fed_by_other_nodes(Oid relid)
 	return first_own_bucket() != 0 && is_subscribed(relid);
 }
 
-/* Is it such a copy, whose rows only its publisher may change? */
+/* Does a subscription write to the table, or to one that it is a partition of? */
 bool
-is_copy_of_publisher(Oid relid)
+is_within_subscription(Oid relid)
 {
 	ListCell *cell;
 
-	if (first_own_bucket() != 0)
-		return false;
 	foreach(cell, lcons_oid(relid, get_partition_ancestors(relid)))
 		if (is_subscribed(lfirst_oid(cell)))
 			return true;
 	return false;
+}
+
+/* Is it a plain copy, whose rows only its publisher may change? */
+bool
+is_copy_of_publisher(Oid relid)
+{
+	return first_own_bucket() == 0 && is_within_subscription(relid);
 }
 
 void

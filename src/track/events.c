@@ -55,9 +55,15 @@ partition_added(Oid parent, Oid partition)
 		return;
 	foreach(cell, counters_tracking(parent))
 	{
-		Tracker *tracker = tracker_open(lfirst_oid(cell), RowExclusiveLock);
+		Tracker *tracker = tracker_try_open(lfirst_oid(cell), RowExclusiveLock);
 		ListCell *table;
 
+		if (tracker == NULL)
+		{
+			watch_truncation(lfirst_oid(cell), partition);
+			mark_stale(lfirst_oid(cell));
+			continue;
+		}
 		foreach(table, find_all_inheritors(partition, NoLock, NULL))
 			check_source_table(lfirst_oid(table));
 		check_virtual_columns(tracker, partition);
@@ -162,7 +168,14 @@ check_replaced_parts(const DdlCommand *command)
 
 	if (IsA(command->statement, ViewStmt) && ((ViewStmt *) command->statement)->replace)
 		foreach(cell, command->effects.tables)
-			check_still_whole(count_claimed_by(lfirst_oid(cell)));
+		{
+			Oid view = count_claimed_by(lfirst_oid(cell));
+			TrackedParts parts;
+
+			if (read_parts(view, &parts) && parts.query == lfirst_oid(cell))
+				record_names_of_new_query(view);
+			check_still_whole(view);
+		}
 	if (IsA(command->statement, CreateTrigStmt) && check_function_bodies)
 		foreach(cell, command->effects.touched_tables)
 		{

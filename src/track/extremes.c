@@ -14,9 +14,11 @@
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
+#include "rewrite/rewriteHandler.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
+#include "utils/rls.h"
 #include "utils/ruleutils.h"
 #include "utils/typcache.h"
 
@@ -68,6 +70,19 @@ conditions_of(const TrackedQuery *query, const Aggref *call)
 							make_ands_implicit(call->aggfilter));
 }
 
+/* A constant orders nothing, and ORDER BY would take a number for a position. */
+static List *
+varying_keys(const TrackedQuery *query)
+{
+	List *keys = NIL;
+	ListCell *cell;
+
+	foreach(cell, query->keys)
+		if (contain_var_clause(lfirst(cell)))
+			keys = lappend(keys, lfirst(cell));
+	return keys;
+}
+
 /* IS NULL would also be true of a row of nulls, which is another group. */
 static char *
 is_null_sql(const char *value)
@@ -107,12 +122,12 @@ subquery(const Lookup *lookup, const char *conditions, bool has_null_key)
 						rows);
 
 	/* The planner does not see that a key which IS NULL has one value, so we sort by it. */
-	foreach(cell, query->keys)
+	foreach(cell, varying_keys(query))
 		order = psprintf("%s%s%s, ", order, source_sql(query, lfirst(cell), true),
 						 direction);
 	return psprintf(
-		"(SELECT %s %s AND %s IS DISTINCT FROM NULL ORDER BY %s%s%s LIMIT 1)", argument,
-		rows, argument, order, argument, direction);
+		"(SELECT %s %s AND %s IS DISTINCT FROM NULL ORDER BY %s1%s LIMIT 1)", argument,
+		rows, argument, order, direction);
 }
 
 /* Adds the conditions on the keys from this one on. */
@@ -256,7 +271,8 @@ refuse_without_index(const TrackedQuery *query, const Aggref *call, List *column
 static void
 require_index(const TrackedQuery *query, Relation source, const Aggref *call)
 {
-	List *columns = list_append_unique(list_copy(query->keys), argument_of(call));
+	List *keys = varying_keys(query);
+	List *columns = list_append_unique(list_copy(keys), argument_of(call));
 	List *conditions = (List *) eval_const_expressions(
 		NULL, (Node *) lappend(conditions_of(query, call),
 							   &(NullTest){.xpr.type = T_NullTest,
@@ -270,8 +286,7 @@ require_index(const TrackedQuery *query, Relation source, const Aggref *call)
 	foreach(cell, RelationGetIndexList(source))
 	{
 		Relation index = index_open(lfirst_oid(cell), AccessShareLock);
-		bool serves =
-			index_serves(index, columns, list_length(query->keys), conditions);
+		bool serves = index_serves(index, columns, list_length(keys), conditions);
 
 		index_close(index, AccessShareLock);
 		if (serves)
@@ -290,4 +305,25 @@ require_indexes_for_extremes(const TrackedQuery *query)
 		if (((AggregateValue *) lfirst(cell))->kind == VALUE_EXTREME)
 			require_index(query, source, ((AggregateValue *) lfirst(cell))->call);
 	table_close(source, NoLock);
+}
+
+/* Under security_invoker, policies would hide rows from a lookup and not from the counts. */
+void
+check_reader_of_extremes(Oid view, Oid source)
+{
+	Relation rel;
+
+	if (check_enable_rls(source, InvalidOid, true) != RLS_ENABLED)
+		return;
+	rel = table_open(view, AccessShareLock);
+	if (rel->rd_rel->relkind == RELKIND_VIEW && RelationHasSecurityInvoker(rel) &&
+		get_view_query(rel)->hasSubLinks)
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("cannot look up the min or max of \"%s\" under row security",
+					   get_rel_name(view)),
+				errdetail("With security_invoker, they would leave out rows of \"%s\" "
+						  "that the other aggregates count.",
+						  get_rel_name(source)),
+				errhint("Reset that option of the view."));
+	table_close(rel, NoLock);
 }

@@ -16,9 +16,11 @@
 #include "catalog/namespace.h"
 #include "catalog/pg_inherits.h"
 #include "miscadmin.h"
+#include "utils/builtins.h"
 #include "utils/lsyscache.h"
 
 #include "admin/admin.h"
+#include "table/node.h"
 #include "track/track.h"
 
 /* Those on the source and its partitions that do not fire for an ordinary write */
@@ -52,6 +54,37 @@ trigger_fault(const Tracker *tracker)
 	return NULL;
 }
 
+/*
+ * The statements that make the triggers fire for a subscription's rows, or NULL if
+ * none is needed: they do, or there is none, or it brings the counts along.
+ */
+char *
+enable_for_subscription_sql(const Tracker *tracker)
+{
+	StringInfoData sql;
+	ListCell *table;
+	ListCell *cell;
+
+	if (is_within_subscription(tracker->table->relid))
+		return NULL;
+	initStringInfo(&sql);
+	foreach(table, find_all_inheritors(tracker->parts.source, NoLock, NULL))
+	{
+		if (!is_within_subscription(lfirst_oid(table)))
+			continue;
+		foreach(cell, source_triggers_of(tracker->table->view, lfirst_oid(table)))
+		{
+			const CountTrigger *trigger = lfirst(cell);
+
+			if (!fires_on_replica(trigger->firing))
+				appendStringInfo(&sql, "ALTER TABLE %s ENABLE ALWAYS TRIGGER %s; ",
+								 qualified_name(trigger->relid),
+								 quote_identifier(trigger->name));
+		}
+	}
+	return sql.len > 0 ? sql.data : NULL;
+}
+
 static void
 enable_trigger(const CountTrigger *trigger, List *former)
 {
@@ -78,6 +111,7 @@ restore_triggers(const Tracker *tracker)
 	if (trigger_fault(tracker) == NULL)
 		return;
 	check_source_privileges(&tracker->query, tracker->table->owner);
+	refuse_running_write(source);
 	lock_relation_until_end(source, ShareRowExclusiveLock);
 	(void) find_all_inheritors(source, ShareRowExclusiveLock, NULL);
 	guc_level = begin_ddl("sc_repair()");
@@ -123,30 +157,41 @@ note_idle_triggers(Oid relid)
 	}
 }
 
-/* Before DROP TRIGGER, since a migration may go on to create the trigger again */
-void
-note_dropped_trigger(Node *statement)
+static void
+note_lost_trigger(const RangeVar *table, const char *name)
 {
-	List *name;
-	Oid relid;
+	Oid relid = RangeVarGetRelid(table, NoLock, true);
 	ListCell *cell;
 
-	if (!IsA(statement, DropStmt) ||
-		((DropStmt *) statement)->removeType != OBJECT_TRIGGER)
-		return;
-	name = linitial(((DropStmt *) statement)->objects);
-	relid = RangeVarGetRelid(
-		makeRangeVarFromNameList(list_truncate(list_copy(name), list_length(name) - 1)),
-		NoLock, true);
-	if (!OidIsValid(relid) || !owns_relation(relid, GetUserId()))
+	if (!OidIsValid(relid) ||
+		(!owns_relation(relid, GetUserId()) &&
+		 pg_class_aclcheck(relid, GetUserId(), ACL_TRIGGER) != ACLCHECK_OK))
 		return;
 	foreach(cell, count_triggers_on(relid))
 	{
 		const CountTrigger *trigger = lfirst(cell);
 		TrackedParts parts;
 
-		if (strcmp(trigger->name, strVal(llast(name))) == 0 &&
-			read_parts(trigger->view, &parts) && is_within_source(relid, parts.source))
+		if (strcmp(trigger->name, name) == 0 && read_parts(trigger->view, &parts) &&
+			is_within_source(relid, parts.source))
 			note_gap(trigger->view);
+	}
+}
+
+/* Before a trigger is dropped or replaced, since a migration may go on to put it back */
+void
+note_dropped_trigger(Node *statement)
+{
+	if (IsA(statement, CreateTrigStmt) && ((CreateTrigStmt *) statement)->replace)
+		note_lost_trigger(((CreateTrigStmt *) statement)->relation,
+						  ((CreateTrigStmt *) statement)->trigname);
+	if (IsA(statement, DropStmt) &&
+		((DropStmt *) statement)->removeType == OBJECT_TRIGGER)
+	{
+		List *name = linitial(((DropStmt *) statement)->objects);
+
+		note_lost_trigger(makeRangeVarFromNameList(
+							  list_truncate(list_copy(name), list_length(name) - 1)),
+						  strVal(llast(name)));
 	}
 }

@@ -14,6 +14,7 @@
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
+#include "utils/rls.h"
 #include "utils/ruleutils.h"
 
 #include "admin/admin.h"
@@ -169,7 +170,11 @@ create_parts(const NewCount *count)
 	Oid buckets;
 	Oid view;
 
-	spi_run("CREATE VIEW %s AS %s", count->definition.qualified,
+	/* Default privileges may let anybody read this view, as the count's owner. */
+	spi_run("CREATE VIEW %s %s AS %s", count->definition.qualified,
+			check_enable_rls(parts.source, InvalidOid, true) != RLS_NONE
+				? "WITH (security_invoker)"
+				: "",
 			pg_get_querydef(copyObject(count->parsed), false));
 	parts.query = oid_of(&count->definition);
 	create_bucket_table(count->buckets.qualified, &count->query, names);

@@ -26,6 +26,7 @@ PG_FUNCTION_INFO_V1(sc_track_record_names);
 #define RECORDED_SCHEMA "schema"
 #define RECORDED_TABLE "table"
 #define RECORDED_COLUMN "column" /* one for each, in the table's order */
+#define RECORDED_CAST "cast"	 /* while suspended, each of lossy_casts */
 
 /* What the recorded names mean now */
 typedef struct Meanings
@@ -87,6 +88,7 @@ recorded_settings(List *record)
 		if (value_in(lfirst(cell), RECORDED_SCHEMA) == NULL &&
 			value_in(lfirst(cell), RECORDED_TABLE) == NULL &&
 			value_in(lfirst(cell), RECORDED_COLUMN) == NULL &&
+			value_in(lfirst(cell), RECORDED_CAST) == NULL &&
 			value_in(lfirst(cell), RECORDED_QUERY) == NULL)
 			settings = lappend(settings, lfirst(cell));
 	return settings;
@@ -245,18 +247,58 @@ query_text(Oid view, const TrackedParts *parts, List *record)
 	return pg_get_querydef(query, false);
 }
 
-/* The text of a count's query, of whatever its recorded names mean now */
-char *
-query_by_recorded_names(Oid view, const TrackedParts *parts)
+/* A query's text is printed and read under these, whichever sessions do so. */
+static int
+pin_recorded_settings(List *record)
 {
-	return query_text(view, parts, record_of(view, parts->query));
+	int guc_level = NewGUCNestLevel();
+
+	pin_count_settings(resolve_settings(record));
+	return guc_level;
 }
 
-/* The text of a count's query, of the table and the columns that it counts */
-char *
-query_by_present_names(Oid view, const TrackedParts *parts)
+/* A count's query, of whatever its recorded names mean now */
+Query *
+query_by_recorded_names(Oid view, const TrackedParts *parts)
 {
-	return query_text(view, parts, NIL);
+	List *record = record_of(view, parts->query);
+	int guc_level = pin_recorded_settings(record);
+	Query *query = parse_query(query_text(view, parts, record));
+
+	AtEOXact_GUC(false, guc_level);
+	return query;
+}
+
+/* The lossy casts of a count's query, with the types that it last counted */
+List *
+casts_of_count(Oid view, const TrackedParts *parts)
+{
+	List *record = record_of(view, parts->query);
+	TrackedQuery query;
+
+	if (recorded_value(record, RECORDED_QUERY) != NULL)
+		return recorded_values(record, RECORDED_CAST);
+	query = analyze_query(query_of_view(parts->query), parts->inserts_only);
+	return lossy_casts(&query);
+}
+
+/*
+ * The record that suspends a count, after which any trigger that it still has does
+ * nothing.  Its query names the table and the columns that it counts.
+ */
+List *
+suspended_record(Oid view, const TrackedParts *parts)
+{
+	List *record = record_of(view, parts->query);
+	int guc_level = pin_recorded_settings(record);
+	ListCell *cell;
+
+	record =
+		lappend(record, psprintf(RECORDED_QUERY "=%s", query_text(view, parts, NIL)));
+	AtEOXact_GUC(false, guc_level);
+	foreach(cell, casts_of_count(view, parts))
+		record = lappend(record, psprintf(RECORDED_CAST "=%s", (char *) lfirst(cell)));
+	return record;
 }
 
 /* Such as "table public.orders", or NULL if every recorded name means what it did */
@@ -268,23 +310,42 @@ name_with_new_meaning(const Tracker *tracker)
 		.changed;
 }
 
-/* Unless it has them: 1.0 recorded none. */
-void
-record_names(Oid view)
+/* A suspended count keeps those that it has. */
+static void
+write_names(Oid view, bool replace)
 {
 	int guc_level = begin_ddl("CREATE TRIGGER");
 	TrackedParts parts;
 	Query *query;
 
-	if (read_parts(view, &parts) && (query = linked_query(view, &parts)) != NULL &&
-		recorded_value(record_of(view, parts.query), RECORDED_TABLE) == NULL)
+	if (read_parts(view, &parts) && (query = linked_query(view, &parts)) != NULL)
 	{
-		TrackedQuery analyzed = analyze_query(query, parts.inserts_only);
+		List *record = record_of(view, parts.query);
 
-		link_query(view, parts.query,
-				   with_names(record_of(view, parts.query), &analyzed));
+		if (recorded_value(record, RECORDED_QUERY) == NULL &&
+			(replace || recorded_value(record, RECORDED_TABLE) == NULL))
+		{
+			TrackedQuery analyzed = analyze_query(query, parts.inserts_only);
+
+			link_query(view, parts.query,
+					   with_names(recorded_settings(record), &analyzed));
+		}
 	}
 	end_ddl(guc_level);
+}
+
+/* Unless it has them: 1.0 recorded none. */
+void
+record_names(Oid view)
+{
+	write_names(view, false);
+}
+
+/* Names go with columns by position, so they fit only one query. */
+void
+record_names_of_new_query(Oid view)
+{
+	write_names(view, true);
 }
 
 /* For the upgrade from 1.0.  A broken count must not stop that. */

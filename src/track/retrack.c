@@ -46,7 +46,7 @@ query_of_history(Oid view, const TrackedParts *parts, const char *query)
 		recorded_value(record_of(view, parts->query), RECORDED_QUERY) != NULL;
 
 	return analyze_query(query == NULL || is_suspended
-							 ? parse_query(query_by_recorded_names(view, parts))
+							 ? query_by_recorded_names(view, parts)
 							 : query_of_view(parts->query),
 						 true);
 }
@@ -96,13 +96,28 @@ announce_move(Oid view)
 }
 
 static void
-copy_options(Oid view, Oid replacement)
+copy_options(Oid from, Oid to)
 {
-	char *options = options_sql(bucket_table_of(view), "SET");
+	char *options = options_sql(from, "SET");
 
 	if (*options != '\0')
-		spi_run("ALTER TABLE %s %s", qualified_name(bucket_table_of(replacement)),
-				options);
+		spi_run("ALTER TABLE %s %s", qualified_name(to), options);
+}
+
+/* It gets the count's grants at the switch.  Until then, default ones could show too much. */
+static void
+set_up_parts(Oid view, const TrackedParts *old, Oid replacement)
+{
+	TrackedParts new;
+	ListCell *cell;
+
+	(void) read_parts(replacement, &new);
+	foreach(cell, list_make4_oid(replacement, bucket_table_of(replacement), new.state,
+								 new.query))
+		clear_grants(lfirst_oid(cell));
+	copy_options(old->query, new.query);
+	copy_options(bucket_table_of(view), bucket_table_of(replacement));
+	copy_row_security(bucket_table_of(view), bucket_table_of(replacement));
 }
 
 /* Creates the replacement and its triggers.  Returns what it is to take over, or NULL. */
@@ -121,11 +136,13 @@ start_replacement(Oid view, const TrackedParts *parts, char *query)
 	/* Parsing and planning run the owner's functions on constants. */
 	become_owner_for_ddl(owner_of(view), &saved);
 	if (query == NULL)
+		count.parsed = query_by_recorded_names(view, parts);
+	count.query = analyze_query(count.parsed, parts->inserts_only);
+	if (query == NULL)
 	{
-		count.parsed = parse_query(query_by_recorded_names(view, parts));
+		refuse_new_casts(view, &count.query, casts_of_count(view, parts));
 		announce_move(view);
 	}
-	count.query = analyze_query(count.parsed, parts->inserts_only);
 	count.definition =
 		named_after(&count.view, get_rel_namespace(parts->query), "query");
 	count.buckets =
@@ -144,8 +161,7 @@ start_replacement(Oid view, const TrackedParts *parts, char *query)
 
 	replacement = create_count(&count);
 	check_switchable(view, replacement);
-	copy_options(view, replacement);
-	copy_row_security(bucket_table_of(view), bucket_table_of(replacement));
+	set_up_parts(view, parts, replacement);
 	copy_indexes(view, replacement);
 	restore_role(&saved);
 	start_counting(replacement, source_triggers_of(view, parts->source));
@@ -192,8 +208,7 @@ suspend_replacement(Oid view)
 	PushActiveSnapshot(GetTransactionSnapshot());
 	check_links(replacement);
 	(void) read_parts(replacement, &parts);
-	record_suspension(replacement, parts.query, record_of(replacement, parts.query),
-					  query_by_present_names(replacement, &parts));
+	link_query(replacement, parts.query, suspended_record(replacement, &parts));
 	PopActiveSnapshot();
 	AtEOXact_GUC(false, guc_level);
 }
@@ -266,6 +281,7 @@ lock_count(Oid view)
 	check_owner(view);
 	parts = lock_for_refill(view);
 	check_links(view);
+	refuse_running_write(parts.source);
 	lock_relation_until_end(parts.query, ShareLock);
 	return parts;
 }

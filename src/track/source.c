@@ -18,6 +18,7 @@
 #include "catalog/pg_trigger.h"
 #include "commands/defrem.h"
 #include "commands/trigger.h"
+#include "miscadmin.h"
 #include "storage/bufmgr.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
@@ -78,6 +79,33 @@ check_source(Oid source, Oid owner)
 	foreach(cell, find_all_inheritors(source, AccessShareLock, NULL))
 		check_source_table(lfirst_oid(cell));
 	check_row_security(source, owner);
+}
+
+/*
+ * A statement keeps the triggers that it began with.  CheckTableNotInUse would also
+ * refuse a transaction that only has a cursor open, or a deferred check to make.
+ */
+void
+refuse_running_write(Oid source)
+{
+	ListCell *cell;
+
+	foreach(cell, find_all_inheritors(source, NoLock, NULL))
+	{
+		LOCKTAG tag;
+		Relation rel;
+
+		SET_LOCKTAG_RELATION(tag, MyDatabaseId, lfirst_oid(cell));
+		if (!holds_lock(&tag, RowExclusiveLock))
+			continue;
+		rel = relation_open(lfirst_oid(cell), NoLock);
+		if (rel->rd_refcnt > 1)
+			ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
+					errmsg("cannot change the triggers of \"%s\" while a statement in "
+						   "this session is writing to it",
+						   RelationGetRelationName(rel)));
+		relation_close(rel, NoLock);
+	}
 }
 
 /* True only if the table, or each partition of it, has never been written since it was empty. */
@@ -287,7 +315,7 @@ passes_query_columns(const Tracker *tracker, const CountTrigger *trigger)
 	List *columns = NIL;
 	ListCell *cell;
 
-	if (!IsA(trigger->condition, FuncExpr))
+	if (!IsA(trigger->condition, FuncExpr) || trigger->has_column_list)
 		return false;
 	if (tracker->parts.inserts_only && TRIGGER_FOR_DELETE(trigger->events))
 		return true;
@@ -356,6 +384,8 @@ create_source_triggers(const Tracker *tracker, List *former)
 	char *new = row_arguments(tracker, "NEW");
 	Oid source = tracker->parts.source;
 	int events = missing_events(tracker);
+
+	refuse_running_write(source);
 
 	/* The caller may be a superuser, and the owner have pointed the count elsewhere. */
 	check_source_privileges(&tracker->query, tracker->table->owner);

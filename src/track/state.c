@@ -260,6 +260,7 @@ sc_track_ready(PG_FUNCTION_ARGS)
 		if (state.name != NULL)
 			refuse_read(&state, &parts);
 		check_row_security(parts.source, state.owner);
+		check_reader_of_extremes(state.view, parts.source);
 		fcinfo->flinfo->fn_extra = fcinfo->flinfo;
 	}
 	PG_RETURN_BOOL(true);

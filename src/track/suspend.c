@@ -192,14 +192,6 @@ warn_of_lost_firing(const Tracker *tracker)
 		}
 }
 
-/* Any trigger that the count still has does nothing from here on. */
-void
-record_suspension(Oid view, Oid query, List *record, const char *text)
-{
-	link_query(view, query,
-			   lappend(list_copy(record), psprintf(RECORDED_QUERY "=%s", text)));
-}
-
 /* _sc_track_suspend(counters regclass) returns void */
 Datum
 sc_track_suspend(PG_FUNCTION_ARGS)
@@ -208,14 +200,12 @@ sc_track_suspend(PG_FUNCTION_ARGS)
 	int guc_level = begin_ddl("_sc_track_suspend()");
 	const Tracker *tracker;
 	List *record;
-	char *query;
 
 	check_owner(view);
 	(void) lock_for_refill(view);
 	lock_for_switch(view, true);
 	tracker = tracker_open(view, AccessExclusiveLock);
-	query = query_by_present_names(view, &tracker->parts);
-	record = record_of(view, tracker->parts.query);
+	record = suspended_record(view, &tracker->parts);
 	warn_of_lost_firing(tracker);
 
 	add_state(tracker, STATE_STALE);
@@ -230,7 +220,7 @@ sc_track_suspend(PG_FUNCTION_ARGS)
 		restore_role(&saved);
 	}
 	replace_view(tracker->parts.query, nulls_like(tracker->parts.query));
-	record_suspension(view, tracker->parts.query, record, query);
+	link_query(view, tracker->parts.query, record);
 	end_ddl(guc_level);
 	PG_RETURN_VOID();
 }

@@ -350,6 +350,17 @@ indexes_of(const CounterTable *table)
 			   : indexes;
 }
 
+/* DROP INDEX takes no lock that sc_retrack holds, and the switch pairs them by position. */
+static void
+check_same_indexes(const CounterTable *old, const CounterTable *new)
+{
+	if (list_length(totals_indexes_of(old)) != list_length(totals_indexes_of(new)))
+		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("the indexes of \"%s\" changed during sc_retrack",
+					   get_rel_name(old->view)),
+				errhint("Call it again."));
+}
+
 /* The replacement has been given the same indexes on totals. */
 static void
 switch_buckets(Oid old, List *old_indexes, Oid new, List *new_indexes)
@@ -382,6 +393,7 @@ switch_to_replacement(Oid view)
 	SavedRole saved;
 
 	check_switchable(view, new.view);
+	check_same_indexes(counter_open(view, AccessExclusiveLock), tracker->table);
 	write_stale_states();
 	flush_table(new.buckets);
 

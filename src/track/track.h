@@ -102,7 +102,8 @@ typedef struct CountTrigger
 	Oid relid;
 	Oid view;
 	TriggerJob job;
-	bool is_clone; /* of its partitioned table's */
+	bool is_clone;		  /* of its partitioned table's */
+	bool has_column_list; /* UPDATE OF */
 	char *name;
 	char firing;  /* tgenabled */
 	int16 events; /* tgtype */
@@ -205,6 +206,11 @@ extern char *counts_sql(const TrackedQuery *query, Oid table, List *names,
 extern bool looks_up_extremes(const TrackedQuery *query);
 extern char *extreme_sql(const TrackedQuery *query, const Aggref *call, List *keys);
 extern void require_indexes_for_extremes(const TrackedQuery *query);
+extern void check_reader_of_extremes(Oid view, Oid source);
+
+/* casts.c */
+extern List *lossy_casts(const TrackedQuery *query);
+extern void refuse_new_casts(Oid view, const TrackedQuery *query, List *former);
 
 /* parts.c */
 extern NewRelation new_relation(Oid schema, char *name);
@@ -231,9 +237,11 @@ extern List *record_of(Oid view, Oid query);
 extern List *recorded_settings(List *record);
 extern List *named_columns(const TrackedQuery *query);
 extern List *with_names(List *settings, const TrackedQuery *query);
-extern char *query_by_recorded_names(Oid view, const TrackedParts *parts);
-extern char *query_by_present_names(Oid view, const TrackedParts *parts);
+extern Query *query_by_recorded_names(Oid view, const TrackedParts *parts);
+extern List *casts_of_count(Oid view, const TrackedParts *parts);
+extern List *suspended_record(Oid view, const TrackedParts *parts);
 extern void record_names(Oid view);
+extern void record_names_of_new_query(Oid view);
 extern const char *name_with_new_meaning(const Tracker *tracker);
 
 /* history.c */
@@ -257,7 +265,6 @@ extern void warn_of_row_security(Oid view);
 
 /* suspend.c */
 extern void refuse_type_change(Node *statement);
-extern void record_suspension(Oid view, Oid query, List *record, const char *text);
 extern void refuse_if_suspended(Oid view, List *record);
 
 /* tracker.c */
@@ -312,10 +319,12 @@ extern int missing_events(const Tracker *tracker);
 extern bool has_stray_trigger(const Tracker *tracker);
 extern void watch_truncation(Oid view, Oid top);
 extern void unwatch_truncation(Oid view, Oid top);
+extern void refuse_running_write(Oid source);
 extern bool holds_no_rows(Oid relid);
 
 /* gaps.c */
 extern const char *trigger_fault(const Tracker *tracker);
+extern char *enable_for_subscription_sql(const Tracker *tracker);
 extern void restore_triggers(const Tracker *tracker);
 extern void note_idle_triggers(Oid relid);
 extern void note_dropped_trigger(Node *statement);

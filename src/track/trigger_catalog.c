@@ -82,6 +82,7 @@ read_trigger(HeapTuple tuple, TupleDesc tupdesc)
 	trigger->firing = form->tgenabled;
 	trigger->events = form->tgtype;
 	trigger->is_clone = OidIsValid(form->tgparentid);
+	trigger->has_column_list = form->tgattr.dim1 > 0;
 	trigger->arguments = read_arguments(tuple, tupdesc);
 	if (watches_truncation)
 		trigger->job = WATCHES_TRUNCATION;

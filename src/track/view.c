@@ -92,18 +92,40 @@ select_values(Reading *reading, Oid table, List *names, const char *condition)
 	return parse_query(sql.data);
 }
 
+/* NULL if the expression is neither a key nor an aggregate */
+static Expr *
+reading_of(const Reading *reading, const void *expression)
+{
+	int position = position_in(reading->originals, expression);
+
+	return position < 0
+			   ? NULL
+			   : copyObject(
+					 list_nth_node(TargetEntry, reading->readings, position)->expr);
+}
+
+/*
+ * A constant within an expression stays, even if it equals a key.  The deparser
+ * takes some arguments, such as EXTRACT's field, for constants without looking.
+ */
 static Node *
 over_counts(Node *node, void *arg)
 {
-	const Reading *reading = arg;
-	int position;
+	Expr *value;
 
 	if (node == NULL)
 		return NULL;
-	if ((position = position_in(reading->originals, node)) < 0)
-		return expression_tree_mutator(node, over_counts, arg);
-	return (Node *) copyObject(
-		list_nth_node(TargetEntry, reading->readings, position)->expr);
+	if (IsA(node, TargetEntry) &&
+		(value = reading_of(arg, ((TargetEntry *) node)->expr)) != NULL)
+	{
+		TargetEntry *target = flatCopyTargetEntry((TargetEntry *) node);
+
+		target->expr = value;
+		return (Node *) target;
+	}
+	if (!IsA(node, Const) && (value = reading_of(arg, node)) != NULL)
+		return (Node *) value;
+	return expression_tree_mutator(node, over_counts, arg);
 }
 
 /* The query's result, from the counts, under one more condition.  Junk is left out. */
