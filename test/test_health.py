@@ -112,6 +112,30 @@ def test_a_trigger_that_was_dropped_and_made_again(db):
     assert_counts_again(db)
 
 
+@pytest.mark.parametrize("aggregate", ["sum", "max"])
+def test_truncating_does_not_hide_that_a_trigger_is_gone(db, aggregate):
+    db.execute(f"{TABLES['plain']}; CREATE INDEX ON t (k, x)")
+    db.execute("CALL sc_track('v', %s)", [QUERY.replace("sum", aggregate)])
+    trigger = db.value("SELECT pg_get_triggerdef(oid) FROM pg_trigger WHERE tgname = 'v_insert'")
+    db.execute(f"DROP TRIGGER v_insert ON t; TRUNCATE t; INSERT INTO t VALUES (1, 1); {trigger}")
+    cure(db, "ready", "disabled or missing")
+    assert_counts_again(db)
+
+
+def test_a_trigger_that_was_replaced(db):
+    track(db)
+    trigger = db.value("SELECT pg_get_triggerdef(oid) FROM pg_trigger WHERE tgname = 'v_update'")
+    trigger = trigger.replace("CREATE", "CREATE OR REPLACE")
+    db.execute(f"""CREATE OR REPLACE TRIGGER v_update BEFORE UPDATE ON t FOR EACH ROW
+                   EXECUTE FUNCTION suppress_redundant_updates_trigger();
+                   UPDATE t SET k = 2; {trigger}""")
+    cure(db, "ready", "disabled or missing")
+    db.execute(trigger.replace("UPDATE ON", "UPDATE OF x ON"))
+    cure(db, "stale", "replaced")
+    db.execute("UPDATE t SET k = 4")
+    assert_counts_again(db)
+
+
 def test_other_triggers_raise_no_alarm(db):
     track(db)
     db.execute("""CREATE TRIGGER mine BEFORE UPDATE ON t FOR EACH ROW
@@ -207,6 +231,8 @@ def test_an_inserts_only_count_keeps_its_history(db, table, change, state):
         ("ALTER TABLE t ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY", "broken", "hides"),
         ("ALTER TABLE t ENABLE ROW LEVEL SECURITY, OWNER TO postgres", "broken", "hides"),
         ("REVOKE INSERT ON v_buckets FROM owner", "broken", "permission denied"),
+        ("REVOKE TRUNCATE ON v_state FROM owner", "broken", "may not change its state table"),
+        ("ALTER TABLE v_state SET UNLOGGED", "ready", "v_state is unlogged"),
     ],
 )
 def test_a_change_to_a_tracked_table(db, owner, change, state, words):
@@ -268,8 +294,43 @@ def test_an_unlogged_count(db):
     assert db.rows("SELECT FROM sc_verify('v')") == []
 
 
-def test_a_view_without_its_trigger(db):
-    db.execute(f"{SHARDED}; DROP TRIGGER sc_write ON v")
+@pytest.mark.parametrize(
+    "change",
+    ["DROP TRIGGER sc_counter ON v_buckets", "ALTER TRIGGER sc_counter ON v_buckets RENAME TO x"],
+)
+def test_a_counter_without_its_link(db, change):
+    db.execute(f"{SHARDED}; {change}")
+    assert problems(db) == [("v", "broken", "its view and its bucket table are no longer linked")]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "RAISE 'slow' USING HINT = 'Run: ALTER ROLE owner SUPERUSER;'",
+        "RAISE 'slow' USING HINT = 'To do without it, run: ALTER ROLE owner SUPERUSER;'",
+    ],
+)
+def test_an_owners_function_cannot_give_a_remedy(db, owner, body):
+    function = """CREATE OR REPLACE FUNCTION low() RETURNS int IMMUTABLE LANGUAGE plpgsql
+                  AS $$ BEGIN {}; END $$""".format
+    owner.execute(function("RETURN 0"))
+    owner.execute(SHARDED.replace("KEY", "KEY CHECK (k > low())"))
+    owner.execute(function(body))
+    assert db.rows("SELECT state, problem, remedy FROM sc_health WHERE counters = 'v'") == [
+        ("broken", "slow", None)
+    ]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "DROP TRIGGER sc_write ON v",
+        """DROP TRIGGER sc_write ON v; CREATE TRIGGER mine INSTEAD OF INSERT ON v
+           FOR EACH ROW EXECUTE FUNCTION _sc_view_write()""",
+    ],
+)
+def test_a_view_without_its_trigger(db, change):
+    db.execute(f"{SHARDED}; {change}")
     cure(db, "broken", "trigger of its view")
     db.execute("INSERT INTO v VALUES (1, 1), (1, 2)")
     assert db.rows("TABLE v") == [(1, 3)]

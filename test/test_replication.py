@@ -6,6 +6,8 @@ import estate
 from doc_examples import example
 from support import raises_sqlstate
 
+PROBLEMS = "SELECT problem, remedy FROM sc_health WHERE problem IS NOT NULL"
+
 
 @pytest.fixture
 def keepers_server(new_server):
@@ -83,6 +85,7 @@ def test_publishing_all_tables(pair):
     estate.assert_carries_on(publisher, 2)
     catch_up(publisher, subscriber)
     estate.assert_counts(subscriber, 3)
+    assert subscriber.rows(PROBLEMS) == []
 
 
 def test_publishing_only_the_source(new_server):
@@ -103,6 +106,17 @@ def test_publishing_only_the_source(new_server):
         publisher.execute(change)
         subscriber.wait_until("SELECT count(*) = %s FROM orders", [rows])
         assert subscriber.value("TABLE order_count") == publisher.value("TABLE order_count") == rows
+
+    assert subscriber.rows(PROBLEMS) == []
+    subscriber.execute("ALTER TABLE orders ENABLE TRIGGER USER")
+    publisher.execute("INSERT INTO orders VALUES (6, 6)")
+    subscriber.wait_until("SELECT count(*) = 2 FROM orders")
+    ((problem, remedy),) = subscriber.rows(PROBLEMS)
+    assert "subscription" in problem
+    subscriber.execute(remedy)
+    publisher.execute("INSERT INTO orders VALUES (7, 7)")
+    subscriber.wait_until("SELECT count(*) = 3 FROM orders")
+    assert (subscriber.value("TABLE order_count"), subscriber.rows(PROBLEMS)) == (3, [])
 
 
 @pytest.mark.parametrize("with_key", [False, True], ids=["as_tracked", "with_primary_key"])

@@ -63,7 +63,8 @@ examine(void *arg)
 	List *leaves = NIL;
 	ListCell *cell;
 
-	/* The rollback undoes these. */
+	/* Leaving the attempt undoes these.  The first is for statement_in. */
+	error_context_stack = NULL;
 	(void) pin_session_settings();
 	if (of->for_health)
 		pin_setting("lock_timeout", PATIENCE);
@@ -75,7 +76,7 @@ examine(void *arg)
 			diagnosis->state = NULL;
 		else
 			note_problem(diagnosis, STATE_BROKEN,
-						 "its view no longer reads its bucket table", NULL);
+						 "its view and its bucket table are no longer linked", NULL);
 		return;
 	}
 	table_prepare_for_writes(root);
@@ -91,16 +92,21 @@ examine(void *arg)
 		diagnose_upkeep(root, leaves, diagnosis);
 }
 
-/* Our hints give a statement after "Run: " or "run: ", and end it with a semicolon. */
+/*
+ * The statement that a hint of ours gives, up to its semicolon.  An owner must not get to
+ * choose it: an error from a function has a context, and names can be anywhere but first.
+ */
 static char *
-statement_in(const char *hint)
+statement_in(const ErrorData *failure)
 {
-	const char *lead = "un: ";
-	const char *start = hint != NULL ? strstr(hint, lead) : NULL;
+	static const char *const leads[] = {"Run: ", "To do without it, run: "};
+	const char *hint = failure->context == NULL ? failure->hint : NULL;
 
-	return start != NULL
-			   ? pnstrdup(start + strlen(lead), strlen(start) - strlen(lead) - 1)
-			   : NULL;
+	for (size_t i = 0; hint != NULL && i < lengthof(leads); i++)
+		if (strncmp(hint, leads[i], strlen(leads[i])) == 0)
+			return pnstrdup(hint + strlen(leads[i]),
+							strlen(hint) - strlen(leads[i]) - 1);
+	return NULL;
 }
 
 /* The state is NULL for what is no view, or has just been dropped. */
@@ -119,7 +125,7 @@ diagnose(Oid view, bool for_health)
 	if (!error_is_lasting(failure))
 		ReThrowError(failure);
 	return (Diagnosis){STATE_BROKEN, of.diagnosis.source, failure->message,
-					   statement_in(failure->hint)};
+					   statement_in(failure)};
 }
 
 static bool

@@ -41,10 +41,16 @@ COMMENT ON FUNCTION _sc_diagnose(regclass) IS 'internal: examines a counter, if 
 
 SET LOCAL search_path = pg_catalog, pg_temp;
 CREATE VIEW @extschema@.sc_health AS
-SELECT tgconstrrelid::regclass::text AS counters, state, source::text, problem, remedy
-FROM pg_trigger, @extschema@._sc_diagnose(tgconstrrelid)
-WHERE tgname = 'sc_counter' AND tgparentid = 0 AND tgconstrrelid <> 0
-  AND split_part(encode(tgargs, 'escape'), E'\\000', 1) = ANY (@extschema@._sc_kinds());
+SELECT relid::regclass::text AS counters, state, source::text, problem, remedy
+FROM (SELECT tgconstrrelid FROM pg_trigger
+      WHERE tgname = 'sc_counter' AND tgparentid = 0 AND tgconstrrelid <> 0
+        AND split_part(encode(tgargs, 'escape'), E'\\000', 1) = ANY (@extschema@._sc_kinds())
+      UNION -- A counter that has lost its link is known by its view.
+      SELECT ev_class FROM pg_proc p
+      JOIN pg_depend ON (refclassid, refobjid) = ('pg_proc'::regclass, p.oid)
+      JOIN pg_rewrite r ON (classid, objid) = ('pg_rewrite'::regclass, r.oid)
+      WHERE proname = '_sc_per_key' AND probin IS NOT NULL) views (relid),
+     @extschema@._sc_diagnose(relid);
 SET LOCAL search_path = @extschema@, pg_temp;
 COMMENT ON VIEW sc_health IS 'what is wrong with each counter, for its readers and for pg_monitor';
 COMMENT ON COLUMN sc_health.counters IS 'the counter''s view';

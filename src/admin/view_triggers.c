@@ -17,6 +17,7 @@
 #include "commands/tablecmds.h"
 #include "commands/trigger.h"
 #include "miscadmin.h"
+#include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
@@ -96,15 +97,27 @@ run_enable_always(Node *statement)
 void
 diagnose_view_triggers(const CounterTable *root, Diagnosis *diagnosis)
 {
+	char *remedy;
+	int events = 0;
 	ListCell *cell;
 
 	if (root->kind->write_hint == NULL)
 		return;
+	remedy = write_trigger_sql(root->view);
 	foreach(cell, view_triggers(root->view))
-		if (TRIGGER_FOR_INSTEAD(((Trigger *) lfirst(cell))->tgtype))
-			return;
-	note_problem(diagnosis, STATE_BROKEN, "the trigger of its view is missing",
-				 write_trigger_sql(root->view));
+	{
+		const Trigger *trigger = lfirst(cell);
+
+		if (!TRIGGER_FOR_INSTEAD(trigger->tgtype))
+			continue;
+		events |= trigger->tgtype;
+		remedy =
+			psprintf("DROP TRIGGER %s ON %s; %s", quote_identifier(trigger->tgname),
+					 qualified_name(root->view), remedy);
+	}
+	if (!TRIGGER_FOR_INSERT(events) || !TRIGGER_FOR_DELETE(events))
+		note_problem(diagnosis, STATE_BROKEN, "the trigger of its view is missing",
+					 remedy);
 }
 
 char *

@@ -14,6 +14,8 @@
 #include "admin/admin.h"
 #include "track/track.h"
 
+#define STATE_RIGHTS (ACL_INSERT | ACL_DELETE | ACL_TRUNCATE)
+
 /*
  * sc_track, sc_repair and sc_retrack hold this lock while they work, which a standby
  * cannot see.  GetLockConflicts would miss a holder that is between two transactions.
@@ -57,6 +59,17 @@ unhide_sql(Oid view, Oid source)
 }
 
 static void
+diagnose_unlogged(const Tracker *tracker, Oid relid, Diagnosis *diagnosis)
+{
+	if (get_rel_persistence(relid) == RELPERSISTENCE_UNLOGGED)
+		note_problem(diagnosis, STATE_READY,
+					 psprintf("%s is unlogged, so a crash can make it wrong",
+							  qualified_name(relid)),
+					 psprintf("ALTER TABLE %s SET LOGGED; %s", qualified_name(relid),
+							  recount_sql(tracker->table->view, &tracker->parts)));
+}
+
+static void
 diagnose_tracker(const Tracker *tracker, const char *state, Diagnosis *diagnosis)
 {
 	Oid view = tracker->table->view;
@@ -64,6 +77,7 @@ diagnose_tracker(const Tracker *tracker, const char *state, Diagnosis *diagnosis
 	const TrackedParts *parts = &tracker->parts;
 	const char *fault = trigger_fault(tracker);
 	const char *name = name_with_new_meaning(tracker);
+	const char *enable_sql = enable_for_subscription_sql(tracker);
 
 	if (check_enable_rls(parts->source, owner, true) == RLS_ENABLED)
 		note_problem(diagnosis, STATE_BROKEN,
@@ -73,6 +87,12 @@ diagnose_tracker(const Tracker *tracker, const char *state, Diagnosis *diagnosis
 		note_problem(diagnosis, STATE_BROKEN,
 					 "its owner may not read its table, where it looks up min and max",
 					 psprintf("GRANT SELECT ON %s TO %s", qualified_name(parts->source),
+							  quote_identifier(GetUserNameFromId(owner, false))));
+	if (pg_class_aclmask(parts->state, owner, STATE_RIGHTS, ACLMASK_ALL) !=
+		STATE_RIGHTS)
+		note_problem(diagnosis, STATE_BROKEN,
+					 "its owner may not change its state table",
+					 psprintf("GRANT ALL ON %s TO %s", qualified_name(parts->state),
 							  quote_identifier(GetUserNameFromId(owner, false))));
 	/* In this order, since the backfill can end at any moment */
 	if (state != NULL && strcmp(state, STATE_BACKFILLING) == 0 &&
@@ -85,17 +105,17 @@ diagnose_tracker(const Tracker *tracker, const char *state, Diagnosis *diagnosis
 		note_problem(diagnosis, state,
 					 "it is stale: its table changed without a trigger firing",
 					 recount_sql(view, parts));
+	if (enable_sql != NULL)
+		note_problem(diagnosis, STATE_READY,
+					 "its triggers do not fire for the rows that a subscription brings",
+					 psprintf("%s%s", enable_sql, recount_sql(view, parts)));
 	if (has_gap(parts))
 		note_problem(
 			diagnosis, STATE_READY,
 			"a trigger on its table has been disabled or missing, so it may be wrong",
 			recount_sql(view, parts));
-	if (get_rel_persistence(tracker->table->relid) == RELPERSISTENCE_UNLOGGED)
-		note_problem(diagnosis, STATE_READY,
-					 "its bucket table is unlogged, so a crash makes it wrong",
-					 psprintf("ALTER TABLE %s SET LOGGED; %s",
-							  qualified_name(tracker->table->relid),
-							  recount_sql(view, parts)));
+	diagnose_unlogged(tracker, tracker->table->relid, diagnosis);
+	diagnose_unlogged(tracker, parts->state, diagnosis);
 	if (name != NULL)
 		note_problem(diagnosis, STATE_READY,
 					 psprintf("%s is no longer the one that it counts", name),

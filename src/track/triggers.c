@@ -247,19 +247,25 @@ sc_track_truncate(PG_FUNCTION_ARGS)
 		return PointerGetDatum(NULL);
 
 	refuse_shared_counts(tracker);
-	if (relid == tracker->parts.source && !looks_up_extremes(&tracker->query))
+	if (relid != tracker->parts.source)
 	{
-		truncate_counts(tracker);
+		add_state(tracker, STATE_STALE);
 		return PointerGetDatum(NULL);
 	}
-	add_state(tracker, STATE_STALE);
 
 	/* Readers of a min or max lock the counts before the source, so we cannot lock them out. */
-	if (relid == tracker->parts.source)
+	if (looks_up_extremes(&tracker->query))
 	{
+		add_state(tracker, STATE_STALE);
 		write_stale_states();
 		(void) recount(tracker, NULL);
 	}
+	else
+		truncate_counts(tracker);
+
+	/* That has emptied the state table, but a gap may still be open. */
+	if (trigger_fault(tracker) != NULL)
+		add_state(tracker, STATE_GAP);
 	return PointerGetDatum(NULL);
 }
 
