@@ -26,6 +26,10 @@ def problems(db):
     return db.rows("SELECT counters, state, problem FROM sc_health WHERE problem IS NOT NULL")
 
 
+def definition_of(db, trigger):
+    return db.value("SELECT pg_get_triggerdef(oid) FROM pg_trigger WHERE tgname = %s", [trigger])
+
+
 def cure(db, state, words):
     """The one problem has these words, sc_status agrees, and the remedy ends it."""
     ((name, shown, problem),) = problems(db)
@@ -106,7 +110,7 @@ def test_a_negative_group_warns_once_through_an_index(db):
 
 def test_a_trigger_that_was_dropped_and_made_again(db):
     track(db)
-    trigger = db.value("SELECT pg_get_triggerdef(oid) FROM pg_trigger WHERE tgname = 'v_insert'")
+    trigger = definition_of(db, "v_insert")
     db.execute(f"DROP TRIGGER v_insert ON public.t; INSERT INTO t VALUES (1, 1); {trigger}")
     cure(db, "ready", "disabled or missing")
     assert_counts_again(db)
@@ -116,7 +120,7 @@ def test_a_trigger_that_was_dropped_and_made_again(db):
 def test_truncating_does_not_hide_that_a_trigger_is_gone(db, aggregate):
     db.execute(f"{TABLES['plain']}; CREATE INDEX ON t (k, x)")
     db.execute("CALL sc_track('v', %s)", [QUERY.replace("sum", aggregate)])
-    trigger = db.value("SELECT pg_get_triggerdef(oid) FROM pg_trigger WHERE tgname = 'v_insert'")
+    trigger = definition_of(db, "v_insert")
     db.execute(f"DROP TRIGGER v_insert ON t; TRUNCATE t; INSERT INTO t VALUES (1, 1); {trigger}")
     cure(db, "ready", "disabled or missing")
     assert_counts_again(db)
@@ -124,7 +128,7 @@ def test_truncating_does_not_hide_that_a_trigger_is_gone(db, aggregate):
 
 def test_a_trigger_that_was_replaced(db):
     track(db)
-    trigger = db.value("SELECT pg_get_triggerdef(oid) FROM pg_trigger WHERE tgname = 'v_update'")
+    trigger = definition_of(db, "v_update")
     trigger = trigger.replace("CREATE", "CREATE OR REPLACE")
     db.execute(f"""CREATE OR REPLACE TRIGGER v_update BEFORE UPDATE ON t FOR EACH ROW
                    EXECUTE FUNCTION suppress_redundant_updates_trigger();

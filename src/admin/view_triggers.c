@@ -93,31 +93,40 @@ run_enable_always(Node *statement)
 					   command->name);
 }
 
+/* Those that are left go first, or an event could be counted twice. */
+static char *
+renew_write_trigger_sql(Oid view)
+{
+	char *sql = write_trigger_sql(view);
+	ListCell *cell;
+
+	foreach(cell, view_triggers(view))
+	{
+		const Trigger *trigger = lfirst(cell);
+
+		if (TRIGGER_FOR_INSTEAD(trigger->tgtype))
+			sql =
+				psprintf("DROP TRIGGER %s ON %s; %s", quote_identifier(trigger->tgname),
+						 qualified_name(view), sql);
+	}
+	return sql;
+}
+
 /* Without its trigger, PostgreSQL would write the view's rows straight into the table. */
 void
 diagnose_view_triggers(const CounterTable *root, Diagnosis *diagnosis)
 {
-	char *remedy;
 	int events = 0;
 	ListCell *cell;
 
 	if (root->kind->write_hint == NULL)
 		return;
-	remedy = write_trigger_sql(root->view);
 	foreach(cell, view_triggers(root->view))
-	{
-		const Trigger *trigger = lfirst(cell);
-
-		if (!TRIGGER_FOR_INSTEAD(trigger->tgtype))
-			continue;
-		events |= trigger->tgtype;
-		remedy =
-			psprintf("DROP TRIGGER %s ON %s; %s", quote_identifier(trigger->tgname),
-					 qualified_name(root->view), remedy);
-	}
+		if (TRIGGER_FOR_INSTEAD(((Trigger *) lfirst(cell))->tgtype))
+			events |= ((Trigger *) lfirst(cell))->tgtype;
 	if (!TRIGGER_FOR_INSERT(events) || !TRIGGER_FOR_DELETE(events))
 		note_problem(diagnosis, STATE_BROKEN, "the trigger of its view is missing",
-					 remedy);
+					 renew_write_trigger_sql(root->view));
 }
 
 char *

@@ -56,8 +56,7 @@ lossy_casts(const TrackedQuery *query)
 {
 	List *casts = NIL;
 
-	(void) add_lossy_casts(
-		(Node *) list_make3(query->targets, query->where, query->having), &casts);
+	(void) add_lossy_casts(query_clauses(query), &casts);
 	return casts;
 }
 

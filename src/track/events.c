@@ -61,7 +61,7 @@ partition_added(Oid parent, Oid partition)
 		if (tracker == NULL)
 		{
 			watch_truncation(lfirst_oid(cell), partition);
-			mark_stale(lfirst_oid(cell));
+			require_stale(lfirst_oid(cell));
 			continue;
 		}
 		foreach(table, find_all_inheritors(partition, NoLock, NULL))

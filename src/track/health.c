@@ -161,7 +161,7 @@ diagnose_count(const CounterTable *table, Diagnosis *diagnosis)
 						 "an interrupted sc_retrack left it behind",
 						 call_sql("SELECT", "sc_untrack", view));
 	}
-	else if (recorded_value(record_of(view, parts.query), RECORDED_QUERY) != NULL)
+	else if (is_suspended(record_of(view, parts.query)))
 		note_problem(diagnosis, STATE_STALE, "it is suspended", retrack_sql(view));
 	else if (is_out_of_joint(view))
 		note_problem(diagnosis, STATE_BROKEN, "its query or its triggers were replaced",

@@ -62,8 +62,7 @@ may_select_columns(const TrackedQuery *query, Oid role)
 	Bitmapset *columns = NULL;
 	int member = -1;
 
-	pull_varattnos((Node *) list_make3(query->targets, query->where, query->having), 1,
-				   &columns);
+	pull_varattnos(query_clauses(query), 1, &columns);
 	while ((member = bms_next_member(columns, member)) >= 0)
 	{
 		AttrNumber attnum = (AttrNumber) (member + FirstLowInvalidHeapAttributeNumber);

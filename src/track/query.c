@@ -321,6 +321,13 @@ analyze_keys(TrackedQuery *tracked, List *grouping, List *targets)
 	}
 }
 
+/* The select list, WHERE and HAVING, to walk through */
+Node *
+query_clauses(const TrackedQuery *query)
+{
+	return (Node *) list_make3(query->targets, query->where, query->having);
+}
+
 /* Everything that is evaluated for a row */
 List *
 query_expressions(const TrackedQuery *query)

@@ -26,6 +26,7 @@ PG_FUNCTION_INFO_V1(sc_track_record_names);
 #define RECORDED_SCHEMA "schema"
 #define RECORDED_TABLE "table"
 #define RECORDED_COLUMN "column" /* one for each, in the table's order */
+#define RECORDED_QUERY "query"	 /* while suspended, its text */
 #define RECORDED_CAST "cast"	 /* while suspended, each of lossy_casts */
 
 /* What the recorded names mean now */
@@ -70,6 +71,12 @@ recorded_value(List *record, const char *name)
 	return values != NIL ? linitial(values) : NULL;
 }
 
+bool
+is_suspended(List *record)
+{
+	return recorded_value(record, RECORDED_QUERY) != NULL;
+}
+
 List *
 record_of(Oid view, Oid query)
 {
@@ -102,8 +109,7 @@ named_columns(const TrackedQuery *query)
 	List *attnums = NIL;
 	int member = -FirstLowInvalidHeapAttributeNumber;
 
-	pull_varattnos((Node *) list_make3(query->targets, query->where, query->having), 1,
-				   &columns);
+	pull_varattnos(query_clauses(query), 1, &columns);
 	while ((member = bms_next_member(columns, member)) >= 0)
 		attnums = lappend_int(attnums, member + FirstLowInvalidHeapAttributeNumber);
 	return attnums;
@@ -230,7 +236,7 @@ query_text(Oid view, const TrackedParts *parts, List *record)
 	Meanings meanings;
 	RangeTblEntry *source;
 
-	if (recorded_value(record, RECORDED_QUERY) != NULL)
+	if (is_suspended(record))
 		return pstrdup(recorded_value(record, RECORDED_QUERY));
 	if (query == NULL)
 		elog(ERROR, "tracked count %u has no query", view);
@@ -276,7 +282,7 @@ casts_of_count(Oid view, const TrackedParts *parts)
 	List *record = record_of(view, parts->query);
 	TrackedQuery query;
 
-	if (recorded_value(record, RECORDED_QUERY) != NULL)
+	if (is_suspended(record))
 		return recorded_values(record, RECORDED_CAST);
 	query = analyze_query(query_of_view(parts->query), parts->inserts_only);
 	return lossy_casts(&query);
@@ -322,7 +328,7 @@ write_names(Oid view, bool replace)
 	{
 		List *record = record_of(view, parts.query);
 
-		if (recorded_value(record, RECORDED_QUERY) == NULL &&
+		if (!is_suspended(record) &&
 			(replace || recorded_value(record, RECORDED_TABLE) == NULL))
 		{
 			TrackedQuery analyzed = analyze_query(query, parts.inserts_only);

@@ -42,10 +42,7 @@ static const History *history_to_carry;
 static TrackedQuery
 query_of_history(Oid view, const TrackedParts *parts, const char *query)
 {
-	bool is_suspended =
-		recorded_value(record_of(view, parts->query), RECORDED_QUERY) != NULL;
-
-	return analyze_query(query == NULL || is_suspended
+	return analyze_query(query == NULL || is_suspended(record_of(view, parts->query))
 							 ? query_by_recorded_names(view, parts)
 							 : query_of_view(parts->query),
 						 true);

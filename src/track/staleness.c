@@ -35,17 +35,15 @@ typedef struct StaleCount
 static List *stale_counts; /* in TopTransactionContext */
 static bool too_late;	   /* has the commit written the last state rows? */
 
-/* As for a writer, a count that cannot be kept up is no reason to fail. */
 void
 mark_stale(Oid view)
 {
 	Tracker *tracker = tracker_try_open(view, RowExclusiveLock);
-	TrackedParts parts;
 
-	if (tracker != NULL && !tracker->parts.inserts_only)
+	if (tracker == NULL)
+		require_stale(view);
+	else if (!tracker->parts.inserts_only)
 		add_state(tracker, STATE_STALE);
-	if (tracker == NULL && read_parts(view, &parts) && !ensure_stale(view, &parts))
-		report_altered_parts(view);
 }
 
 /* Is the count listed here, and still without its state row? */

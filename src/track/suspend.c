@@ -116,7 +116,7 @@ refuse_type_change(Node *statement)
 void
 refuse_if_suspended(Oid view, List *record)
 {
-	if (recorded_value(record, RECORDED_QUERY) != NULL)
+	if (is_suspended(record))
 		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				errmsg("tracked count \"%s\" is suspended", get_rel_name(view)),
 				errhint("Run: CALL %s.sc_retrack(%s);", extension_prefix(),

@@ -386,14 +386,15 @@ switch_to_replacement(Oid view)
 	Count old = count_of(view);
 	Count new = count_of(replacement_of(view));
 	const Tracker *tracker = tracker_open(new.view, AccessExclusiveLock);
-	List *old_indexes = indexes_of(counter_open(view, AccessExclusiveLock));
+	const CounterTable *old_table = counter_open(view, AccessExclusiveLock);
+	List *old_indexes = indexes_of(old_table);
 	List *new_indexes = indexes_of(tracker->table);
 	List *record = record_of(new.view, new.parts.query);
 	List *triggers = source_triggers_of(new.view, new.parts.source);
 	SavedRole saved;
 
 	check_switchable(view, new.view);
-	check_same_indexes(counter_open(view, AccessExclusiveLock), tracker->table);
+	check_same_indexes(old_table, tracker->table);
 	write_stale_states();
 	flush_table(new.buckets);
 

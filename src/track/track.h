@@ -24,9 +24,6 @@
 #define LINK_STATE "state"
 #define LINK_SOURCE "source"
 
-/* In the record of a suspended count */
-#define RECORDED_QUERY "query"
-
 #define STATE_BACKFILLING "backfilling"
 #define STATE_STALE "stale"
 #define STATE_GAP "triggers were off"
@@ -180,6 +177,7 @@ extern void track_after_ddl(const struct DdlCommand *command);
 /* query.c */
 extern Query *parse_query(char *text);
 extern TrackedQuery analyze_query(Query *query, bool inserts_only);
+extern Node *query_clauses(const TrackedQuery *query);
 extern List *query_expressions(const TrackedQuery *query);
 extern bool is_standard_aggregate(const Aggref *call, const char *name);
 extern int position_in(List *expressions, const void *expression);
@@ -233,6 +231,7 @@ extern void require_read_committed(const char *procedure);
 
 /* record.c */
 extern const char *recorded_value(List *record, const char *name);
+extern bool is_suspended(List *record);
 extern List *record_of(Oid view, Oid query);
 extern List *recorded_settings(List *record);
 extern List *named_columns(const TrackedQuery *query);
@@ -276,6 +275,7 @@ extern Tracker *tracker_try_open(Oid view, LOCKMODE lockmode);
 extern Tracker *tracker_open_for_table(Oid view, Oid relid);
 extern bool is_out_of_joint(Oid view);
 extern void report_altered_parts(Oid view);
+extern void require_stale(Oid view);
 extern bool is_state_of(Oid view, Oid relid);
 extern bool is_within_source(Oid relid, Oid source);
 

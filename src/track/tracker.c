@@ -171,7 +171,7 @@ build_tracker(CounterTable *table)
 	tracker->parts = required_parts(table->view);
 	table_watch(table, tracker->parts.query);
 	link = find_count_trigger(table->view, tracker->parts.query, LINKS_QUERY);
-	if (link == NULL || recorded_value(link->arguments, RECORDED_QUERY) != NULL ||
+	if (link == NULL || is_suspended(link->arguments) ||
 		(query = query_of_view(tracker->parts.query)) == NULL)
 		return NULL;
 	tracker->query = analyze_query(query, tracker->parts.inserts_only);
@@ -249,6 +249,16 @@ is_out_of_joint(Oid view)
 	return tracker == NULL || has_stray_trigger(tracker);
 }
 
+/* For a count that has no Tracker.  That fails nobody, unless it has no state table either. */
+void
+require_stale(Oid view)
+{
+	TrackedParts parts = required_parts(view);
+
+	if (!ensure_stale(view, &parts))
+		report_altered_parts(view);
+}
+
 /*
  * For a trigger on a table.  NULL, with no lock, if the count is not of its rows, as
  * when a migration has copied the trigger.  Also NULL if the count cannot be kept up:
@@ -268,10 +278,8 @@ tracker_open_for_table(Oid view, Oid relid)
 		return NULL;
 	if ((tracker = tracker_try_open(view, RowExclusiveLock)) == NULL)
 	{
-		TrackedParts parts = required_parts(view);
-
-		if (is_within_source(relid, parts.source) && !ensure_stale(view, &parts))
-			report_altered_parts(view);
+		if (is_within_source(relid, required_parts(view).source))
+			require_stale(view);
 		return NULL;
 	}
 	return tracker->parts.source == source ? tracker
