@@ -294,3 +294,16 @@ def test_a_suspended_query_means_the_same_in_any_session(db, before, after):
     db.execute(f"SET standard_conforming_strings = {after}")
     db.execute("CALL sc_retrack('v')")
     assert counts(db) == [(1,)]
+
+
+def test_a_refused_change_of_type_is_undone_by_a_savepoint(db):
+    db.execute("CREATE DOMAIN cents AS int; CREATE TABLE t (k int, c cents)")
+    db.execute("CALL sc_track('v', 'SELECT k, sum(c) FROM t GROUP BY k')")
+    db.execute("BEGIN; SET LOCAL maintenance_work_mem = '1MB'")
+    db.execute("INSERT INTO t SELECT k, 2 FROM generate_series(1, 30000) k; SAVEPOINT s")
+    assert db.rows("SELECT FROM pg_ls_tmpdir()")
+    db.execute("SELECT _sc_track_suspend('v'); ALTER TABLE t ALTER c TYPE numeric")
+    with raises_sqlstate("42804", "cast from numeric to"):
+        db.execute("CALL sc_retrack('v')")
+    db.execute("ROLLBACK TO s; INSERT INTO t VALUES (1, 1); COMMIT")
+    assert db.rows("SELECT count(*), sum(sum) FROM v") == [(30000, 60001)]

@@ -285,6 +285,22 @@ def test_old_counts_are_retracked_by_their_names(server):
 
 
 @by(*UPDATED)
+def test_old_counts_follow_a_change_of_type(server):
+    with Database(server, "tokyo") as db:
+        keeper = db.connect(user="keeper", settings={"TimeZone": "UTC"})
+        keeper.execute("SELECT _sc_track_suspend('by_function')")
+        keeper.execute("CALL sc_retrack('by_function')")
+        assert keeper.rows("TABLE by_function") == [(date(2030, 1, 2), 3)]
+    with Database(server, "shop") as db:
+        keeper = db.connect(user="keeper")
+        keeper.execute("SELECT _sc_track_suspend('order_totals')")
+        keeper.execute("ALTER TABLE orders ALTER amount TYPE numeric")
+        keeper.execute("CALL sc_retrack('order_totals')")
+        keeper.execute("INSERT INTO orders VALUES (1, 0.5)")
+        assert keeper.rows("TABLE order_totals ORDER BY 1") == [(1, 10.5), (2, 20)]
+
+
+@by(*UPDATED)
 def test_the_databases_owner_gets_quotas(server):
     with Database(server, "shop") as db:
         keeper = db.connect(user="keeper")
