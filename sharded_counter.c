@@ -61,7 +61,6 @@ _PG_init(void)
 	spread_init();
 	merge_plan_init();
 	ddl_hooks_init();
-	protect_init();
 	view_writes_init();
 	remote_read_init();
 	async_init();

@@ -40,5 +40,5 @@ CALL sc_compact('sc_stock');
 SELECT bucket, available FROM sc_stock_buckets ORDER BY 1;
 SELECT sc_stock_add('seats', 9223372036854775803);
 
-DROP VIEW votes;
+DROP TABLE votes_buckets CASCADE;
 TRUNCATE sc_buckets, sc_stock_buckets;

@@ -101,7 +101,7 @@ SELECT sc_drop_index('scores_community_score_idx');
 SELECT indexname FROM pg_indexes WHERE tablename = 'scores_buckets';
 CALL sc_create_index('ranks', 'best DESC NULLS LAST');
 SELECT sc_unshard('ranks');
-SELECT indexname FROM pg_indexes WHERE tablename = 'ranks';
+SELECT indexname FROM pg_indexes WHERE tablename = 'ranks' ORDER BY 1;
 
 DROP TABLE ranks, posts;
 SELECT sc_untrack('tally'), sc_untrack('all_votes');

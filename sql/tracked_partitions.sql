@@ -103,5 +103,7 @@ CALL sc_track('plain_count', 'SELECT count(*) FROM plain');
 CREATE TABLE heir () INHERITS (plain);
 
 SET client_min_messages = warning;
+DROP VIEW counts;
+SELECT sc_untrack('ever');
 DROP TABLE events, plain CASCADE;
 SELECT count(*) FROM pg_class WHERE relname ~ '^(kinds|ever|plain_count)';

@@ -154,4 +154,5 @@ SELECT sensor, count, min, max, sc_avg(stats) = 6 FROM seen;
 SELECT * FROM sc_verify('seen');
 SELECT sc_repair('seen');
 
+SELECT sc_untrack('seen');
 DROP TABLE posts, comments, before, odd, readings CASCADE;

@@ -116,7 +116,7 @@ SELECT * FROM there.tally ORDER BY poll;
 -- DROP leaves nothing, pending deltas included.
 BEGIN;
 INSERT INTO there.tally VALUES (1, 'yes');
-DROP VIEW there.tally;
+DROP TABLE there.tally_buckets CASCADE;
 COMMIT;
 SELECT relname FROM pg_class WHERE relnamespace IN ('here'::regnamespace, 'there'::regnamespace);
 CREATE TABLE t (k int PRIMARY KEY, n sc_count);
@@ -145,7 +145,7 @@ INSERT INTO t VALUES (1, 4);
 SAVEPOINT s;
 ALTER TABLE t_buckets ADD CHECK (k > 1);
 ROLLBACK TO s;
-DROP VIEW t;
+DROP TABLE t_buckets CASCADE;
 ROLLBACK TO s;
 TRUNCATE t_buckets;
 ROLLBACK TO s;

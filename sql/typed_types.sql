@@ -123,7 +123,7 @@ SELECT * FROM own WHERE k = 1;
 CREATE AGGREGATE sc_merge(text) (sfunc = textcat, stype = text, finalfunc = textlen);
 SELECT sc_add_column('own', 'note', 'text');
 
-DROP VIEW measures, own;
+DROP TABLE measures_buckets, own_buckets CASCADE;
 DROP TABLE events;
 DROP AGGREGATE sc_merge(boolean), sc_merge(int[]), sc_merge(text);
 DROP FUNCTION set_union;

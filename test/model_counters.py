@@ -142,7 +142,7 @@ class TypedCounters(KeyedCounters):
     def __init__(self, db):
         super().__init__(db)
         db.execute(f"""
-            DROP VIEW IF EXISTS tally CASCADE;
+            DROP TABLE IF EXISTS tally_buckets CASCADE;
             CREATE TABLE tally (half sc_sum, key text COLLATE "C" PRIMARY KEY, total sc_count)
             {self.partitioning};
             SELECT sc_shard('tally')

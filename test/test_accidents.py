@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import meanwhile, notices, pgbench, raises_sqlstate
+from support import meanwhile, pgbench, raises_sqlstate
 
 COUNTERS = """
     CREATE SCHEMA app; SET search_path = app, public;
@@ -13,66 +13,84 @@ COUNTERS = """
     CREATE TABLE t (k int PRIMARY KEY); INSERT INTO t VALUES (1);
     CALL sc_track('present', 'SELECT count(*) FROM t');
     CALL sc_track('ever', 'SELECT count(*) FROM t', true)"""
-PROTECTED = {"sharded_counter.protect_drops": "on", "search_path": "app,public"}
+IN_APP = {"search_path": "app,public"}
 REPLICA = {"session_replication_role": "replica", "search_path": "app,public"}
 
 
-def test_drop_view_says_what_it_took(db):
-    db.execute(COUNTERS)
-    dropper = db.connect()
-    said = notices(dropper)
-    dropper.execute("SELECT sc_untrack('app.present'); DROP VIEW app.votes")
-    assert said == ["dropping a counter's view also drops its counts, in app.votes_buckets"]
+def restore_of(db, new_database):
+    restored = new_database(extension=False)
+    restored.run("psql", "-Xq", "-vON_ERROR_STOP=1", input=db.run("pg_dump").stdout)
+    return restored
 
 
 @pytest.mark.parametrize(
     "statement",
     [
         "DROP VIEW votes",
-        "DROP TABLE votes_buckets CASCADE",
-        "DROP TABLE ones",
-        "DROP VIEW ever CASCADE",
-        "SELECT sc_untrack('ever')",
-        "DROP TABLE t CASCADE",
-        "DROP SCHEMA app CASCADE",
-        "DROP EXTENSION sharded_counter CASCADE",
         "DELETE FROM votes; INSERT INTO votes VALUES (2, 1); DROP VIEW votes",
+        "CREATE SCHEMA views; ALTER VIEW votes SET SCHEMA views; DROP SCHEMA views CASCADE",
+        "SET session_replication_role = replica; DROP VIEW votes",
+        "DROP VIEW ever CASCADE",
+        "DROP VIEW ever_query CASCADE",
+        "DROP TABLE ever_state CASCADE",
+        "DROP TABLE t CASCADE",
     ],
 )
-def test_a_protected_drop_is_refused(db, statement):
+def test_counts_that_nobody_named_are_not_dropped(db, statement):
     db.execute(COUNTERS)
-    dropper = db.connect(settings=PROTECTED)
-    with raises_sqlstate("55000", "protect_drops") as caught:
+    dropper = db.connect(settings=IN_APP)
+    with raises_sqlstate("2BP01", "its counts would be lost") as caught:
         dropper.execute(statement)
     assert db.rows("SELECT * FROM votes, ever") == [(1, 1, 1)]
     dropper.execute(caught.value.diag.message_hint.split("run: ")[1])
-    dropper.execute(statement)
+    gone = "votes" if "votes" in statement else "ever"
+    assert db.rows("SELECT relname FROM pg_class WHERE relname ~ %s", [f"^{gone}"]) == []
 
 
-def test_named_counters_are_protected(db):
-    dropper = db.connect(settings=PROTECTED)
-    dropper.execute("SELECT sc_increment('a')")
-    with raises_sqlstate("55000", "sc_counters"):
-        dropper.execute("DROP EXTENSION sharded_counter")
-    dropper.execute("SELECT sc_reset('a')")
-    dropper.execute("DROP EXTENSION sharded_counter")
+def test_a_dropped_column_takes_only_a_count_that_can_be_recomputed(db, new_database):
+    db.execute("""
+        CREATE TABLE t (a int, b int); INSERT INTO t VALUES (1, 2);
+        CALL sc_track('present', 'SELECT sum(a) FROM t');
+        CALL sc_track('ever', 'SELECT sum(b) FROM t', true)""")
+    for each in restore_of(db, new_database), db:
+        with raises_sqlstate("2BP01", "view public.ever because"):
+            each.execute("ALTER TABLE t DROP b CASCADE")
+        each.execute("ALTER TABLE t DROP a CASCADE")
+        assert each.rows("SELECT *, to_regclass('present_buckets') FROM ever") == [(2, None)]
 
 
-def test_a_clean_restore_replaces_protected_counts(db):
-    db.execute("CREATE TABLE v (k int PRIMARY KEY, n sc_count); SELECT sc_shard('v')")
-    db.execute("INSERT INTO v VALUES (1, 5); SELECT sc_increment('a', 3)")
+@pytest.mark.parametrize(
+    ("statement", "gone"),
+    [
+        ("DROP TABLE votes_buckets CASCADE", "votes"),
+        ("DROP TABLE ones", "ones"),
+        ("SELECT sc_untrack('ever')", "ever_buckets"),
+        ("DROP TABLE ever_buckets CASCADE", "ever_state"),
+        ("DROP SCHEMA app CASCADE", "votes_buckets"),
+        ("DROP EXTENSION sharded_counter CASCADE", "sc_buckets"),
+    ],
+)
+def test_counts_go_when_they_or_their_container_are_named(db, statement, gone):
+    db.execute(f"{COUNTERS}; SELECT sc_increment('a')")
+    db.connect(settings=IN_APP).execute(statement)
+    assert db.value("SELECT to_regclass(%s)", [gone]) is None
+
+
+def test_a_clean_restore_replaces_the_counts(db):
+    db.execute("""
+        CREATE TABLE v (k int PRIMARY KEY, n sc_count); SELECT sc_shard('v');
+        CREATE TABLE t (k int); CALL sc_track('ever', 'SELECT count(*) FROM t', true)""")
+    add = "INSERT INTO v VALUES (1, 5); SELECT sc_increment('a', 3); INSERT INTO t VALUES (1)"
+    db.execute(add)
     dump = db.run("pg_dump", "--clean").stdout
-    db.execute("INSERT INTO v VALUES (1, 1); SELECT sc_increment('a')")
-    db.execute(f"ALTER DATABASE {db.name} SET sharded_counter.protect_drops = on")
-    with raises_sqlstate("55000", "protect_drops"):
-        db.connect().execute("SET check_function_bodies = off; DROP VIEW v")
+    db.execute(add)
     db.run("psql", "-v", "ON_ERROR_STOP=1", input=dump)
-    assert db.rows("SELECT n, sc_total('a') FROM v") == [(5, 3)]
+    assert db.rows("SELECT n, sc_total('a'), count FROM v, ever") == [(5, 3, 1)]
 
 
-def test_protection_allows_what_loses_nothing(db):
+def test_what_loses_nothing_is_allowed(db):
     db.execute(COUNTERS)
-    dropper = db.connect(settings=PROTECTED)
+    dropper = db.connect(settings=IN_APP)
     for statement in [
         "CALL sc_retrack('ever')",
         "CALL sc_retrack('present')",
@@ -86,8 +104,9 @@ def test_protection_allows_what_loses_nothing(db):
         dropper.execute(statement)
     assert db.rows("SELECT n, count FROM votes, ever") == [(1, 1)]
     dropper.execute("CALL sc_track('again', 'SELECT count(*) FROM t')")
-    dropper.execute("DELETE FROM ever")
-    dropper.execute("DROP TABLE t CASCADE")
+    dropper.execute("DELETE FROM ever; DELETE FROM votes; SELECT sc_shard('votes')")
+    dropper.execute("DROP TABLE t CASCADE; DROP VIEW votes")
+    assert db.rows("SELECT FROM pg_class WHERE relnamespace = 'app'::regnamespace") == []
 
 
 @pytest.mark.parametrize("restored", [False, True])

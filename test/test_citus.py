@@ -228,7 +228,7 @@ def test_what_does_not_work_is_refused(citus):
     """)
     for statement, message in (
         ("DELETE FROM usage WHERE tenant = 7", "cannot delete from distributed counter"),
-        ("DROP VIEW usage", "cannot drop a distributed counter by its view"),
+        ("DROP VIEW usage", "its counts would be lost"),
         ("SELECT sc_stock_take('a')", "stock counting is not supported"),
         ("SELECT sc_stock_add('a', 1)", "stock counting is not supported"),
         ("SELECT sc_quota_take('a', 1, '1 s')", "quota counting is not supported"),

@@ -152,7 +152,7 @@ def test_the_key_changes_while_a_delta_is_pending(owner, key):
 @pytest.mark.parametrize(
     "change",
     [
-        "DROP VIEW m",
+        "DROP TABLE m_buckets CASCADE",
         *(
             f"""CREATE OR REPLACE VIEW m AS SELECT 1 AS k, 1::sc_count AS n;
                 ALTER TABLE m_buckets {alteration}; {view("1 AS k, n")}"""
@@ -178,7 +178,7 @@ def test_ddl_between_the_batches_of_a_compaction(db, change):
         changer.execute(f"{change}; COMMIT")
 
     concurrently(lambda: compactor.execute("CALL sc_compact('m')"), redefine)
-    if change != "DROP VIEW m":
+    if change != "DROP TABLE m_buckets CASCADE":
         assert db.rows("SELECT count(*), sum(n) FROM m_buckets") == [(2, 2)]
 
 

@@ -3,7 +3,6 @@
 A `python` block is the file that its first line names.  The `pycon` blocks are one doctest.
 """
 
-import ast
 import doctest
 import re
 import sys
@@ -22,7 +21,6 @@ class PythonProject(Project):
         super().__init__(page, "python", directory)
         assert not self.examples, "a python block names no file"
         self.add("examples.txt", "\n".join(self.blocks("pycon")))
-        self.connection_options = ast.literal_eval("{" + self.inline('"options":') + "}")
 
     def add_fields(self, models):
         """Follow the page's "Add `field` to `Model`"."""
@@ -50,11 +48,10 @@ DJANGO_SETTINGS = """
 from os import environ
 INSTALLED_APPS = ["blog"]
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
-DATABASES = {{"default": {{
+DATABASES = {"default": {
     "ENGINE": "django.db.backends.postgresql",
     "HOST": environ["PGHOST"], "PORT": environ["PGPORT"], "NAME": environ["PGDATABASE"],
-    "OPTIONS": {},
-}}}}
+}}
 """
 
 DJANGO_TESTS = """
@@ -124,7 +121,7 @@ class DjangoProject(PythonProject):
     def __init__(self, db, directory):
         super().__init__("django.md", directory)
         self.db = db
-        self.add("settings.py", DJANGO_SETTINGS.format(self.connection_options))
+        self.add("settings.py", DJANGO_SETTINGS)
         self.add("blog/__init__.py", "")
         self.add("blog/tests.py", DJANGO_TESTS)
         self.write("blog/models.py", "blog/management/commands/flush.py")
@@ -177,14 +174,13 @@ def test_django(django):
 def test_django_drops(django):
     django.manage("migrate")
     django.db.execute("INSERT INTO post_views VALUES (1, 1)")
-    with pytest.raises(HarnessError, match="protect_drops is on"):
+    with pytest.raises(HarnessError, match="its counts would be lost"):
         django.manage("migrate blog 0001")
     assert django.db.rows(COUNTERS) == BOTH
 
-    django.edit("settings.py", "protect_drops=on", "protect_drops=off")
+    django.db.execute("DELETE FROM post_views")
     django.manage("migrate blog 0001", "migrate")  # which fails on anything left behind
 
-    django.edit("settings.py", "protect_drops=off", "protect_drops=on")
     django.edit("blog/models.py", "post = models.ForeignKey(Post, models.CASCADE)", "")
     django.manage("makemigrations", "migrate")
     assert django.db.rows(COUNTERS) == [("post_views", "typed")]
@@ -248,7 +244,7 @@ def test_sqlalchemy(new_database, tmp_path, monkeypatch):
     server = db.connect().info
     url = f"postgresql+psycopg://{server.user}@/{db.name}?host={server.host}&port={server.port}"
     project = PythonProject("sqlalchemy.md", tmp_path)
-    engine = create_engine(url, connect_args=project.connection_options, poolclass=NullPool)
+    engine = create_engine(url, poolclass=NullPool)
     command.init(Config("alembic.ini"), "migrations")
     alembic = Config("alembic.ini", attributes={"engine": engine})
     project.add("migrations/env.py", ALEMBIC_ENV)
@@ -258,12 +254,10 @@ def test_sqlalchemy(new_database, tmp_path, monkeypatch):
     project.write("migrations/versions/counters.py")
     command.upgrade(alembic, "head")
     db.execute("INSERT INTO post_views VALUES (1, 1)")
-    with pytest.raises(DBAPIError, match="protect_drops is on"):
+    with pytest.raises(DBAPIError, match="its counts would be lost"):
         command.downgrade(alembic, "blog")
-    unprotected = Config(
-        "alembic.ini", attributes={"engine": create_engine(url, poolclass=NullPool)}
-    )
-    command.downgrade(unprotected, "blog")
+    db.execute("DELETE FROM post_views")
+    command.downgrade(alembic, "blog")
     assert db.rows(COUNTERS) == []
     command.upgrade(alembic, "head")
     assert db.rows(COUNTERS) == BOTH

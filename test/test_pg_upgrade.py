@@ -8,7 +8,7 @@ import pytest
 import estate
 from harness import Cluster, temporary_installation
 from quotas import left, reserve, settle
-from support import Database
+from support import Database, raises_sqlstate
 
 PACKAGED = Path("/usr/lib/postgresql/16/bin/pg_config")
 
@@ -56,6 +56,6 @@ def test_from_16_to_18(old_installation, installation):
             assert (left(after), settle(after, held, 5), left(after)) == (80, True, 95)
             estate.assert_carries_on(after, 2)
             # The event triggers came along, and named counters are still part of a dump.
-            after.execute(f"DROP VIEW {estate.TRAFFIC} CASCADE")
-            assert after.value("SELECT to_regclass('early')") is None
+            with raises_sqlstate("2BP01", "its counts would be lost"):
+                after.execute(f"DROP VIEW {estate.TRAFFIC} CASCADE")
             assert "COPY public.sc_buckets" in after.run("pg_dump").stdout

@@ -172,5 +172,5 @@ def test_the_keys_tablespace_and_a_replica_identity(db):
     """)
     assert db.rows("""SELECT tablespace, relreplident FROM pg_indexes, pg_class
                       WHERE indexname = 't_pkey' AND relname = 't_buckets'""") == [(db.name, "d")]
-    db.execute("DROP VIEW t")
+    db.execute("DROP TABLE t_buckets CASCADE")
     db.execute(f"DROP TABLESPACE {db.name}")

@@ -66,7 +66,7 @@ def check_keys(db, key_type, keys):
     assert connection.rows("SELECT n FROM t_buckets ORDER BY k") == totals, key_type
     deleted = connection.rows(f"DELETE FROM t WHERE k = {cast} RETURNING n", keys[0][-1:])
     assert deleted + connection.rows("SELECT n FROM t ORDER BY k") == totals, key_type
-    connection.execute("DROP VIEW t")
+    connection.execute("DROP TABLE t_buckets CASCADE")
     connection.close()
 
 

@@ -7,6 +7,7 @@ import psycopg
 import pytest
 
 from support import concurrently, meanwhile, pgbench, raises_sqlstate
+from totals import indexed_rows
 
 PARTITIONED = """
     CREATE TABLE t (k int PRIMARY KEY, n sc_count) PARTITION BY RANGE (k);
@@ -101,7 +102,7 @@ def test_detach_concurrently_waits_for_a_pending_write(db):
     assert db.rows("TABLE t") == [(11, 7)]
     with raises_sqlstate("23514", "no partition"):
         writer.execute("INSERT INTO t VALUES (1, 5)")
-    db.execute("DROP VIEW t")
+    db.execute("DROP TABLE t_buckets CASCADE")
     assert db.rows("SELECT k, n FROM t_0") == [(1, 5)]
 
 
@@ -180,3 +181,26 @@ def test_dump_and_restore(cluster, new_database, tmp_path):
     keeper = target.connect(user="keeper")
     keeper.execute("SELECT sc_unshard('reports.renamed')")
     assert keeper.rows("SELECT k, n FROM reports.renamed ORDER BY k") == [(1, 4), (2, 5)]
+
+
+@pytest.mark.parametrize("partitioned", [False, True])
+def test_an_index_on_totals_outlasts_a_change_of_columns(db, partitioned):
+    db.execute(f"""
+        CREATE TABLE scores (id int PRIMARY KEY, score sc_count, old sc_count)
+        {"PARTITION BY LIST (id); CREATE TABLE rest PARTITION OF scores DEFAULT" * partitioned};
+        SELECT sc_shard('scores'); INSERT INTO scores VALUES (1, 5), (2, 7), (1, 5);
+        CALL sc_create_index('scores', 'score DESC NULLS LAST, id', '"The best"');
+        CALL sc_create_index('scores', 'old');
+        COMMENT ON INDEX "The best" IS 'kept'; ALTER VIEW scores RENAME score TO points""")
+    indexes = """SELECT indexname, substring(indexdef FROM 'btree (.*)'),
+                        obj_description(quote_ident(indexname)::regclass)
+                 FROM pg_indexes WHERE tablename ~ '^scores' AND indexname !~ 'pkey|unsettled'"""
+
+    db.execute("SELECT sc_unshard('scores'); ALTER TABLE scores DROP old")
+    assert db.rows(indexes) == [("The best", "(points DESC NULLS LAST, id)", "kept")]
+    db.execute("SELECT sc_shard('scores')")
+    assert db.rows(indexes) == [
+        ("The best", "(points DESC NULLS LAST, id) WHERE (bucket = 0)", "kept")
+    ]
+    top = "SELECT id, points FROM scores ORDER BY points DESC NULLS LAST LIMIT 1"
+    assert indexed_rows(db, top) == [(1, 10)]

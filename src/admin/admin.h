@@ -115,7 +115,8 @@ extern void finish_procedure(bool can_commit);
 
 /* protect.c */
 extern void before_trigger_drop(Oid trigger);
-extern void protect_init(void);
+extern void forget_unlinked(Oid table);
+extern void refuse_losing_counts(Oid table);
 
 /* local_storage.c */
 extern const struct Storage local_storage;

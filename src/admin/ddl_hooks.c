@@ -89,6 +89,7 @@ before_table_drop(Oid relid)
 	ListCell *cell;
 
 	pending_discard(relid);
+	forget_unlinked(relid);
 	foreach(cell, counter_kinds)
 	{
 		const CounterKind *kind = lfirst(cell);

@@ -22,7 +22,6 @@
 #include "table/pinning.h"
 #include "table/privileges.h"
 #include "table/sql.h"
-#include "table/storage.h"
 
 /* Provides what the rest of this file needs, and returns what end_ddl does. */
 int
@@ -147,11 +146,6 @@ drop_relation(Oid relid, DropBehavior behavior)
 	LockRelationOid(relid, AccessExclusiveLock);
 	if (get_rel_name(relid) == NULL)
 		return;
-	/* Its storage would not hear of it, and keep the shards. */
-	if (is_distributed(relid))
-		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-				errmsg("cannot drop a distributed counter by its view"),
-				errhint("Run: DROP TABLE %s CASCADE;", qualified_name(relid)));
 	ObjectAddressSet(relation, RelationRelationId, relid);
 	performDeletion(&relation, behavior, PERFORM_DELETION_INTERNAL);
 }

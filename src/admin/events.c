@@ -289,21 +289,6 @@ refuse_dropping_a_part(List *orphans)
 							: ""));
 }
 
-/* DROP VIEW passes for harmless. */
-static void
-announce_dropping(List *orphans)
-{
-	StringInfoData names;
-	ListCell *cell;
-
-	initStringInfo(&names);
-	foreach(cell, distinct_oids(list_copy(orphans)))
-		appendStringInfo(&names, "%s%s", names.len > 0 ? ", " : "",
-						 qualified_name(lfirst_oid(cell)));
-	ereport(NOTICE, errmsg("dropping a counter's view also drops its counts, in %s",
-						   names.data));
-}
-
 /* A bucket table cannot depend on the view that depends on it, so it is dropped here. */
 Datum
 sc_after_drop(PG_FUNCTION_ARGS)
@@ -317,10 +302,9 @@ sc_after_drop(PG_FUNCTION_ARGS)
 
 	spi_connect();
 	if ((orphans = orphaned_tables()) != NIL)
-	{
 		refuse_dropping_a_part(orphans);
-		announce_dropping(orphans);
-	}
+	foreach(cell, orphans)
+		refuse_losing_counts(lfirst_oid(cell));
 	foreach(cell, orphans)
 		drop_relation(lfirst_oid(cell), behavior);
 	foreach(cell, counter_kinds)

@@ -1,19 +1,24 @@
 /*
  * protect.c
- *		sharded_counter.protect_drops.
+ *		Counts that cannot be recomputed go only when somebody names them.
  *
- * However a counter is dropped, the link on each of its tables goes before the table
- * does.  That is the last moment at which we can tell what the table was.
+ * A drop that names a bucket table, or what contains it, is PostgreSQL's business.  One
+ * that reaches only the view leaves the table to us (events.c), and is refused here if
+ * the counts could not be had again.
+ *
+ * By then the view has gone.  But a table's link goes before the view's rule does, so
+ * that is when we note what the view said.
  */
 #include "postgres.h"
 
 #include "access/table.h"
 #include "access/tableam.h"
-#include "catalog/namespace.h"
 #include "catalog/pg_trigger.h"
 #include "commands/trigger.h"
-#include "utils/guc.h"
+#include "storage/lmgr.h"
+#include "utils/builtins.h"
 #include "utils/lsyscache.h"
+#include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
 #include "admin/admin.h"
@@ -21,79 +26,124 @@
 #include "table/storage.h"
 #include "write/pending.h"
 
-static bool protect_drops;
-
-/* The drop is about to take this lock anyway. */
-static bool
-holds_counts(Oid relid)
+/* A table that has lost its link, and whose counts cannot be recomputed */
+typedef struct Unlinked
 {
-	Relation rel = table_open(relid, AccessExclusiveLock);
-	bool found = is_distributed(relid) || list_member_oid(pending_tables(), relid);
+	Oid table;
+	bool is_sharded_table;
+	char view[FLEXIBLE_ARRAY_MEMBER]; /* quoted and qualified */
+} Unlinked;
 
-	if (!found && rel->rd_rel->relkind == RELKIND_RELATION)
-	{
-		Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
-		TupleTableSlot *slot = table_slot_create(rel, NULL);
-		TableScanDesc scan = table_beginscan(rel, snapshot, 0, NULL);
+/* In TopMemoryContext.  An entry lasts until its table goes, or loses its link again. */
+static List *irreplaceable;
 
-		found = table_scan_getnextslot(scan, ForwardScanDirection, slot);
-		table_endscan(scan);
-		ExecDropSingleTupleTableSlot(slot);
-		UnregisterSnapshot(snapshot);
-	}
-	table_close(rel, NoLock);
-	return found;
+static Unlinked *
+find_unlinked(Oid table)
+{
+	ListCell *cell;
+
+	foreach(cell, irreplaceable)
+		if (((Unlinked *) lfirst(cell))->table == table)
+			return lfirst(cell);
+	return NULL;
+}
+
+void
+forget_unlinked(Oid table)
+{
+	Unlinked *unlinked = find_unlinked(table);
+
+	if (unlinked == NULL)
+		return;
+	irreplaceable = list_delete_ptr(irreplaceable, unlinked);
+	pfree(unlinked);
 }
 
 static void
-refuse_unlinking(Oid relid)
+note_unlinked(Oid table)
 {
 	char *link = NULL;
-	Oid view = linked_view(relid, &link);
+	Oid view = linked_view(table, &link);
 	const CounterKind *kind = OidIsValid(view) ? find_kind(link) : NULL;
+	Unlinked *unlinked;
+	MemoryContext caller;
+	char *name;
 
-	if (kind != NULL && !(kind->can_recompute != NULL && kind->can_recompute(view)) &&
-		holds_counts(relid))
-		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				errmsg("cannot drop the counts of \"%s\" while %s is on",
-					   get_rel_name(view), "sharded_counter.protect_drops"),
-				errdetail("Table \"%s\" holds counts that cannot be recomputed.",
-						  get_rel_name(relid)),
-				errhint("If you mean to lose them, first run: "
-						"SET sharded_counter.protect_drops = off;"));
+	forget_unlinked(table);
+	if (kind == NULL || get_rel_relispartition(table) ||
+		(kind->can_recompute != NULL && kind->can_recompute(view)))
+		return;
+	name = qualified_name(view);
+	caller = MemoryContextSwitchTo(TopMemoryContext);
+	unlinked = palloc(offsetof(Unlinked, view) + strlen(name) + 1);
+	unlinked->table = table;
+	unlinked->is_sharded_table = kind->is_sharded_table;
+	memcpy(unlinked->view, name, strlen(name) + 1);
+	irreplaceable = lappend(irreplaceable, unlinked);
+	MemoryContextSwitchTo(caller);
 }
 
-/*
- * A restore with --clean goes on after an error, and would add the dump's counts to
- * those that it could not drop.  Some schema tools turn off check_function_bodies too,
- * but only a dump also empties the search path.
- */
-static bool
-is_restoring(void)
-{
-	return !check_function_bodies && namespace_search_path[0] == '\0';
-}
-
-/* Not for a trigger that we drop ourselves, to keep its table. */
+/* Not for a trigger that we drop ourselves. */
 void
 before_trigger_drop(Oid trigger)
 {
 	ListCell *cell;
 
-	if (!protect_drops || is_restoring())
-		return;
 	foreach(cell,
 			catalog_oids(TriggerRelationId, TriggerOidIndexId, Anum_pg_trigger_oid,
 						 trigger, Anum_pg_trigger_tgrelid, NULL))
 		if (get_trigger_oid(lfirst_oid(cell), LINK_TRIGGER, true) == trigger)
-			refuse_unlinking(lfirst_oid(cell));
+			note_unlinked(lfirst_oid(cell));
 }
 
-void
-protect_init(void)
+static bool
+has_rows(Oid leaf)
 {
-	DefineCustomBoolVariable(
-		"sharded_counter.protect_drops",
-		"Refuses a drop that would destroy counts which cannot be recomputed.", NULL,
-		&protect_drops, false, PGC_USERSET, SETTING_FLAGS, NULL, NULL, NULL);
+	Relation rel = table_open(leaf, NoLock);
+	Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
+	TupleTableSlot *slot = table_slot_create(rel, NULL);
+	TableScanDesc scan = table_beginscan(rel, snapshot, 0, NULL);
+	bool found = table_scan_getnextslot(scan, ForwardScanDirection, slot);
+
+	table_endscan(scan);
+	ExecDropSingleTupleTableSlot(slot);
+	UnregisterSnapshot(snapshot);
+	table_close(rel, NoLock);
+	return found;
+}
+
+/* The drop is about to take these locks anyway. */
+static bool
+holds_counts(Oid root)
+{
+	ListCell *cell;
+
+	if (is_distributed(root))
+		return true;
+	LockRelationOid(root, AccessExclusiveLock);
+	foreach(cell, leaf_tables(root, AccessExclusiveLock))
+		if (list_member_oid(pending_tables(), lfirst_oid(cell)) ||
+			has_rows(lfirst_oid(cell)))
+			return true;
+	return false;
+}
+
+/* For a table that would be dropped only because its view has been */
+void
+refuse_losing_counts(Oid table)
+{
+	const Unlinked *unlinked = find_unlinked(table);
+
+	if (unlinked == NULL || !holds_counts(table))
+		return;
+	ereport(
+		ERROR, errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
+		errmsg("cannot drop view %s because its counts would be lost", unlinked->view),
+		errdetail("Table %s holds counts that cannot be recomputed.",
+				  qualified_name(table)),
+		unlinked->is_sharded_table
+			? errhint("To drop the counts too, run: DROP TABLE %s CASCADE;",
+					  qualified_name(table))
+			: errhint("To drop the counts too, run: SELECT %s.sc_untrack(%s);",
+					  extension_prefix(), quote_literal_cstr(unlinked->view)));
 }

@@ -9,6 +9,7 @@
 #include "access/xact.h"
 #include "catalog/pg_inherits.h"
 #include "commands/defrem.h"
+#include "commands/trigger.h"
 #include "miscadmin.h"
 #include "optimizer/optimizer.h"
 #include "storage/lmgr.h"
@@ -234,6 +235,7 @@ drop_count(Oid view)
 {
 	TrackedParts parts = lock_source_first(view, AccessExclusiveLock);
 	int guc_level = pin_session_settings();
+	Oid buckets;
 	bool has_query;
 
 	(void) find_all_inheritors(parts.source, AccessExclusiveLock, NULL);
@@ -245,7 +247,15 @@ drop_count(Oid view)
 
 	/* Without these in the way, DROP VIEW stops at what the user built on the view. */
 	drop_triggers_of(view);
+
+	/* A table that is still linked refuses to lose a history along with its view. */
+	if (linked_view(buckets = bucket_table_of(view), NULL) == view)
+		drop_trigger(get_trigger_oid(buckets, LINK_TRIGGER, false));
+	else
+		buckets = InvalidOid;
 	spi_run("DROP VIEW %s", qualified_name(view));
+	if (OidIsValid(buckets))
+		drop_relation(buckets, DROP_RESTRICT);
 	if (has_query)
 		spi_run("DROP VIEW %s", qualified_name(parts.query));
 	AtEOXact_GUC(false, guc_level);

@@ -19,6 +19,7 @@
 #include "commands/tablespace.h"
 #include "commands/trigger.h"
 #include "parser/parse_type.h"
+#include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
@@ -60,15 +61,15 @@ typedef struct PrimaryKey
 	char *tablespace_clause;
 } PrimaryKey;
 
-/* " WITH (...)" for a relation's options, or "" */
-static char *
-options_clause(Oid relid)
+/* A relation's options as " KEYWORD (...)", or "" */
+char *
+options_clause(Oid relid, const char *keyword)
 {
 	spi_read_latest(psprintf(
 		"SELECT string_agg(format('%%I = %%L', option_name, option_value), ', ')"
 		" FROM pg_class, pg_options_to_table(reloptions) WHERE oid = '%u'",
 		relid));
-	return spi_text(0, 1) != NULL ? psprintf(" WITH (%s)", spi_text(0, 1)) : "";
+	return spi_text(0, 1) != NULL ? psprintf(" %s (%s)", keyword, spi_text(0, 1)) : "";
 }
 
 static PrimaryKey
@@ -91,7 +92,7 @@ drop_primary_key(Oid relid, Oid index_oid, bool has_bucket)
 	key.comment = GetComment(constraint, ConstraintRelationId, 0);
 	key.index_comment = GetComment(index_oid, RelationRelationId, 0);
 	key.columns = columns.data;
-	key.options_clause = options_clause(index_oid);
+	key.options_clause = options_clause(index_oid, "WITH");
 	key.tablespace_clause =
 		OidIsValid(tablespace)
 			? psprintf(" USING INDEX TABLESPACE %s",
@@ -169,7 +170,8 @@ first_view_query(Relation rel, Oid key_index, const char *table_name,
 					per_key_condition(bucket, aggregates));
 }
 
-static void
+/* Returns the view. */
+static Oid
 shard(Oid relid)
 {
 	Relation rel = relation_open(relid, AccessExclusiveLock);
@@ -208,7 +210,7 @@ shard(Oid relid)
 	create_link(relid, view, typed_kind.name);
 
 	/* Describing it checks the aggregates. */
-	(void) counter_open(view, AccessExclusiveLock);
+	return counter_open(view, AccessExclusiveLock)->view;
 }
 
 /* Locks a sharded table exclusively, and writes what is pending for it. */
@@ -319,7 +321,7 @@ add_column(Oid view, const char *name, Oid type, int32 typmod)
 			quote_identifier(name));
 	/* Replacing a view replaces its options too. */
 	spi_run("CREATE OR REPLACE VIEW %s%s AS SELECT %s, %s FROM %s WHERE %s",
-			qualified_name(view), options_clause(view), view_column_list(table),
+			qualified_name(view), options_clause(view, "WITH"), view_column_list(table),
 			quote_identifier(name), table->name, per_key_condition(bucket, aggregates));
 	create_link(table->relid, view, typed_kind.name);
 	(void) counter_open(view, AccessExclusiveLock);
@@ -383,6 +385,7 @@ unshard(Oid view)
 	Progress progress;
 	PrimaryKey key;
 	char *bucket;
+	List *indexes;
 	ListCell *cell;
 
 	refuse_attachments(view);
@@ -391,6 +394,7 @@ unshard(Oid view)
 		compact_table(view, lfirst_oid(cell), COMPACT_COMPLETELY, &progress);
 	check_compacted(table);
 
+	indexes = take_totals_indexes(table);
 	drop_link(table);
 	bucket = follow_column_names(table, "");
 	carry_over(view, table->relid);
@@ -399,6 +403,7 @@ unshard(Oid view)
 	key = drop_primary_key(table->relid, table->index, true);
 	spi_run("ALTER TABLE %s DROP COLUMN %s", table->name, quote_identifier(bucket));
 	add_primary_key(table->relid, &key, NULL);
+	give_plain_indexes(indexes, table->relid);
 	foreach(cell, leaves)
 		spi_run("ALTER TABLE %s RESET (vacuum_truncate, toast.vacuum_truncate)",
 				qualified_name(lfirst_oid(cell)));
@@ -416,9 +421,12 @@ sc_shard(PG_FUNCTION_ARGS)
 {
 	Oid relid = DatumGetObjectId(required_argument(fcinfo, 0, "counters").value);
 	int guc_level = begin_ddl("sc_shard()");
+	List *indexes;
 
 	check_owner(relid);
-	shard(relid);
+	LockRelationOid(relid, AccessExclusiveLock);
+	indexes = take_plain_indexes(relid);
+	give_totals_indexes(indexes, shard(relid));
 	end_ddl(guc_level);
 	PG_RETURN_VOID();
 }

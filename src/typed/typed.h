@@ -9,6 +9,13 @@
 
 /* shard.c */
 extern const CounterKind typed_kind;
+extern char *options_clause(Oid relid, const char *keyword);
+
+/* indexes.c */
+extern List *take_plain_indexes(Oid table);
+extern void give_totals_indexes(List *indexes, Oid view);
+extern List *take_totals_indexes(const CounterTable *root);
+extern void give_plain_indexes(List *indexes, Oid table);
 
 /* shardable.c */
 extern Bitmapset *index_key_columns(Oid index);

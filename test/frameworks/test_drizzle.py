@@ -113,10 +113,5 @@ def test_drizzle_kit_leaves_the_counters_alone(project):
 
 def test_push_cannot_drop_a_stray_counter(project):
     project.db.execute("ALTER VIEW counters.post_views SET SCHEMA public")
-    assert 'cannot drop the counts of "post_views"' in project.run("drizzle-kit", "push")
+    assert "its counts would be lost" in project.run("drizzle-kit", "push")
     assert project.db.rows("TABLE post_views") == [(1, 7)]
-
-    # Without the page's setting, nothing asks.
-    project.db.execute(f"ALTER DATABASE {project.db.name} RESET ALL")
-    project.run("drizzle-kit", "push")
-    assert "post_views_buckets" not in project.tables("counters")

@@ -23,7 +23,6 @@ test:
   username: <%= ENV.fetch("PGUSER") %>
   database: <%= ENV.fetch("PGDATABASE") %>
   schema_search_path: public
-  {}
 """
 
 FIXTURES = {
@@ -41,7 +40,7 @@ class Application(Project):
     def __init__(self, directory):
         super().__init__("rails.md", "ruby", directory)
         self.write_all()
-        self.add("config/database.yml", DATABASE_YML.format(self.inline("variables:")))
+        self.add("config/database.yml", DATABASE_YML)
         self.add("fixtures/post_views.yml", self.inline("hello:"))
         for table, rows in FIXTURES.items():
             self.add(f"fixtures/{table}.yml", rows)
@@ -131,9 +130,9 @@ def test_a_rollback_keeps_the_counts_unless_told(app, empty):
     rollback = """
         migrate(1)
         PostView.create!(post_id: 1)
-        check_raises("protect_drops is on") { migrate(0) }
+        check_raises("its counts would be lost") { migrate(0) }
         check(PostView.pluck(:hits), [1])
-        Counters.run("SET sharded_counter.protect_drops = off")
+        PostView.delete_all
         migrate(0)
     """
     app.run(empty, rollback)

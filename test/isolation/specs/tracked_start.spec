@@ -14,7 +14,7 @@ setup
 		RETURN id;
 	END $$;
 }
-teardown { SET client_min_messages = warning; DROP TABLE t, t_high CASCADE; DROP FUNCTION gated; }
+teardown { SET client_min_messages = warning; DROP TABLE IF EXISTS v_buckets CASCADE; DROP TABLE t, t_high CASCADE; DROP FUNCTION gated; }
 
 session writer
 step w_begin	{ BEGIN; SELECT FROM pg_am LIMIT 0; }

@@ -11,7 +11,7 @@ setup
 						 (3, 10, NULL, NULL, NULL, 5);
 	SELECT sc_shard('t');
 }
-teardown { DROP VIEW t; }
+teardown { SET client_min_messages = warning; DROP TABLE t_buckets CASCADE; }
 
 session writer
 setup			{ SET sharded_counter.buckets = 1; }

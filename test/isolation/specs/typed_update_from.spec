@@ -11,7 +11,7 @@ setup
 	INSERT INTO t_buckets VALUES (1, 1, 0.1, 0), (1, 2, 0.2, 1), (2, 10, 0.3, 0), (2, 20, 0.4, 1);
 	CREATE TABLE report AS SELECT k, 0::numeric AS total FROM generate_series(1, 3) k;
 }
-teardown { DROP VIEW t; DROP TABLE report; }
+teardown { SET client_min_messages = warning; DROP TABLE t_buckets CASCADE; DROP TABLE report; }
 
 session a
 setup		{ BEGIN ISOLATION LEVEL READ COMMITTED; }

@@ -1,0 +1,138 @@
+/*
+ * indexes.c
+ *		Keeping an index on merged columns through sc_shard and sc_unshard.
+ *
+ * What is a plain B-tree on a plain table is an index on totals on a counter.  Each is
+ * dropped before the change, and made again as the other after it.
+ *
+ * Callers have locked the table exclusively, and called begin_ddl.
+ */
+#include "postgres.h"
+
+#include "catalog/pg_class.h"
+#include "commands/comment.h"
+#include "commands/tablespace.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+
+#include "admin/admin.h"
+#include "index/index.h"
+#include "table/sql.h"
+#include "table/totals_index.h"
+#include "typed/typed.h"
+
+/* Those that reach past the primary key and that sc_create_index could make, with their columns */
+#define PLAIN_INDEXES_SQL \
+	"SELECT i.indexrelid, string_agg(quote_ident(attname)" \
+	"  || CASE WHEN option & 1 = 1 THEN ' DESC' ELSE '' END" \
+	"  || CASE WHEN option & 2 = 2 THEN ' NULLS FIRST' ELSE ' NULLS LAST' END, ', ' ORDER BY n)" \
+	" FROM pg_index i JOIN pg_index key ON key.indrelid = i.indrelid AND key.indisprimary" \
+	" CROSS JOIN unnest(i.indkey::int2[], i.indoption::int2[], i.indclass::oid[]," \
+	"  i.indcollation::oid[]) WITH ORDINALITY c (number, option, class, collation_id, n)" \
+	" LEFT JOIN pg_attribute ON (attrelid, attnum) = (i.indrelid, number)" \
+	" LEFT JOIN pg_opclass o ON o.oid = class LEFT JOIN pg_am m ON m.oid = opcmethod" \
+	" WHERE i.indrelid = '%u' AND i.indisvalid AND i.indpred IS NULL" \
+	" AND NOT (i.indisunique OR i.indisexclusion OR i.indkey::int2[] <@ key.indkey::int2[])" \
+	" GROUP BY 1 HAVING count(DISTINCT attnum) = count(*)" \
+	" AND every((amname = 'btree' AND opcdefault AND collation_id = attcollation) IS TRUE)" \
+	" ORDER BY 1"
+
+typedef struct CarriedIndex
+{
+	char *name;
+	char *columns; /* as CREATE INDEX and sc_create_index both take them */
+	char *comment;
+	char *options_clause;
+	Oid tablespace;
+} CarriedIndex;
+
+static CarriedIndex *
+take_index(Oid index, char *columns)
+{
+	CarriedIndex *carried = palloc(sizeof(CarriedIndex));
+
+	*carried = (CarriedIndex){get_rel_name(index), columns,
+							  GetComment(index, RelationRelationId, 0),
+							  options_clause(index, "SET"), get_rel_tablespace(index)};
+	spi_run("DROP INDEX %s", qualified_name(index));
+	return carried;
+}
+
+/* PostgreSQL can alter the options of a partitioned index only in its partitions. */
+static void
+restore_properties(const CarriedIndex *carried, Oid table)
+{
+	Oid index = get_relname_relid(carried->name, get_rel_namespace(table));
+
+	CreateComments(index, RelationRelationId, 0, carried->comment);
+	if (carried->options_clause[0] != '\0' && get_rel_relkind(index) == RELKIND_INDEX)
+		spi_run("ALTER INDEX %s%s", qualified_name(index), carried->options_clause);
+	if (OidIsValid(carried->tablespace))
+		spi_run("ALTER INDEX %s SET TABLESPACE %s", qualified_name(index),
+				quote_identifier(get_tablespace_name(carried->tablespace)));
+}
+
+/* Drops those of a plain table's indexes that can become indexes on totals. */
+List *
+take_plain_indexes(Oid table)
+{
+	List *columns = NIL;
+	List *carried = NIL;
+	ListCell *cell;
+
+	if (get_rel_relispartition(table))
+		return NIL;
+	spi_read_latest(psprintf(PLAIN_INDEXES_SQL, table));
+	for (uint64 i = 0; i < SPI_processed; i++)
+		columns = lappend(columns, spi_text(i, 2));
+	foreach(cell, spi_oids())
+		carried = lappend(carried, take_index(lfirst_oid(cell),
+											  list_nth(columns, list_length(carried))));
+	return carried;
+}
+
+void
+give_totals_indexes(List *indexes, Oid view)
+{
+	ListCell *cell;
+
+	foreach(cell, indexes)
+	{
+		const CarriedIndex *carried = lfirst(cell);
+
+		build_index_now(view, carried->columns,
+						cstring_to_text(quote_identifier(carried->name)));
+		restore_properties(carried, bucket_table_of(view));
+	}
+}
+
+/* Drops a counter's indexes on totals.  Their columns are given the view's names. */
+List *
+take_totals_indexes(const CounterTable *root)
+{
+	List *carried = NIL;
+	ListCell *cell;
+
+	foreach(cell, totals_indexes_of(root))
+		if (strncmp(get_rel_name(lfirst_oid(cell)), UNFINISHED, strlen(UNFINISHED)) !=
+			0)
+			carried =
+				lappend(carried, take_index(lfirst_oid(cell),
+											index_column_list(root, lfirst_oid(cell))));
+	return carried;
+}
+
+void
+give_plain_indexes(List *indexes, Oid table)
+{
+	ListCell *cell;
+
+	foreach(cell, indexes)
+	{
+		const CarriedIndex *carried = lfirst(cell);
+
+		spi_run("CREATE INDEX %s ON %s (%s)", quote_identifier(carried->name),
+				qualified_name(table), carried->columns);
+		restore_properties(carried, table);
+	}
+}
