@@ -132,7 +132,7 @@ quota_reset(CounterTable *table, const NullableDatum *scanned)
 		(void) release_reservations(&reservations, &quota, true, &release);
 		if (!usage_is_zero(&release))
 			charge_quota(&quota, BAND_CORRECTIONS, NO_BUCKET, &release);
-		note_lapse(table, GetCurrentTimestamp());
+		note_lapse(GetCurrentTimestamp());
 	}
 	reservations_close(&reservations);
 	return is_first;

@@ -110,7 +110,7 @@ quota_settle(CounterTable *table, Datum id, int64 amount)
 		survey_begin(&survey, &quota, true);
 		charge_settlement(&survey, &reservations, amount);
 		survey_end(&survey);
-		note_lapse(table, lapse_of(&quota.calendar, reservations.found.resets_at));
+		note_lapse(lapse_of(&quota.calendar, reservations.found.resets_at));
 		delete_reservations(&reservations, add_found_tid(&reservations, NIL));
 	}
 	reservations_close(&reservations);

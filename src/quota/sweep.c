@@ -25,11 +25,11 @@
 #define RETRY_USECS USECS_PER_MINUTE
 
 static bool
-is_due(const CounterTable *table, TimestampTz time)
+is_due(TimestampTz time)
 {
 	TimestampTz now = GetCurrentTimestamp();
 
-	note_lapse(table, time > now ? time : now + RETRY_USECS);
+	note_lapse(time > now ? time : now + RETRY_USECS);
 	return time <= now;
 }
 
@@ -38,8 +38,8 @@ quota_needs_sweep(const CounterTable *table, const NullableDatum *row, int32 buc
 {
 	Calendar calendar = calendar_of(row);
 
-	return is_due(table, lapse_of(&calendar, usage_of(row).resets_at)) ||
-		   (band_of(bucket) == BAND_RESETS && is_due(table, DT_NOBEGIN));
+	return is_due(lapse_of(&calendar, usage_of(row).resets_at)) ||
+		   (band_of(bucket) == BAND_RESETS && is_due(DT_NOBEGIN));
 }
 
 void
@@ -57,7 +57,7 @@ list_expired_keys(Compaction *compaction, CounterTable *table)
 	{
 		MemoryContextSwitchTo(compaction->scratch);
 		if (found->node == own_node() &&
-			is_due(table, found->expires_at + (found->released ? GRACE_USECS : 0)) &&
+			is_due(found->expires_at + (found->released ? GRACE_USECS : 0)) &&
 			(!has_listed || key_compare(table, found->key, last_listed) != 0))
 		{
 			MemoryContextReset(compaction->scratch);
@@ -83,7 +83,7 @@ release_expired(Reservations *reservations, const Quota *quota, TimestampTz now)
 	if (!usage_is_zero(&change))
 	{
 		charge_quota(quota, BAND_CORRECTIONS, NO_BUCKET, &change);
-		note_lapse(quota->table, lapse_of(&quota->calendar, change.resets_at));
+		note_lapse(lapse_of(&quota->calendar, change.resets_at));
 	}
 	return count;
 }

@@ -168,7 +168,7 @@ record_reservation(Take *take)
 							   .amount = take->request->amount};
 
 	memcpy(reservation.key, survey->quota->key, sizeof(reservation.key));
-	note_lapse(survey->quota->table, reservation.expires_at);
+	note_lapse(reservation.expires_at);
 	return (NullableDatum){insert_reservation(&take->reservations, &reservation)};
 }
 
@@ -230,7 +230,7 @@ quota_take(const Quota *quota, const Request *request)
 		admit(&take);
 	survey_end(&take.survey);
 
-	note_lapse(quota->table, lapse_of(&quota->calendar, answer.resets_at));
+	note_lapse(lapse_of(&quota->calendar, answer.resets_at));
 	if (answer.allowed && request->lifetime != NULL && request->amount > 0)
 		answer.reservation = record_reservation(&take);
 	if (take.reservations.heap != NULL)

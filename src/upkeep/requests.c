@@ -35,7 +35,7 @@
 
 #define STAY_FOR_LAPSE_USECS (3 * IDLE_USECS)
 
-/* A sweep reads the whole table, so it is followed by a pause this many times as long. */
+/* A sweep reads whole tables, so it is followed by a pause this many times as long. */
 #define SWEEP_PAUSE_FACTOR 10
 
 /* Beyond one for each possible worker; they remember when idle databases were compacted. */
@@ -52,7 +52,7 @@ typedef struct Post
 	int64 written_at;		/* with compact_interval set */
 	int64 compact_interval; /* that writer's */
 	int64 compacted_at;
-	Lapse lapse; /* by the wall clock */
+	TimestampTz lapse; /* by the wall clock */
 	int64 lapse_reported_at;
 	int64 next_sweep_at;
 } Post;
@@ -94,7 +94,7 @@ set_up_posts(void *memory)
 static bool
 attach_posts(void)
 {
-	static SharedMemory memory = {"sharded_counter upkeep", set_up_posts};
+	static SharedMemory memory = {"sharded_counter upkeep 2", set_up_posts};
 
 	shared =
 		attach_shared_memory(&memory, sizeof(Posts) + count_posts() * sizeof(Post));
@@ -128,7 +128,7 @@ post_of(Oid database)
 static Chore
 chore_at(const Post *post, int64 now, TimestampTz wall_time)
 {
-	TimestampTz lapses_at = OidIsValid(post->lapse.leaf) ? post->lapse.at : DT_NOEND;
+	TimestampTz lapses_at = post->lapse_reported_at != 0 ? post->lapse : DT_NOEND;
 
 	/* A write may have gone unreported for this long. */
 	bool was_written =
@@ -162,26 +162,24 @@ may_ask(int64 *asked_at, int64 now)
 
 /* A lapse that is sooner than the last one reported cannot wait. */
 static bool
-may_report(Lapse lapse, int64 now)
+may_report(TimestampTz lapse, int64 now)
 {
 	static int64 asked_at;
 	static TimestampTz reported;
 
-	if (lapse.at < reported || my_post != NULL)
+	if (lapse < reported || my_post != NULL)
 		asked_at = 0;
-	if (!OidIsValid(lapse.leaf) || !may_ask(&asked_at, now))
+	if (lapse == DT_NOEND || !may_ask(&asked_at, now))
 		return false;
-	reported = lapse.at;
+	reported = lapse;
 	return true;
 }
 
-/* Nothing is known of a table's older rows until it has been swept. */
+/* Nothing is known of a database's older rows until it has been swept. */
 static void
-post_lapse(Post *post, Lapse lapse, int64 now)
+post_lapse(Post *post, TimestampTz lapse, int64 now)
 {
-	lapse.at =
-		post->lapse.leaf == lapse.leaf ? Min(post->lapse.at, lapse.at) : DT_NOBEGIN;
-	post->lapse = lapse;
+	post->lapse = post->lapse_reported_at != 0 ? Min(post->lapse, lapse) : DT_NOBEGIN;
 	post->lapse_reported_at = now;
 }
 
@@ -192,14 +190,14 @@ upkeep_before_commit(void)
 	static int64 asked_to_compact;
 	bool settle = any_key_unsettled() && my_post == NULL;
 	bool compact = compact_interval > 0 && any_counter_changed() && my_post == NULL;
-	Lapse lapse = earliest_lapse();
+	TimestampTz lapse = earliest_lapse();
 	bool sweep;
 	bool launch;
 	Post *post;
 	TimestampTz wall_time;
 	int64 now;
 
-	if (likely(!settle && !compact && !OidIsValid(lapse.leaf)))
+	if (likely(!settle && !compact && lapse == DT_NOEND))
 		return;
 	now = monotonic_time();
 	settle = settle && may_ask(&asked_to_settle, now);
@@ -242,7 +240,7 @@ static void
 vacate_post(void)
 {
 	if (is_sweeping)
-		my_post->lapse.at = DT_NOBEGIN;
+		my_post->lapse = DT_NOBEGIN;
 	my_post->has_worker = false;
 	my_post->launched_at = 0;
 	my_post = NULL;
@@ -276,21 +274,20 @@ upkeep_take_post(Oid database)
 	return my_post != NULL;
 }
 
-/* After CHORE_LEAVE the post is no longer this worker's.  The lapse is for CHORE_SWEEP. */
+/* After CHORE_LEAVE the post is no longer this worker's. */
 Chore
-upkeep_next_chore(Lapse *lapse)
+upkeep_next_chore(void)
 {
 	int64 now = monotonic_time();
 	TimestampTz wall_time = GetCurrentTimestamp();
 	Chore chore;
 
 	SpinLockAcquire(&shared->mutex);
-	*lapse = my_post->lapse;
 	if ((chore = chore_at(my_post, now, wall_time)) == CHORE_LEAVE)
 		vacate_post();
 	else if (chore == CHORE_SWEEP)
 	{
-		my_post->lapse.at = DT_NOEND;
+		my_post->lapse = DT_NOEND;
 		is_sweeping = true;
 	}
 	SpinLockRelease(&shared->mutex);
@@ -316,7 +313,7 @@ upkeep_note_sweep(int64 began, bool finished)
 	SpinLockAcquire(&shared->mutex);
 	my_post->next_sweep_at = now + SWEEP_PAUSE_FACTOR * (now - began);
 	if (!finished)
-		my_post->lapse.at = DT_NOBEGIN;
+		my_post->lapse = DT_NOBEGIN;
 	is_sweeping = false;
 	SpinLockRelease(&shared->mutex);
 }

@@ -17,7 +17,7 @@ typedef enum Chore
 {
 	CHORE_SETTLE,
 	CHORE_COMPACT,
-	CHORE_SWEEP, /* compact the one table whose rows lapse */
+	CHORE_SWEEP, /* compact the tables whose rows lapse */
 	CHORE_WAIT,
 	CHORE_LEAVE
 } Chore;
@@ -26,7 +26,7 @@ typedef enum Chore
 extern void upkeep_init(void);
 extern void upkeep_before_commit(void);
 extern bool upkeep_take_post(Oid database);
-extern Chore upkeep_next_chore(Lapse *lapse);
+extern Chore upkeep_next_chore(void);
 extern void upkeep_note_done(Chore chore, int64 began);
 extern void upkeep_note_sweep(int64 began, bool finished);
 

@@ -1,6 +1,6 @@
 /*
  * worker.c
- *		The background worker that settles keys, compacts counters, and sweeps quotas.
+ *		The background worker that settles keys, compacts counters, and sweeps limits.
  *
  * All that is compaction (remove/compaction.c), which changes no total and commits
  * each batch.  So the worker may be cancelled or killed at any moment.
@@ -39,10 +39,12 @@
 #define INDEXED_LEAVES_SQL \
 	LEAVES_SQL \
 	" AND tgrelid IN (SELECT indrelid FROM pg_index WHERE indpred IS NOT NULL)"
+#define LAPSING_LEAVES_SQL LEAVES_SQL " AND tgargs IN (E'quota\\\\000', E'slot\\\\000')"
 
 /* One pass over the database */
 typedef struct Round
 {
+	Chore chore;
 	CompactMode mode;
 	MemoryContext context;
 	List *leaves;
@@ -80,6 +82,7 @@ list_tables(void *argument)
 {
 	static SPIPlanPtr all_leaves;
 	static SPIPlanPtr indexed_leaves;
+	static SPIPlanPtr lapsing_leaves;
 	Round *round = argument;
 
 	SetCurrentStatementStartTimestamp();
@@ -87,8 +90,10 @@ list_tables(void *argument)
 	PushActiveSnapshot(GetTransactionSnapshot());
 	follow_database_owner();
 	spi_connect();
-	if (round->mode == SETTLE_IN_BACKGROUND)
+	if (round->chore == CHORE_SETTLE)
 		spi_read_kept(&indexed_leaves, INDEXED_LEAVES_SQL);
+	else if (round->chore == CHORE_SWEEP)
+		spi_read_kept(&lapsing_leaves, LAPSING_LEAVES_SQL);
 	else
 		spi_read_kept(&all_leaves, LEAVES_SQL);
 
@@ -159,16 +164,18 @@ try_next_table(Round *round)
 
 /* False if it gave way to somebody before the end */
 static bool
-run_round(Chore chore, Lapse lapse)
+run_round(Chore chore)
 {
 	static const char *const activities[] = {[CHORE_SETTLE] = "settling keys",
 											 [CHORE_COMPACT] = "compacting counters",
 											 [CHORE_SWEEP] =
 												 "removing what has lapsed"};
 	Round round = {
+		.chore = chore,
 		.mode = chore == CHORE_SETTLE ? SETTLE_IN_BACKGROUND : COMPACT_IN_BACKGROUND,
 		.context = AllocSetContextCreate(TopMemoryContext, "sharded_counter upkeep",
 										 ALLOCSET_DEFAULT_SIZES)};
+	const ErrorData *error;
 
 	if (monotonic_time() > quarantine_began + QUARANTINE_USECS)
 	{
@@ -180,13 +187,9 @@ run_round(Chore chore, Lapse lapse)
 	pgstat_report_activity(STATE_RUNNING, activities[chore]);
 
 	MemoryContextSwitchTo(round.context);
-	if (chore == CHORE_SWEEP)
-	{
-		round.views = list_make1_oid(lapse.view);
-		round.leaves = list_make1_oid(lapse.leaf);
-	}
-	else
-		(void) report_failure(worker_attempt(list_tables, &round), InvalidOid);
+	error = worker_attempt(list_tables, &round);
+	if (error != NULL && !report_failure(error, InvalidOid) && chore == CHORE_SWEEP)
+		round.progress.stopped = true;
 	for (; round.position < list_length(round.views) &&
 		   !progress_must_stop(&round.progress);
 		 round.position++)
@@ -219,7 +222,6 @@ void
 sc_upkeep_worker(Datum database)
 {
 	Chore chore;
-	Lapse lapse;
 
 	pqsignal(SIGHUP, SignalHandlerForConfigReload);
 	pqsignal(SIGTERM, die);
@@ -232,13 +234,13 @@ sc_upkeep_worker(Datum database)
 	if (!upkeep_take_post(MyDatabaseId))
 		proc_exit(0);
 
-	while (pause_between_rounds() && (chore = upkeep_next_chore(&lapse)) != CHORE_LEAVE)
+	while (pause_between_rounds() && (chore = upkeep_next_chore()) != CHORE_LEAVE)
 	{
 		int64 began = monotonic_time();
 
 		if (chore == CHORE_SWEEP)
-			upkeep_note_sweep(began, run_round(chore, lapse));
-		else if (chore != CHORE_WAIT && run_round(chore, lapse))
+			upkeep_note_sweep(began, run_round(chore));
+		else if (chore != CHORE_WAIT && run_round(chore))
 			upkeep_note_done(chore, began);
 	}
 	proc_exit(0);

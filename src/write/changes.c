@@ -26,7 +26,7 @@ typedef struct Change
 
 static Change *changes;
 static bool met_unsettled_key;
-static Lapse lapse;
+static TimestampTz lapse = DT_NOEND;
 static dlist_head watches = DLIST_STATIC_INIT(watches);
 
 void
@@ -34,7 +34,7 @@ changes_at_xact_end(void)
 {
 	changes = NULL;
 	met_unsettled_key = false;
-	lapse = (Lapse){0};
+	lapse = DT_NOEND;
 }
 
 /* Subtransactions are numbered as they start, so those from this one on are inside it. */
@@ -146,15 +146,15 @@ any_key_unsettled(void)
 	return met_unsettled_key;
 }
 
-/* The transaction has met rows that will lapse.  Only one table of a database has such. */
+/* The transaction has met rows that compaction will remove from this time on. */
 void
-note_lapse(const CounterTable *table, TimestampTz at)
+note_lapse(TimestampTz at)
 {
-	if (lapse.leaf != table->relid || at < lapse.at)
-		lapse = (Lapse){table->view, table->relid, at};
+	lapse = Min(lapse, at);
 }
 
-Lapse
+/* DT_NOEND if it has met none */
+TimestampTz
 earliest_lapse(void)
 {
 	return lapse;

@@ -19,14 +19,6 @@ typedef struct ChangeWatch
 	MemoryContextCallback end;
 } ChangeWatch;
 
-/* The earliest time from which compacting a table would remove something */
-typedef struct Lapse
-{
-	Oid view;
-	Oid leaf; /* invalid for no lapse */
-	TimestampTz at;
-} Lapse;
-
 extern void changes_at_xact_end(void);
 extern void changes_at_subxact_end(bool committed, SubTransactionId subxact);
 extern void note_change(const CounterTable *table);
@@ -38,7 +30,7 @@ extern bool any_counter_changed(void);
 extern void note_unsettled_key(void);
 extern void note_row_read(const CounterTable *table, int32 bucket);
 extern bool any_key_unsettled(void);
-extern void note_lapse(const CounterTable *table, TimestampTz at);
-extern Lapse earliest_lapse(void);
+extern void note_lapse(TimestampTz at);
+extern TimestampTz earliest_lapse(void);
 
 #endif /* SC_CHANGES_H */
