@@ -22,7 +22,11 @@ SQL_PARTS = \
 	src/admin/status.sql \
 	src/admin/events.sql
 EXTVERSION := $(shell sed -n "s/^default_version = '\(.*\)'$$/\1/p" $(EXTENSION).control)
-DATA_built = $(EXTENSION)--$(EXTVERSION).sql
+INSTALL_SQL = $(EXTENSION)--$(EXTVERSION).sql
+
+# The script from the last release is joined from parts too, until it is released itself.
+UPGRADE_SQL = $(EXTENSION)--1.1--$(EXTVERSION).sql
+DATA_built = $(INSTALL_SQL) $(UPGRADE_SQL)
 DATA = $(wildcard src/$(EXTENSION)--*--*.sql)
 
 REGRESS = $(basename $(notdir $(sort $(wildcard sql/*.sql))))
@@ -41,7 +45,13 @@ endif
 
 $(OBJS): $(wildcard src/*.h src/*/*.h)
 
-$(DATA_built): $(SQL_PARTS)
+src/table/version.o: $(EXTENSION).control
+src/table/version.o: override CPPFLAGS += -DSC_VERSION='"$(EXTVERSION)"'
+
+$(INSTALL_SQL): $(SQL_PARTS)
+	cat $^ > $@
+
+$(UPGRADE_SQL): $(sort $(wildcard src/upgrade/*.sql))
 	cat $^ > $@
 
 # The release archive holds what is committed, under META.json's three-part version.

@@ -22,12 +22,14 @@
 #include "table/pinning.h"
 #include "table/privileges.h"
 #include "table/sql.h"
+#include "table/version.h"
 
 /* Provides what the rest of this file needs, and returns what end_ddl does. */
 int
 begin_ddl(const char *command)
 {
 	check_can_write(command);
+	require_current_catalog();
 	spi_connect();
 	return pin_session_settings();
 }

@@ -27,12 +27,10 @@
 
 PG_FUNCTION_INFO_V1(sc_fire_view_triggers_always);
 
-/* The second is 1.0's, for stock. */
 static bool
 is_view_trigger(const Trigger *trigger)
 {
 	return is_extension_function(trigger->tgfoid, "_sc_view_write") ||
-		   is_extension_function(trigger->tgfoid, "_sc_stock_write") ||
 		   is_extension_function(trigger->tgfoid, "_sc_track_refuse");
 }
 

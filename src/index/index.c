@@ -18,6 +18,7 @@
 #include "table/privileges.h"
 #include "table/sql.h"
 #include "table/totals_index.h"
+#include "table/version.h"
 
 PG_FUNCTION_INFO_V1(sc_create_index);
 PG_FUNCTION_INFO_V1(sc_drop_index);
@@ -43,6 +44,7 @@ sc_create_index(PG_FUNCTION_ARGS)
 	Progress progress;
 
 	check_can_write("sc_create_index()");
+	require_current_catalog();
 
 	/* A concurrent build commits behind SPI's back, which a calling procedure cannot survive. */
 	if (!procedure_can_commit(fcinfo) || SPI_inside_nonatomic_context())

@@ -26,6 +26,7 @@
 #include "table/privileges.h"
 #include "table/role.h"
 #include "table/sql.h"
+#include "table/version.h"
 #include "track/track.h"
 #include "write/write.h"
 
@@ -294,6 +295,7 @@ sc_retrack(PG_FUNCTION_ARGS)
 	bool can_commit;
 
 	check_can_write("sc_retrack()");
+	require_current_catalog();
 	if (!(can_commit = connect_procedure(fcinfo)))
 		require_read_committed("sc_retrack");
 	parts = lock_count(view);

@@ -17,7 +17,6 @@
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/ruleutils.h"
-#include "utils/syscache.h"
 
 #include "admin/admin.h"
 #include "table/privileges.h"
@@ -26,17 +25,6 @@
 #include "track/track.h"
 
 PG_FUNCTION_INFO_V1(sc_track_suspend);
-
-/* A catalog that is still 1.0 lacks the function. */
-static bool
-can_suspend(void)
-{
-	Oid argument = REGCLASSOID;
-
-	return SearchSysCacheExists3(PROCNAMEARGSNSP, CStringGetDatum("_sc_track_suspend"),
-								 PointerGetDatum(buildoidvector(&argument, 1)),
-								 ObjectIdGetDatum(extension_schema()));
-}
 
 /* An inserts_only count would miss the rows that arrive after the COMMIT. */
 static char *
@@ -89,7 +77,7 @@ refuse_type_change(Node *statement)
 	const Tracker *first;
 	ListCell *cell;
 
-	if (!OidIsValid(relid) || !owns_relation(relid, GetUserId()) || !can_suspend())
+	if (!OidIsValid(relid) || !owns_relation(relid, GetUserId()))
 		return;
 	foreach(cell, counters_tracking(relid))
 	{

@@ -22,6 +22,7 @@
 #include "table/pinning.h"
 #include "table/privileges.h"
 #include "table/sql.h"
+#include "table/version.h"
 #include "track/track.h"
 
 PG_FUNCTION_INFO_V1(sc_track);
@@ -116,6 +117,7 @@ sc_track(PG_FUNCTION_ARGS)
 	Oid view;
 
 	check_can_write("sc_track()");
+	require_current_catalog();
 	can_commit = connect_procedure(fcinfo);
 	if (!can_commit)
 		require_read_committed("sc_track");

@@ -1,10 +1,5 @@
-"""What 1.0 stored, and all that it offered, works with the working tree.
+"""What each release stored, and all that it offered, works with the working tree."""
 
-There are three ways there: the new library under 1.0's catalog, as after a package upgrade;
-ALTER EXTENSION UPDATE; and restoring a dump.
-"""
-
-import os
 import re
 from datetime import date
 from pathlib import Path
@@ -14,16 +9,17 @@ import pytest
 import estate
 from async_support import PRELOADED, flushed, start_worker
 from doc_examples import Page
-from harness import ROOT, Cluster
+from harness import Cluster
 from harness.cluster import TROUBLE
-from harness.installation import run
 from quotas import reserve, settle, shown
-from support import Database
+from support import Database, raises_sqlstate
 from test_install_script import assert_planted_objects_unused, plant_objects
 
-RELEASE = "3333a04486bb0a986c138e853bd1901e3365763e"  # 1.0
-
-CALLS = Path(__file__).with_name("calls.md").read_text()
+# The calls that each release added
+CALLS = {
+    version: Path(__file__).with_name(f"calls-{version}.md").read_text()
+    for version in ("1.0", "1.1")
+}
 UPDATE = "ALTER EXTENSION sharded_counter UPDATE"
 SETTINGS = {
     **PRELOADED,
@@ -147,20 +143,9 @@ def catalog(db):
 
 
 @pytest.fixture(scope="module")
-def old_server(module_postgres, tmp_path_factory):
-    """A running server with 1.0, which the tests copy and leave as it is."""
-    source = tmp_path_factory.mktemp("release")
-    archive = run("git", "archive", f"--output={source}/tar", RELEASE, cwd=ROOT, check=False)
-    if archive.returncode != 0:
-        pytest.fail(
-            f"this test builds 1.0 from commit {RELEASE}, which this checkout lacks; use a clone"
-            f" with its history, as after git fetch --unshallow\n{archive.stderr}",
-            pytrace=False,
-        )
-    run("tar", "-xf", "tar", cwd=source)
-    make = ("make", f"-j{os.cpu_count() or 1}", "install", *module_postgres.make_options)
-    run(*make, cwd=source, env=module_postgres.environment)
-    with Cluster(module_postgres, SETTINGS) as server:
+def old_server(release):
+    """A running server with the release, which the tests copy and leave as it is."""
+    with Cluster(release.installation, SETTINGS) as server:
         server.start()
         fill(server)
         yield server
@@ -175,7 +160,7 @@ def fresh_server(installation):
 
 
 @pytest.fixture
-def server(request, old_server, new_server):
+def server(request, release, old_server, new_server):
     """The old server's databases under the working tree's files, by the path named."""
     if request.param == "dump":
         server = new_server(SETTINGS, extension=False).cluster
@@ -191,7 +176,7 @@ def server(request, old_server, new_server):
                 db.connect(user=request.param.removeprefix("update_by_")).execute(UPDATE)
 
     version = server.psql("SELECT extversion FROM pg_extension WHERE oid >= 16384", "shop")
-    assert (version == "1.0") == (request.param == "library")
+    assert (version == release.version) == (request.param == "not_updated")
     yield server
     assert not TROUBLE.search(server.log())
 
@@ -201,18 +186,18 @@ def by(*paths):
 
 
 UPDATED = ("update_by_postgres", "update_by_keeper", "dump")
-by_every_path = by("library", *UPDATED)
 
 
-def assert_everything_works(server, offered):
+def assert_everything_works(server, release, offered):
+    calls = "".join(page for version, page in CALLS.items() if version <= release.version)
     with Database(server, "shop") as db:
         estate.assert_carries_on(db, 2)
         db.execute("SELECT pg_stat_reset()")
-        problems = Page(CALLS).check(db)
+        problems = Page(calls).check(db)
         assert not problems, "\n".join(problems)
         counted = db.rows("SELECT funcid::regprocedure::text FROM pg_stat_user_functions")
 
-    statements = "".join(re.findall(r"(?s)```sql(.*?)```", CALLS))
+    statements = "".join(re.findall(r"(?s)```sql(.*?)```", calls))
     used = {
         *(signature for (signature,) in counted),
         *(f"sc_merge({type_})" for type_ in re.findall(r"sc_merge\(x::(\w+)\)", statements)),
@@ -222,26 +207,67 @@ def assert_everything_works(server, offered):
     assert {name.partition("(")[0] for name in unused} <= UNCOUNTED
 
 
-def test_calls_are_those_of_the_release(old_server):
+def test_calls_are_those_of_the_release(release, old_server):
     with Cluster(old_server.installation, standby_of=old_server) as copy:
         copy.start()
         copy.promote()
-        assert_everything_works(copy, interface(old_server))
+        assert_everything_works(copy, release, interface(old_server))
 
 
-@by_every_path
-def test_counters_and_calls(server, old_server):
+@by(*UPDATED)
+def test_counters_and_calls(server, release, old_server):
     offered, now = interface(old_server), interface(server)
     for kind, definitions in offered.items():
         assert definitions
         assert {name: now[kind].get(name) for name in definitions} == definitions
     with Database(server, "shop") as db, Database(old_server, "shop") as old:
         for before, after in zip(estate.definitions(old), estate.definitions(db), strict=True):
-            assert [row for row in after if not re.match("sc_(quota|health)", row[0])] == before
-    assert_everything_works(server, offered)
+            known = {row[0] for row in before}
+            assert [row for row in after if row[0] in known or row[0][:3] != "sc_"] == before
+    assert_everything_works(server, release, offered)
 
 
-@by("library")
+@by("not_updated")
+def test_reads_and_writes_need_no_update(server):
+    with Database(server, "shop") as db:
+        estate.assert_counts(db, 2)
+        estate.write(db)
+        estate.assert_counts(db, 3)
+        db.execute("SELECT sc_increment_async('late', 5)")
+        assert flushed(db)["late"] == 5
+        db.execute("CREATE TABLE unrelated (n integer); ALTER TABLE unrelated ADD m integer")
+
+
+@by("not_updated")
+def test_all_else_asks_for_the_update(server, release):
+    statements = [
+        "CALL sc_track('new', 'SELECT count(*) FROM orders')",
+        "SELECT sc_add_column('typed', 'more', 'sc_count')",
+        "SELECT sc_unshard('typed')",
+        "SELECT sc_shard('typed')",
+        *{
+            "1.0": [
+                "INSERT INTO sc_stock VALUES ('seat', 1)",
+                "ALTER TABLE orders DETACH PARTITION orders_1 CONCURRENTLY",
+            ],
+            "1.1": [
+                "CALL sc_create_index('daily', 'calls')",
+                "CALL sc_retrack('order_totals')",
+            ],
+        }[release.version],
+    ]
+    with Database(server, "shop") as db:
+        keeper = db.connect(user="keeper")
+        for statement in statements:
+            with raises_sqlstate("55000", "has not been updated") as caught:
+                keeper.execute(statement)
+        keeper.execute(caught.value.diag.message_hint.removeprefix("Run: "))
+        for statement in statements:
+            keeper.execute(statement)
+        assert keeper.value("SELECT n FROM typed") == 2
+
+
+@by("update_by_keeper")
 def test_binary_copy_of_stats(server, old_server):
     with Database(old_server, "shop") as old, Database(server, "shop") as db:
         copy_out = "COPY (SELECT stats FROM typed) TO STDOUT (FORMAT binary)"
@@ -319,7 +345,7 @@ def test_old_counters_are_healthy_and_count_in_replica_mode(server):
         assert db.value("SELECT sc_total('new')") == 4
 
 
-@by("library")
+@by("not_updated")
 def test_planted_objects_are_not_used(server, installation):
     with Database(server, "elsewhere") as db:
         owner = db.connect(user="keeper")
@@ -328,7 +354,7 @@ def test_planted_objects_are_not_used(server, installation):
         assert_planted_objects_unused(db)
 
 
-@by_every_path
+@by(*UPDATED)
 @pytest.mark.parametrize(
     ("count", "day"), [("by_abbreviation", date(2030, 1, 1)), ("by_function", date(2030, 1, 2))]
 )
