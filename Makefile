@@ -45,6 +45,9 @@ endif
 
 $(OBJS): $(wildcard src/*.h src/*/*.h)
 
+# The regression tests look at stored rows and stale counts, which upkeep would change.
+installcheck: export PGOPTIONS += -c sharded_counter.compact_interval=0 -c sharded_counter.auto_repair=off
+
 src/table/version.o: $(EXTENSION).control
 src/table/version.o: override CPPFLAGS += -DSC_VERSION='"$(EXTVERSION)"'
 

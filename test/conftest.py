@@ -12,10 +12,13 @@ from support import LEVELS, Database
 
 # A killed server loses nothing that it has handed to the kernel, so even the crash
 # tests can do without fsync.  Autovacuum's locks and snapshots would come at random, and
-# trip the tests that allow no wait; the torture run has it on.
+# trip the tests that allow no wait; the torture run has it on.  So would the upkeep
+# worker's compactions and recounts; test_upkeep.py and test_recount.py ask for those.
 SETTINGS = {
     "fsync": False,
     "autovacuum": False,
+    "sharded_counter.compact_interval": 0,
+    "sharded_counter.auto_repair": False,
     "max_connections": 150,
     "max_prepared_transactions": 150,
     "log_lock_waits": True,

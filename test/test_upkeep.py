@@ -6,7 +6,8 @@ import time
 import pytest
 
 from async_support import wait_until_gone
-from support import pgbench
+from harness import Cluster
+from support import Database, concurrently, pgbench
 from totals import UPKEEP, WITH_INDEX, indexed_rows, spread, upkeep_workers
 
 INDEX = "CALL sc_create_index('sc_counters', 'total DESC')"
@@ -83,26 +84,96 @@ def test_stopped_in_the_middle_it_loses_nothing(db, verb):
     assert db.rows("SELECT total, count(*) FROM sc_buckets GROUP BY 1") == [(2, 30_000)]
 
 
-def test_it_compacts_at_the_interval(new_server):
-    db = new_server({"sharded_counter.compact_interval": "2s"})
-    db.execute("CREATE TABLE events (k int)")
-    db.execute("CALL sc_track('counts', 'SELECT k, count(*) FROM events GROUP BY k')")
-    for _ in range(2):
-        spread(db, f"{ADD}; INSERT INTO events VALUES (1)")
-        db.execute("DELETE FROM events")
-        db.wait_until(SETTLED)
-        db.wait_until("SELECT count(*) = 0 FROM counts_buckets")
-    assert db.rows("SELECT total FROM sc_buckets") == [(4,)]
+def compact_every(db, interval):
+    db.execute(f"ALTER DATABASE {db.name} SET sharded_counter.compact_interval = '{interval}'")
+    db.disconnect()
 
 
-def test_before_the_interval_it_does_not(db):
-    db.execute(f"ALTER DATABASE {db.name} SET sharded_counter.compact_interval = '1h'")
-    spread(db, ADD)
+def test_storage_levels_off_with_nothing_scheduled(installation):
+    with Cluster(installation, {"max_prepared_transactions": 2, "fsync": False}) as cluster:
+        cluster.start()
+        with Database(cluster, "postgres") as db:
+            db.execute("CREATE EXTENSION sharded_counter; CREATE TABLE jobs (batch int)")
+            db.execute("CALL sc_track('v', 'SELECT batch, count(*) FROM jobs GROUP BY 1')")
+            db.execute("INSERT INTO jobs SELECT generate_series(0, 5000)")
+            db.execute("DELETE FROM jobs WHERE batch > 0; SELECT sc_stock_add('seat', 1000)")
+            db.execute("SELECT sc_stock_take('seat', 1000)")
+            spread(db, ADD)
+            db.wait_until("""SELECT (SELECT count(*) FROM v_buckets) = 1
+                                AND (SELECT count(*) FROM sc_buckets) = 1
+                                AND (SELECT count(*) FROM sc_stock_buckets) = 1""")
+            assert db.rows("SELECT *, sc_total('a'), sc_stock_left('seat') FROM v") == [
+                (0, 1, 2, 0)
+            ]
+            db.wait_until(f"SELECT NOT EXISTS ({UPKEEP})")
+
+
+def test_a_key_is_compacted_only_once_it_is_quiet(db):
+    compact_every(db, "1s")
+    spread(db, "SELECT sc_increment('quiet'), sc_increment('hot')")
+    writer = db.connect()
+    while db.value("SELECT count(*) FROM sc_buckets WHERE key = 'quiet'") > 1:
+        writer.execute("UPDATE sc_buckets SET total = total WHERE key = 'hot'")
+    assert db.value("SELECT count(*) FROM sc_buckets WHERE key = 'hot'") == 2
     db.wait_until(SETTLED)
+    assert db.rows("SELECT total FROM sc_buckets") == [(2,), (2,)]
+
+
+def test_it_reads_only_the_tables_that_were_left_untidy(db):
+    compact_every(db, "1s")
+    db.execute("CREATE TABLE cold (k int PRIMARY KEY, n sc_count); SELECT sc_shard('cold')")
+    db.execute("INSERT INTO cold_buckets VALUES (1, 1, 0), (1, 1, 1)")
+    db.execute("CREATE TABLE hot (k int PRIMARY KEY, n sc_count); SELECT sc_shard('hot')")
+    db.execute("INSERT INTO cold VALUES (2, 1)")
+    spread(db, "INSERT INTO hot VALUES (1, 1)")
+    db.wait_until("SELECT count(*) = 1 FROM hot_buckets")
     db.wait_until(f"SELECT NOT EXISTS ({UPKEEP})")
+    assert db.value("SELECT count(*) FROM cold_buckets") == 3
+
+
+def test_it_does_not_wait_for_a_long_interval(db):
+    compact_every(db, "1h")
     spread(db, ADD)
     time.sleep(1.5)
     assert (upkeep_workers(db), db.value(SETTLED)) == ([], False)
+
+
+def test_few_workers_wait(new_server):
+    first = new_server({"sharded_counter.compact_interval": "5min", "max_worker_processes": 4})
+    first.execute("CREATE DATABASE second")
+    spread(first, ADD)
+    wait_for_worker(first)
+    with Database(first.cluster, "second") as second:
+        second.execute("CREATE EXTENSION sharded_counter")
+        time.sleep(1)  # for the first to take its post
+        spread(second, ADD)
+        second.wait_until(f"SELECT NOT EXISTS ({UPKEEP})")
+        time.sleep(0.5)
+        second.wait_until(f"SELECT NOT EXISTS ({UPKEEP})")
+    assert len(upkeep_workers(first)) == 1
+
+
+def test_it_does_not_fail_a_long_delete(db):
+    compact_every(db, "1s")
+    db.execute("""
+        CREATE TABLE gate ();
+        CREATE FUNCTION gated() RETURNS boolean LANGUAGE plpgsql AS $$ BEGIN
+            WHILE NOT EXISTS (TABLE gate) LOOP PERFORM pg_sleep(0.01); END LOOP;
+            RETURN true;
+        END $$;
+        INSERT INTO sc_buckets VALUES ('a', 0, 1), ('a', 1, 1)""")
+    drainer = db.connect()
+    rollbacks = "SELECT xact_rollback FROM pg_stat_database WHERE datname = current_database()"
+
+    def let_the_worker_try():
+        db.wait_until("SELECT EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'PgSleep')")
+        spread(db, "SELECT sc_increment('b')")
+        db.wait_until(f"SELECT ({rollbacks}) > 0 OR ({SETTLED})")
+        db.execute("INSERT INTO gate DEFAULT VALUES")
+
+    drain = "DELETE FROM sc_counters WHERE gated() RETURNING key, total"
+    assert concurrently(lambda: drainer.rows(drain), let_the_worker_try)[0] == [("a", 2)]
+    db.wait_until(SETTLED)
 
 
 def test_a_broken_counter_stops_no_other(db):

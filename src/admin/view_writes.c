@@ -22,6 +22,7 @@
 PG_FUNCTION_INFO_V1(sc_view_write);
 
 static planner_hook_type next_planner_hook;
+static ExecutorStart_hook_type next_executor_start_hook;
 static ExecutorEnd_hook_type next_executor_end_hook;
 
 /* What one statement keeps from row to row */
@@ -172,14 +173,38 @@ before_planning(Query *query, const char *text, int options, ParamListInfo param
 	return next_planner_hook(query, text, options, params);
 }
 
+/* Calls the function for each part of the statement that writes to a view. */
 static void
-check_modification(PlanState *node)
+for_each_view_write(const QueryDesc *query, void (*function)(const ModifyTable *plan,
+															 const RangeTblEntry *view))
 {
-	ModifyTable *plan = (ModifyTable *) node->plan;
+	const List *others = query->estate->es_auxmodifytables;
 
-	if (IsA(plan, ModifyTable) && plan->onConflictAction != ONCONFLICT_NONE)
-		refuse_on_conflict(
-			exec_rt_fetch(linitial_int(plan->resultRelations), node->state));
+	for (int i = -1; i < list_length(others); i++)
+	{
+		const PlanState *node = i < 0 ? query->planstate : list_nth(others, i);
+		const ModifyTable *plan = (ModifyTable *) node->plan;
+		const RangeTblEntry *target;
+
+		if (!IsA(plan, ModifyTable))
+			continue;
+		target = exec_rt_fetch(linitial_int(plan->resultRelations), query->estate);
+		if (target->relkind == RELKIND_VIEW)
+			function(plan, target);
+	}
+}
+
+static bool
+may_delete(const ModifyTable *plan)
+{
+	return plan->operation == CMD_DELETE || plan->operation == CMD_MERGE;
+}
+
+static void
+begin_view_write(const ModifyTable *plan, const RangeTblEntry *view)
+{
+	if (may_delete(plan))
+		note_delete_began(view->relid);
 }
 
 /*
@@ -187,13 +212,25 @@ check_modification(PlanState *node)
  * meant to skip.  By the statement's end our trigger has loaded the library.
  */
 static void
+end_view_write(const ModifyTable *plan, const RangeTblEntry *view)
+{
+	if (plan->onConflictAction != ONCONFLICT_NONE)
+		refuse_on_conflict(view);
+	if (may_delete(plan))
+		note_delete_ended(view->relid);
+}
+
+static void
+before_execution(QueryDesc *query, int flags)
+{
+	next_executor_start_hook(query, flags);
+	for_each_view_write(query, begin_view_write);
+}
+
+static void
 after_execution(QueryDesc *query)
 {
-	ListCell *cell;
-
-	check_modification(query->planstate);
-	foreach(cell, query->estate->es_auxmodifytables)
-		check_modification(lfirst(cell));
+	for_each_view_write(query, end_view_write);
 	next_executor_end_hook(query);
 }
 
@@ -202,6 +239,9 @@ view_writes_init(void)
 {
 	next_planner_hook = planner_hook != NULL ? planner_hook : standard_planner;
 	planner_hook = before_planning;
+	next_executor_start_hook =
+		ExecutorStart_hook != NULL ? ExecutorStart_hook : standard_ExecutorStart;
+	ExecutorStart_hook = before_execution;
 	next_executor_end_hook =
 		ExecutorEnd_hook != NULL ? ExecutorEnd_hook : standard_ExecutorEnd;
 	ExecutorEnd_hook = after_execution;

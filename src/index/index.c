@@ -14,7 +14,6 @@
 #include "admin/admin.h"
 #include "index/index.h"
 #include "remove/remove.h"
-#include "table/node.h"
 #include "table/privileges.h"
 #include "table/sql.h"
 #include "table/totals_index.h"
@@ -30,8 +29,7 @@ settle_all_keys(Oid view, Progress *progress)
 	ListCell *cell;
 
 	foreach(cell, leaf_tables(counter_open(view, AccessShareLock)->relid, NoLock))
-		if (!is_copy_of_publisher(lfirst_oid(cell)))
-			compact_table(view, lfirst_oid(cell), COMPACT_COMMITTING, progress);
+		compact_table(view, lfirst_oid(cell), COMPACT_COMMITTING, progress);
 }
 
 /* sc_create_index(counters regclass, columns text, name text) */

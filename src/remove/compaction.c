@@ -8,11 +8,18 @@
  * change.  We never wait for a row, and writers step around ours.
  *
  * Between batches nothing is locked, so the table may be altered or dropped.
+ *
+ * Locking rules: a DELETE fails if a key that it has read is compacted before it gets
+ * there.  So a DELETE on a view holds an object lock on the view, which nothing else uses, for as long as it runs,
+ * and a worker commits a batch only if it can have that lock at once.
  */
 #include "postgres.h"
 
 #include "access/genam.h"
+#include "access/htup_details.h"
 #include "access/xact.h"
+#include "catalog/pg_class.h"
+#include "executor/tuptable.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "utils/lsyscache.h"
@@ -20,10 +27,12 @@
 #include "utils/snapmgr.h"
 #include "utils/tuplestore.h"
 
+#include "clock.h"
 #include "remove/remove.h"
 #include "table/kind.h"
 #include "table/storage.h"
 #include "table/totals_index.h"
+#include "write/changes.h"
 #include "write/upsert.h"
 #include "write/write.h"
 
@@ -32,6 +41,14 @@
 
 /* What a B-tree entry is sure to hold, whatever the headers and padding of its columns */
 #define MAX_INDEXED_BYTES (MAX_KEY_BYTES + 300)
+
+static bool
+runs_in_background(const Compaction *compaction)
+{
+	return compaction->mode == COMPACT_IN_BACKGROUND ||
+		   compaction->mode == SETTLE_IN_BACKGROUND ||
+		   compaction->mode == TIDY_IN_BACKGROUND;
+}
 
 /* NULL if it no longer belongs to the counter */
 static CounterTable *
@@ -85,6 +102,19 @@ needs_compacting(const Compaction *compaction, const CounterTable *table,
 			   : !is_compact(table, row, bucket);
 }
 
+/* A row that is still being written is of use, so tidying leaves it for another time. */
+static bool
+is_due(const Compaction *compaction, TupleTableSlot *stored)
+{
+	if (compaction->mode != TIDY_IN_BACKGROUND ||
+		TransactionIdPrecedes(
+			HeapTupleHeaderGetXmin(ExecFetchSlotHeapTuple(stored, false, NULL)->t_data),
+			compaction->tidying->idle_before))
+		return true;
+	note_spare_rows(compaction->leaf);
+	return false;
+}
+
 void
 list_key(Compaction *compaction, const CounterTable *table, const NullableDatum *key)
 {
@@ -125,6 +155,7 @@ list_local_keys(Compaction *compaction, CounterTable *table)
 
 		caller = MemoryContextSwitchTo(compaction->scratch);
 		if (needs_compacting(compaction, table, row, bucket) &&
+			is_due(compaction, scan.slot) &&
 			(compaction->keys_listed == 0 || key_compare(table, row, last_listed) != 0))
 		{
 			MemoryContextReset(compaction->scratch);
@@ -220,9 +251,9 @@ should_rewrite(const Compaction *compaction, CounterTable *table,
 	}
 	else if (fold_overflows(&rows->fold))
 	{
-		/* Settling comes round every second. */
+		/* A worker would say so every few seconds. */
 		ereport(
-			compaction->mode == SETTLE_IN_BACKGROUND ? DEBUG1 : WARNING,
+			runs_in_background(compaction) ? DEBUG1 : WARNING,
 			errcode(ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE),
 			errmsg("skipping a key of %s whose total is out of range for type bigint",
 				   table->name),
@@ -287,24 +318,54 @@ list_keys(Compaction *compaction, CounterTable *table)
 	table->storage->list_keys_to_compact(compaction, table);
 }
 
-static bool
-runs_in_background(const Compaction *compaction)
-{
-	return compaction->mode == COMPACT_IN_BACKGROUND ||
-		   compaction->mode == SETTLE_IN_BACKGROUND;
-}
-
 /*
- * Unasked, we must not touch a publisher's rows, whose later updates would be
- * lost, nor a distributed table's, which its writers would wait for.
+ * A publisher's rows are not ours to change.  And unasked, we must not touch a
+ * distributed table's, which its writers would wait for.
  */
 static bool
 has_work(const Compaction *compaction, const CounterTable *table)
 {
 	if (compaction->mode == SETTLE_IN_BACKGROUND && !OidIsValid(table->unsettled_index))
 		return false;
-	return !runs_in_background(compaction) ||
-		   !(table_is_distributed(table) || is_copy_of_publisher(table->relid));
+	return !is_copy_of_publisher(table->relid) &&
+		   !(runs_in_background(compaction) && table_is_distributed(table));
+}
+
+static LOCKTAG
+deleting_lock(Oid view)
+{
+	LOCKTAG tag;
+
+	SET_LOCKTAG_OBJECT(tag, MyDatabaseId, RelationRelationId, view, 0);
+	return tag;
+}
+
+void
+note_delete_began(Oid view)
+{
+	LOCKTAG tag = deleting_lock(view);
+
+	(void) lock_until_end(&tag, RowExclusiveLock, true);
+}
+
+/* The statement may have begun before the library was loaded. */
+void
+note_delete_ended(Oid view)
+{
+	LOCKTAG tag = deleting_lock(view);
+
+	if (holds_lock(&tag, RowExclusiveLock))
+		unlock_before_end(&tag, RowExclusiveLock);
+}
+
+static void
+give_way_to_delete(Oid view)
+{
+	LOCKTAG tag = deleting_lock(view);
+
+	if (LockAcquire(&tag, ShareLock, false, true) == LOCKACQUIRE_NOT_AVAIL)
+		ereport(ERROR, errcode(ERRCODE_LOCK_NOT_AVAILABLE),
+				errmsg("a DELETE on counter \"%s\" is under way", get_rel_name(view)));
 }
 
 static void
@@ -316,6 +377,8 @@ end_batch(const Compaction *compaction)
 		SPI_commit_and_chain();
 	else if (runs_in_background(compaction))
 	{
+		if (TransactionIdIsValid(GetTopTransactionIdIfAny()))
+			give_way_to_delete(compaction->view);
 		CommitTransactionCommand();
 		StartTransactionCommand();
 		MemoryContextSwitchTo(context);
@@ -333,6 +396,7 @@ run_compaction(Compaction *compaction)
 	for (;;)
 	{
 		MemoryContext caller;
+		int64 began;
 
 		end_batch(compaction);
 		if (compaction->keys_done == compaction->keys_listed ||
@@ -342,7 +406,11 @@ run_compaction(Compaction *compaction)
 			return;
 		MemoryContextReset(compaction->scratch);
 		caller = MemoryContextSwitchTo(compaction->scratch);
+		began = monotonic_time();
 		table->storage->compact_batch(compaction, table);
+		if (compaction->mode == TIDY_IN_BACKGROUND &&
+			TransactionIdIsValid(GetTopTransactionIdIfAny()))
+			compaction->tidying->usecs_useful += monotonic_time() - began;
 		MemoryContextSwitchTo(caller);
 		if (progress_is_due(compaction->progress))
 			ereport(NOTICE, errmsg("compacting %s: %lld of %lld keys done", table->name,
@@ -351,15 +419,12 @@ run_compaction(Compaction *compaction)
 	}
 }
 
-/* COMPACT_COMMITTING is for a procedure with a nonatomic SPI connection. */
-void
-compact_table(Oid view, Oid leaf, CompactMode mode, Progress *progress)
+static void
+compact_leaf(Compaction compaction)
 {
 	MemoryContext context = AllocSetContextCreate(
 		CurrentMemoryContext, "sharded_counter compaction", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(context);
-	Compaction compaction = {
-		.view = view, .leaf = leaf, .mode = mode, .progress = progress};
 
 	compaction.scratch = AllocSetContextCreate(
 		context, "sharded_counter compaction batch", ALLOCSET_DEFAULT_SIZES);
@@ -376,4 +441,18 @@ compact_table(Oid view, Oid leaf, CompactMode mode, Progress *progress)
 	PG_END_TRY();
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(context);
+}
+
+/* COMPACT_COMMITTING is for a procedure with a nonatomic SPI connection. */
+void
+compact_table(Oid view, Oid leaf, CompactMode mode, Progress *progress)
+{
+	Assert(mode != TIDY_IN_BACKGROUND);
+	compact_leaf((Compaction){view, leaf, mode, NULL, progress});
+}
+
+void
+tidy_table(Oid view, Oid leaf, Tidying *tidying, Progress *progress)
+{
+	compact_leaf((Compaction){view, leaf, TIDY_IN_BACKGROUND, tidying, progress});
 }

@@ -39,8 +39,16 @@ typedef enum CompactMode
 
 	/* For a worker: like the first, but only where the rows are this server's */
 	COMPACT_IN_BACKGROUND,
-	SETTLE_IN_BACKGROUND /* just the keys that slow an index on totals down */
+	SETTLE_IN_BACKGROUND, /* just the keys that slow an index on totals down */
+	TIDY_IN_BACKGROUND	  /* just the keys with a spare row that has been idle */
 } CompactMode;
+
+/* What tidying goes by, and what it has cost */
+typedef struct Tidying
+{
+	TransactionId idle_before; /* a row is idle if an older transaction wrote it */
+	int64 usecs_useful;		   /* in the batches that changed something */
+} Tidying;
 
 /* The compaction of one leaf table.  It outlasts transactions. */
 typedef struct Compaction
@@ -48,6 +56,7 @@ typedef struct Compaction
 	Oid view;
 	Oid leaf;
 	CompactMode mode;
+	Tidying *tidying; /* for TIDY_IN_BACKGROUND */
 	Progress *progress;
 	MemoryContext scratch;
 	Tuplestorestate *keys; /* those worth compacting */
@@ -58,6 +67,9 @@ typedef struct Compaction
 
 /* compaction.c */
 extern void compact_table(Oid view, Oid leaf, CompactMode mode, Progress *progress);
+extern void tidy_table(Oid view, Oid leaf, Tidying *tidying, Progress *progress);
+extern void note_delete_began(Oid view);
+extern void note_delete_ended(Oid view);
 extern void list_key(Compaction *compaction, const CounterTable *table,
 					 const NullableDatum *key);
 extern bool next_listed_key(Compaction *compaction, NullableDatum *key);

@@ -79,6 +79,10 @@ typedef struct CounterKind
 	/* Adds what only the kind can tell of a counter's health. */
 	void (*diagnose)(const CounterTable *root, struct Diagnosis *diagnosis);
 
+	/* For the upkeep worker: is the counter in a state that mend would cure? */
+	bool (*needs_mending)(Oid view);
+	void (*mend)(Oid view);
+
 	/* Could the counts be had again after a drop?  The view may be half dropped already. */
 	bool (*can_recompute)(Oid view);
 

@@ -13,6 +13,7 @@
 
 #include "admin/admin.h"
 #include "track/track.h"
+#include "track/upkeep.h"
 
 #define STATE_RIGHTS (ACL_INSERT | ACL_DELETE | ACL_TRUNCATE)
 
@@ -102,9 +103,11 @@ diagnose_tracker(const Tracker *tracker, const char *state, Diagnosis *diagnosis
 	if (fault != NULL)
 		note_problem(diagnosis, STATE_BROKEN, fault, recount_sql(view, parts));
 	if (state != NULL && strcmp(state, STATE_STALE) == 0)
-		note_problem(diagnosis, state,
-					 "it is stale: its table changed without a trigger firing",
-					 recount_sql(view, parts));
+		note_problem(
+			diagnosis, state,
+			with_recount_failure(
+				view, "it is stale: its table changed without a trigger firing"),
+			recount_sql(view, parts));
 	if (enable_sql != NULL)
 		note_problem(diagnosis, STATE_READY,
 					 "its triggers do not fire for the rows that a subscription brings",

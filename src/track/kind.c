@@ -10,6 +10,7 @@
 #include "admin/admin.h"
 #include "table/merge.h"
 #include "track/track.h"
+#include "track/upkeep.h"
 
 static bool
 has_form(const CounterTable *table)
@@ -54,6 +55,8 @@ const CounterKind tracked_kind = {
 	.hides_row = group_has_no_rows,
 	.warn_of_row = warn_of_negative_group,
 	.diagnose = diagnose_count,
+	.needs_mending = needs_recount,
+	.mend = recount_as_owner,
 	.can_recompute = can_recompute,
 	.before_ddl = track_before_ddl,
 	.after_ddl = track_after_ddl,

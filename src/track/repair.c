@@ -33,6 +33,7 @@
 #include "table/role.h"
 #include "table/sql.h"
 #include "track/track.h"
+#include "upkeep/upkeep.h"
 #include "write/pending.h"
 #include "write/write.h"
 
@@ -55,7 +56,10 @@ static void
 report_progress(const Tracker *tracker, Progress *progress, int64 done,
 				const char *what)
 {
-	if (done % ROWS_BETWEEN_CLOCK_READS == 0 && progress_is_due(progress))
+	if (done % ROWS_BETWEEN_CLOCK_READS != 0)
+		return;
+	upkeep_give_way();
+	if (progress_is_due(progress))
 		ereport(NOTICE,
 				errmsg("filling %s: %lld %s", qualified_name(tracker->table->view),
 					   (long long) done, what));

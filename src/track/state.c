@@ -28,6 +28,7 @@
 #include "table/role.h"
 #include "table/sql.h"
 #include "track/track.h"
+#include "upkeep/upkeep.h"
 
 PG_FUNCTION_INFO_V1(sc_track_ready);
 
@@ -71,6 +72,8 @@ insert_state(Oid owner, Oid table, const char *state)
 	run_as(owner, psprintf("INSERT INTO %s VALUES (%s)", qualified_name(table),
 						   quote_literal_cstr(state)));
 	PopActiveSnapshot();
+	if (strcmp(state, STATE_BACKFILLING) != 0)
+		request_mending();
 }
 
 void
@@ -238,6 +241,7 @@ refuse_read(const State *state, const TrackedParts *parts)
 				errmsg("tracked count \"%s\" is stale", name),
 				errdetail("Its query or its triggers were replaced."),
 				errhint("Run: CALL %s.sc_retrack(%s);", extension_prefix(), literal));
+	request_mending();
 	ereport(
 		ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 		errmsg("tracked count \"%s\" is stale", name),

@@ -11,11 +11,19 @@
  * Rows that lapse are swept at the earliest time that anybody has reported, a sweep
  * included.  If that is far off the worker leaves, and a later report starts it again.
  *
+ * Writers also report the tables in which they leave spare rows.  An interval later the
+ * worker tidies those: it compacts the keys with a spare row that nobody has written
+ * since the report.  If it passes over others, it reports their table again.
+ *
+ * The worker waits for a tidying, or to try mending again, only while few workers are
+ * running.  Otherwise it leaves, and the next request after that time starts it.
+ *
  * Locking rules: one spinlock covers all the posts.  A worker decides to leave and
  * gives up its post in one step, so a request either finds it or starts another.
  */
 #include "postgres.h"
 
+#include "access/transam.h"
 #include "access/xlog.h"
 #include "miscadmin.h"
 #include "storage/ipc.h"
@@ -25,8 +33,8 @@
 #include "admin/admin.h"
 #include "admin/background.h"
 #include "clock.h"
+#include "upkeep/chores.h"
 #include "upkeep/upkeep.h"
-#include "write/changes.h"
 
 #define IDLE_USECS (WORKER_IDLE_MS * INT64CONST(1000))
 #define REQUEST_USECS 200000 /* between one backend's requests */
@@ -38,7 +46,13 @@
 /* A sweep reads whole tables, so it is followed by a pause this many times as long. */
 #define SWEEP_PAUSE_FACTOR 10
 
-/* Beyond one for each possible worker; they remember when idle databases were compacted. */
+/* So is a tidying, for the time by which its looking exceeded its compacting. */
+#define TIDY_PAUSE_FACTOR 50
+
+/* A request's transaction is taken to have committed after this long. */
+#define COMMIT_USECS 1000000
+
+/* Beyond one for each possible worker; they remember what idle databases have left to do. */
 #define SPARE_POSTS 256
 
 /* One database's requests.  Times are monotonic_time's, and 0 for never. */
@@ -47,35 +61,63 @@ typedef struct Post
 	Oid database;
 	bool has_worker;
 	int64 launched_at;
+	int64 requested_at;
+
 	int64 unsettled_at;
-	int64 settled_at;		/* when the last complete round began */
-	int64 written_at;		/* with compact_interval set */
-	int64 compact_interval; /* that writer's */
-	int64 compacted_at;
+	int64 settled_at; /* when the last complete round began */
+
+	bool has_lapse;
 	TimestampTz lapse; /* by the wall clock */
-	int64 lapse_reported_at;
 	int64 next_sweep_at;
+
+	int64 untidy_at; /* the last report; 0 while no table is untidy */
+	LeafSet untidy;
+	TransactionId idle_before;
+	int64 tidy_interval; /* the last writer's */
+	int64 next_tidy_at;
+
+	int64 unsound_at;
+	int64 mended_at;
+	int64 mend_again_at;
 } Post;
 
 typedef struct Posts
 {
 	slock_t mutex;
+	int workers;
 	Post posts[FLEXIBLE_ARRAY_MEMBER];
 } Posts;
 
+/* What a transaction has to ask for */
+typedef struct Request
+{
+	bool settle;
+	bool sweep;
+	bool mend;
+	const LeafSet *untidy; /* NULL if no table is */
+} Request;
+
 static int compact_interval;
+static bool auto_repair;
+static bool mend_after_commit;
 static Posts *shared;
-static Post *my_post; /* in the worker */
-static bool is_sweeping;
+
+/* In the worker: its post, and the chores that go back there unless it finishes them */
+static Post *my_post;
+static Chores in_hand;
 
 void
 upkeep_init(void)
 {
 	DefineCustomIntVariable(
 		"sharded_counter.compact_interval",
-		"Sets the time between compactions of a database's counters.",
-		"Zero leaves compaction to sc_compact().", &compact_interval, 0, 0,
+		"Sets how long a key's spare rows are idle before they are compacted.",
+		"Zero leaves compaction to sc_compact().", &compact_interval, 5, 0,
 		PG_INT32_MAX, PGC_SUSET, GUC_UNIT_S | SETTING_FLAGS, NULL, NULL, NULL);
+	DefineCustomBoolVariable("sharded_counter.auto_repair",
+							 "Has stale tracked counts recounted in the background.",
+							 NULL, &auto_repair, true, PGC_SUSET, SETTING_FLAGS, NULL,
+							 NULL, NULL);
 }
 
 static int
@@ -88,23 +130,18 @@ static void
 set_up_posts(void *memory)
 {
 	memset(((Posts *) memory)->posts, 0, count_posts() * sizeof(Post));
+	((Posts *) memory)->workers = 0;
 	SpinLockInit(&((Posts *) memory)->mutex);
 }
 
 static bool
 attach_posts(void)
 {
-	static SharedMemory memory = {"sharded_counter upkeep 2", set_up_posts};
+	static SharedMemory memory = {"sharded_counter upkeep posts", set_up_posts};
 
 	shared =
 		attach_shared_memory(&memory, sizeof(Posts) + count_posts() * sizeof(Post));
 	return shared != NULL;
-}
-
-static inline int64
-last_request(const Post *post)
-{
-	return Max(post->lapse_reported_at, Max(post->unsettled_at, post->written_at));
 }
 
 /* Takes over the longest idle post if need be.  The caller holds the lock. */
@@ -117,7 +154,7 @@ post_of(Oid database)
 		if (post->database == database)
 			return post;
 		else if (!post->has_worker &&
-				 (idlest == NULL || last_request(post) < last_request(idlest)))
+				 (idlest == NULL || post->requested_at < idlest->requested_at))
 			idlest = post;
 
 	Assert(idlest != NULL); /* there are more posts than workers */
@@ -125,29 +162,38 @@ post_of(Oid database)
 	return idlest;
 }
 
-static Chore
-chore_at(const Post *post, int64 now, TimestampTz wall_time)
+static inline TimestampTz
+lapse_time(const Post *post)
 {
-	TimestampTz lapses_at = post->lapse_reported_at != 0 ? post->lapse : DT_NOEND;
+	return post->has_lapse ? post->lapse : DT_NOEND;
+}
 
-	/* A write may have gone unreported for this long. */
-	bool was_written =
-		post->written_at != 0 && post->written_at + REQUEST_USECS >= post->compacted_at;
-	int64 due =
-		post->compacted_at != 0 ? post->compacted_at + post->compact_interval : 0;
+/* Fills in which chores are due, and returns whether any is. */
+static bool
+find_chores(const Post *post, int64 now, TimestampTz wall_time, Chores *chores)
+{
+	chores->settle = post->unsettled_at != 0 &&
+					 (now < post->unsettled_at + IDLE_USECS ||
+					  post->settled_at < post->unsettled_at + IDLE_USECS / 2);
+	chores->sweep = lapse_time(post) <= wall_time && now >= post->next_sweep_at;
+	chores->tidy = post->untidy_at != 0 && now >= post->next_tidy_at;
+	chores->mend = (post->unsound_at != 0 &&
+					post->mended_at < post->unsound_at + 2 * COMMIT_USECS) ||
+				   (post->mend_again_at != 0 && now >= post->mend_again_at);
+	return chores->settle || chores->sweep || chores->tidy || chores->mend;
+}
 
-	if (was_written && now >= due)
-		return CHORE_COMPACT;
-	if (lapses_at <= wall_time && now >= post->next_sweep_at)
-		return CHORE_SWEEP;
-	if (post->unsettled_at != 0 &&
-		(now < post->unsettled_at + IDLE_USECS ||
-		 post->settled_at < post->unsettled_at + IDLE_USECS / 2))
-		return CHORE_SETTLE;
-	if ((was_written && now + IDLE_USECS >= due) ||
-		lapses_at <= wall_time + STAY_FOR_LAPSE_USECS)
-		return CHORE_WAIT;
-	return CHORE_LEAVE;
+/* Should a worker be there for a chore that is not due yet? */
+static bool
+is_worth_waiting(const Post *post, int64 now, TimestampTz wall_time)
+{
+	int other_workers = shared->workers - (post->has_worker ? 1 : 0);
+
+	if (lapse_time(post) <= wall_time + STAY_FOR_LAPSE_USECS)
+		return true;
+	return other_workers < Max(max_worker_processes / 4, 1) &&
+		   ((post->untidy_at != 0 && post->next_tidy_at <= now + MAX_WAIT_USECS) ||
+			(post->mend_again_at != 0 && post->mend_again_at <= now + MAX_WAIT_USECS));
 }
 
 /* Has this backend been quiet for long enough?  If so it now asks. */
@@ -175,52 +221,72 @@ may_report(TimestampTz lapse, int64 now)
 	return true;
 }
 
-/* Nothing is known of a database's older rows until it has been swept. */
-static void
-post_lapse(Post *post, TimestampTz lapse, int64 now)
+/* Nor can a table that the last report did not have. */
+static bool
+may_report_untidy(const LeafSet *leaves, int64 now)
 {
-	post->lapse = post->lapse_reported_at != 0 ? Min(post->lapse, lapse) : DT_NOBEGIN;
-	post->lapse_reported_at = now;
+	static int64 asked_at;
+	static LeafSet reported;
+
+	if (my_post != NULL || may_ask(&asked_at, now))
+	{
+		reported = *leaves;
+		return true;
+	}
+	return leaf_set_add_all(&reported, leaves);
 }
 
-void
-upkeep_before_commit(void)
+/* Nothing is known of a database's older rows until it has been swept. */
+static void
+post_lapse(Post *post, TimestampTz lapse)
 {
-	static int64 asked_to_settle;
-	static int64 asked_to_compact;
-	bool settle = any_key_unsettled() && my_post == NULL;
-	bool compact = compact_interval > 0 && any_counter_changed() && my_post == NULL;
-	TimestampTz lapse = earliest_lapse();
-	bool sweep;
+	post->lapse = post->has_lapse ? Min(post->lapse, lapse) : DT_NOBEGIN;
+	post->has_lapse = true;
+}
+
+static void
+post_untidy(Post *post, const LeafSet *leaves, TransactionId next_xid, int64 now)
+{
+	if (my_post == NULL)
+		post->tidy_interval = compact_interval * INT64CONST(1000000);
+	if (post->untidy_at == 0)
+	{
+		post->idle_before = next_xid;
+		post->next_tidy_at = Max(post->next_tidy_at, now + post->tidy_interval);
+	}
+	post->untidy_at = now;
+	(void) leaf_set_add_all(&post->untidy, leaves);
+}
+
+static void
+make_request(const Request *request, int64 now)
+{
+	TransactionId next_xid;
+	TimestampTz wall_time;
+	Chores chores;
 	bool launch;
 	Post *post;
-	TimestampTz wall_time;
-	int64 now;
 
-	if (likely(!settle && !compact && lapse == DT_NOEND))
+	if (!IsUnderPostmaster || RecoveryInProgress() || !attach_posts())
 		return;
-	now = monotonic_time();
-	settle = settle && may_ask(&asked_to_settle, now);
-	compact = compact && may_ask(&asked_to_compact, now);
-	sweep = may_report(lapse, now);
-	if ((!settle && !compact && !sweep) || !IsUnderPostmaster || RecoveryInProgress() ||
-		!attach_posts())
-		return;
-
+	next_xid = request->untidy != NULL ? ReadNextTransactionId() : InvalidTransactionId;
 	wall_time = GetCurrentTimestamp();
+
 	SpinLockAcquire(&shared->mutex);
 	post = post_of(MyDatabaseId);
-	if (settle)
+	post->requested_at = now;
+	if (request->settle)
 		post->unsettled_at = now;
-	if (compact)
-	{
-		post->written_at = now;
-		post->compact_interval = compact_interval * INT64CONST(1000000);
-	}
-	if (sweep)
-		post_lapse(post, lapse, now);
-	launch = !post->has_worker && chore_at(post, now, wall_time) != CHORE_LEAVE &&
-			 (post->launched_at == 0 || now >= post->launched_at + LAUNCH_USECS);
+	if (request->sweep)
+		post_lapse(post, earliest_lapse());
+	if (request->untidy != NULL)
+		post_untidy(post, request->untidy, next_xid, now);
+	if (request->mend)
+		post->unsound_at = now;
+	launch = !post->has_worker &&
+			 (post->launched_at == 0 || now >= post->launched_at + LAUNCH_USECS) &&
+			 (find_chores(post, now, wall_time, &chores) ||
+			  is_worth_waiting(post, now, wall_time));
 	if (launch)
 		post->launched_at = now;
 	SpinLockRelease(&shared->mutex);
@@ -235,15 +301,68 @@ upkeep_before_commit(void)
 	}
 }
 
+void
+upkeep_before_commit(void)
+{
+	static int64 asked_to_settle;
+	TimestampTz lapse = earliest_lapse();
+	Request request = {.settle = any_key_unsettled() && my_post == NULL,
+					   .mend = mend_after_commit,
+					   .untidy = compact_interval > 0 || my_post != NULL
+									 ? leaves_with_spare_rows()
+									 : NULL};
+	int64 now;
+
+	if (likely(!request.settle && !request.mend && request.untidy == NULL &&
+			   lapse == DT_NOEND))
+		return;
+	now = monotonic_time();
+	mend_after_commit = false;
+	request.settle = request.settle && may_ask(&asked_to_settle, now);
+	request.sweep = may_report(lapse, now);
+	if (request.untidy != NULL && !may_report_untidy(request.untidy, now))
+		request.untidy = NULL;
+	if (request.settle || request.sweep || request.mend || request.untidy != NULL)
+		make_request(&request, now);
+}
+
+/*
+ * Some counter may need mending.  We ask at once, since the caller may be about to raise
+ * an error, and again at commit, since the worker may not see the need until then.
+ */
+void
+request_mending(void)
+{
+	static int64 asked_at;
+	int64 now = monotonic_time();
+
+	if (!auto_repair || my_post != NULL)
+		return;
+	mend_after_commit = true;
+	if (may_ask(&asked_at, now))
+		make_request(&(Request){.mend = true}, now);
+}
+
+/* The caller holds the lock. */
+static void
+put_tidying_back(void)
+{
+	(void) leaf_set_add_all(&my_post->untidy, &in_hand.leaves);
+	my_post->untidy_at = Max(my_post->untidy_at, 1);
+}
+
 /* The caller holds the lock. */
 static void
 vacate_post(void)
 {
-	if (is_sweeping)
+	if (in_hand.sweep)
 		my_post->lapse = DT_NOBEGIN;
+	if (in_hand.tidy)
+		put_tidying_back();
 	my_post->has_worker = false;
 	my_post->launched_at = 0;
 	my_post = NULL;
+	shared->workers--;
 }
 
 static void
@@ -268,40 +387,57 @@ upkeep_take_post(Oid database)
 	SpinLockAcquire(&shared->mutex);
 	post = post_of(database);
 	if (!post->has_worker)
+	{
 		my_post = post;
+		shared->workers++;
+	}
 	post->has_worker = true;
 	SpinLockRelease(&shared->mutex);
 	return my_post != NULL;
 }
 
-/* After CHORE_LEAVE the post is no longer this worker's. */
-Chore
-upkeep_next_chore(void)
+/* The caller holds the lock. */
+static void
+take_tidying(TransactionId next_xid, int64 now)
 {
-	int64 now = monotonic_time();
-	TimestampTz wall_time = GetCurrentTimestamp();
-	Chore chore;
+	in_hand.leaves = my_post->untidy;
+	in_hand.idle_before = my_post->idle_before;
+	my_post->idle_before = next_xid;
+	my_post->next_tidy_at = now + my_post->tidy_interval;
 
-	SpinLockAcquire(&shared->mutex);
-	if ((chore = chore_at(my_post, now, wall_time)) == CHORE_LEAVE)
-		vacate_post();
-	else if (chore == CHORE_SWEEP)
-	{
-		my_post->lapse = DT_NOEND;
-		is_sweeping = true;
-	}
-	SpinLockRelease(&shared->mutex);
-	return chore;
+	/* The rows of a recent report may not be there to see yet. */
+	if (now < my_post->untidy_at + COMMIT_USECS)
+		return;
+	my_post->untidy = (LeafSet){0};
+	my_post->untidy_at = 0;
 }
 
-/* Compacting settles keys too. */
+/* There may be none yet.  If this is false, the post is no longer this worker's. */
+bool
+upkeep_take_chores(Chores *chores)
+{
+	TransactionId next_xid = ReadNextTransactionId();
+	int64 now = monotonic_time();
+	TimestampTz wall_time = GetCurrentTimestamp();
+
+	SpinLockAcquire(&shared->mutex);
+	if (!find_chores(my_post, now, wall_time, &in_hand) &&
+		!is_worth_waiting(my_post, now, wall_time))
+		vacate_post();
+	if (in_hand.sweep)
+		my_post->lapse = DT_NOEND;
+	if (in_hand.tidy)
+		take_tidying(next_xid, now);
+	SpinLockRelease(&shared->mutex);
+	*chores = in_hand;
+	return my_post != NULL;
+}
+
 void
-upkeep_note_done(Chore chore, int64 began)
+upkeep_note_settled(int64 began)
 {
 	SpinLockAcquire(&shared->mutex);
 	my_post->settled_at = began;
-	if (chore == CHORE_COMPACT)
-		my_post->compacted_at = began;
 	SpinLockRelease(&shared->mutex);
 }
 
@@ -314,6 +450,29 @@ upkeep_note_sweep(int64 began, bool finished)
 	my_post->next_sweep_at = now + SWEEP_PAUSE_FACTOR * (now - began);
 	if (!finished)
 		my_post->lapse = DT_NOBEGIN;
-	is_sweeping = false;
+	in_hand.sweep = false;
+	SpinLockRelease(&shared->mutex);
+}
+
+void
+upkeep_note_tidied(int64 usecs_wasted, bool finished)
+{
+	int64 rested_at = monotonic_time() + TIDY_PAUSE_FACTOR * usecs_wasted;
+
+	SpinLockAcquire(&shared->mutex);
+	my_post->next_tidy_at = Max(my_post->next_tidy_at, rested_at);
+	if (!finished)
+		put_tidying_back();
+	in_hand.tidy = false;
+	SpinLockRelease(&shared->mutex);
+}
+
+/* The second time is 0 if nothing is left to mend. */
+void
+upkeep_note_mended(int64 began, int64 retry_at)
+{
+	SpinLockAcquire(&shared->mutex);
+	my_post->mended_at = began;
+	my_post->mend_again_at = retry_at;
 	SpinLockRelease(&shared->mutex);
 }

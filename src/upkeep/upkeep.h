@@ -1,6 +1,6 @@
 /*
  * upkeep.h
- *		Compacting without being asked.
+ *		Compacting and mending counters without being asked.
  *
  * Transactions say that there is work (requests.c), and one background worker for
  * each database does it (worker.c).  No result depends on it.
@@ -10,27 +10,23 @@
 
 #include "fmgr.h"
 
-#include "write/changes.h"
-
-/* What the worker is to do next */
-typedef enum Chore
+/* Why the worker last failed to mend a counter */
+typedef struct MendFailure
 {
-	CHORE_SETTLE,
-	CHORE_COMPACT,
-	CHORE_SWEEP, /* compact the tables whose rows lapse */
-	CHORE_WAIT,
-	CHORE_LEAVE
-} Chore;
+	int sqlerrcode;
+	char message[200]; /* it can quote a row, so show it only to the counter's owner */
+} MendFailure;
 
 /* requests.c */
 extern void upkeep_init(void);
 extern void upkeep_before_commit(void);
-extern bool upkeep_take_post(Oid database);
-extern Chore upkeep_next_chore(void);
-extern void upkeep_note_done(Chore chore, int64 began);
-extern void upkeep_note_sweep(int64 began, bool finished);
+extern void request_mending(void);
+
+/* failures.c */
+extern bool find_mend_failure(Oid view, MendFailure *failure);
 
 /* worker.c */
+extern void upkeep_give_way(void);
 extern PGDLLEXPORT void sc_upkeep_worker(Datum database);
 
 #endif /* SC_UPKEEP_H */

@@ -1,9 +1,10 @@
 /*
  * worker.c
- *		The background worker that settles keys, compacts counters, and sweeps limits.
+ *		The background worker that compacts counters, and mends them.
  *
- * All that is compaction (remove/compaction.c), which changes no total and commits
- * each batch.  So the worker may be cancelled or killed at any moment.
+ * Settling, tidying and sweeping are all compaction (remove/compaction.c), which changes
+ * no total and commits each batch.  Mending a counter is one transaction.  So the worker
+ * may be cancelled or killed at any moment.
  *
  * It must hold nobody up.  It hardly waits for a lock, and drops what it is doing
  * when a process waits for a table that it is reading, or for the database.
@@ -24,7 +25,9 @@
 #include "admin/background.h"
 #include "clock.h"
 #include "remove/remove.h"
+#include "table/kind.h"
 #include "table/sql.h"
+#include "upkeep/chores.h"
 #include "upkeep/upkeep.h"
 
 #define PAUSE_MS 1000
@@ -41,11 +44,17 @@
 	" AND tgrelid IN (SELECT indrelid FROM pg_index WHERE indpred IS NOT NULL)"
 #define LAPSING_LEAVES_SQL LEAVES_SQL " AND tgargs IN (E'quota\\\\000', E'slot\\\\000')"
 
+/* Other parts of a counter can have a link too, but no unique key. */
+#define UNPARTITIONED_SQL \
+	LEAVES_SQL \
+	" AND tgparentid = 0 AND tgrelid IN (SELECT indrelid FROM pg_index WHERE indisunique)"
+
 /* One pass over the database */
 typedef struct Round
 {
-	Chore chore;
 	CompactMode mode;
+	Tidying tidying;
+	const char *listing; /* one of the queries above */
 	MemoryContext context;
 	List *leaves;
 	List *views;
@@ -53,6 +62,7 @@ typedef struct Round
 	Progress progress;
 } Round;
 
+static bool is_worker;
 static List *quarantined;
 static int64 quarantine_began;
 
@@ -77,12 +87,18 @@ is_in_the_way(void)
 	return database_is_wanted();
 }
 
+/* For long work that a user or the worker may be doing.  The worker's ends if it is in the way. */
+void
+upkeep_give_way(void)
+{
+	if (is_worker && is_in_the_way())
+		ereport(ERROR, errcode(ERRCODE_LOCK_NOT_AVAILABLE),
+				errmsg("another process is waiting for the upkeep worker"));
+}
+
 static void
 list_tables(void *argument)
 {
-	static SPIPlanPtr all_leaves;
-	static SPIPlanPtr indexed_leaves;
-	static SPIPlanPtr lapsing_leaves;
 	Round *round = argument;
 
 	SetCurrentStatementStartTimestamp();
@@ -90,12 +106,7 @@ list_tables(void *argument)
 	PushActiveSnapshot(GetTransactionSnapshot());
 	follow_database_owner();
 	spi_connect();
-	if (round->chore == CHORE_SETTLE)
-		spi_read_kept(&indexed_leaves, INDEXED_LEAVES_SQL);
-	else if (round->chore == CHORE_SWEEP)
-		spi_read_kept(&lapsing_leaves, LAPSING_LEAVES_SQL);
-	else
-		spi_read_kept(&all_leaves, LEAVES_SQL);
+	spi_read_latest(round->listing);
 
 	MemoryContextSwitchTo(round->context);
 	round->leaves = spi_oids();
@@ -110,29 +121,25 @@ static void
 compact_next_table(void *argument)
 {
 	Round *round = argument;
+	Oid view = list_nth_oid(round->views, round->position);
+	Oid leaf = list_nth_oid(round->leaves, round->position);
 
 	SetCurrentStatementStartTimestamp();
 	StartTransactionCommand();
 	MemoryContextSwitchTo(round->context);
-	compact_table(list_nth_oid(round->views, round->position),
-				  list_nth_oid(round->leaves, round->position), round->mode,
-				  &round->progress);
+	if (round->mode == TIDY_IN_BACKGROUND)
+		tidy_table(view, leaf, &round->tidying, &round->progress);
+	else
+		compact_table(view, leaf, round->mode, &round->progress);
 	CommitTransactionCommand();
 }
 
-/* A table that was locked, or a cancel, is no news: the next round tries again. */
+/* A table that was locked, or a cancel, is no news: a later round tries again. */
 static bool
-report_failure(const ErrorData *error, Oid leaf)
+is_interruption(const ErrorData *error)
 {
-	if (error == NULL || error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE ||
-		error->sqlerrcode == ERRCODE_QUERY_CANCELED)
-		return false;
-	ereport(WARNING, errcode(error->sqlerrcode),
-			OidIsValid(leaf)
-				? errmsg("could not compact the bucket table with OID %u: %s", leaf,
-						 error->message)
-				: errmsg("could not list the counters to compact: %s", error->message));
-	return true;
+	return error->sqlerrcode == ERRCODE_LOCK_NOT_AVAILABLE ||
+		   error->sqlerrcode == ERRCODE_QUERY_CANCELED;
 }
 
 static void
@@ -156,25 +163,19 @@ try_next_table(Round *round)
 	if (list_member_oid(quarantined, leaf) ||
 		(error = worker_attempt(compact_next_table, round)) == NULL)
 		return true;
-	if (!report_failure(error, leaf))
+	if (is_interruption(error))
 		return false;
+	ereport(WARNING, errcode(error->sqlerrcode),
+			errmsg("could not compact the bucket table with OID %u: %s", leaf,
+				   error->message));
 	quarantine(leaf);
 	return true;
 }
 
-/* False if it gave way to somebody before the end */
-static bool
-run_round(Chore chore)
+/* Lists the round's tables.  Memory lasts until end_round. */
+static void
+begin_round(Round *round, const char *activity)
 {
-	static const char *const activities[] = {[CHORE_SETTLE] = "settling keys",
-											 [CHORE_COMPACT] = "compacting counters",
-											 [CHORE_SWEEP] =
-												 "removing what has lapsed"};
-	Round round = {
-		.chore = chore,
-		.mode = chore == CHORE_SETTLE ? SETTLE_IN_BACKGROUND : COMPACT_IN_BACKGROUND,
-		.context = AllocSetContextCreate(TopMemoryContext, "sharded_counter upkeep",
-										 ALLOCSET_DEFAULT_SIZES)};
 	const ErrorData *error;
 
 	if (monotonic_time() > quarantine_began + QUARANTINE_USECS)
@@ -182,25 +183,146 @@ run_round(Chore chore)
 		list_free(quarantined);
 		quarantined = NIL;
 	}
-	progress_start(&round.progress);
-	round.progress.must_stop = is_in_the_way;
-	pgstat_report_activity(STATE_RUNNING, activities[chore]);
+	progress_start(&round->progress);
+	round->progress.must_stop = is_in_the_way;
+	pgstat_report_activity(STATE_RUNNING, activity);
 
-	MemoryContextSwitchTo(round.context);
-	error = worker_attempt(list_tables, &round);
-	if (error != NULL && !report_failure(error, InvalidOid) && chore == CHORE_SWEEP)
-		round.progress.stopped = true;
-	for (; round.position < list_length(round.views) &&
-		   !progress_must_stop(&round.progress);
-		 round.position++)
-		if (!try_next_table(&round) && chore == CHORE_SWEEP)
-			round.progress.stopped = true;
+	round->context = AllocSetContextCreate(TopMemoryContext, "sharded_counter upkeep",
+										   ALLOCSET_DEFAULT_SIZES);
+	MemoryContextSwitchTo(round->context);
+	if ((error = worker_attempt(list_tables, round)) == NULL)
+		return;
+	round->progress.stopped = is_interruption(error);
+	if (!round->progress.stopped)
+		ereport(WARNING, errcode(error->sqlerrcode),
+				errmsg("could not list the counters: %s", error->message));
+}
+
+static bool
+has_next_table(Round *round)
+{
+	return round->position < list_length(round->views) &&
+		   !progress_must_stop(&round->progress);
+}
+
+/* False if it gave way to somebody before the end */
+static bool
+end_round(Round *round)
+{
 	MemoryContextSwitchTo(TopMemoryContext);
-	MemoryContextDelete(round.context);
-
+	MemoryContextDelete(round->context);
 	pgstat_report_activity(STATE_IDLE, NULL);
 	pgstat_report_stat(true);
-	return !round.progress.stopped;
+	return !round->progress.stopped;
+}
+
+static void
+settle(void)
+{
+	Round round = {.mode = SETTLE_IN_BACKGROUND, .listing = INDEXED_LEAVES_SQL};
+	int64 began = monotonic_time();
+
+	for (begin_round(&round, "settling keys"); has_next_table(&round); round.position++)
+		(void) try_next_table(&round);
+	if (end_round(&round))
+		upkeep_note_settled(began);
+}
+
+static void
+sweep(void)
+{
+	Round round = {.mode = COMPACT_IN_BACKGROUND, .listing = LAPSING_LEAVES_SQL};
+	int64 began = monotonic_time();
+	bool all_were_free = true;
+
+	for (begin_round(&round, "removing what has lapsed"); has_next_table(&round);
+		 round.position++)
+		all_were_free &= try_next_table(&round);
+	upkeep_note_sweep(began, end_round(&round) && all_were_free);
+}
+
+static void
+tidy(const Chores *chores)
+{
+	Round round = {TIDY_IN_BACKGROUND, {chores->idle_before}, LEAVES_SQL};
+	bool all_were_free = true;
+	int64 began;
+	int64 usecs_looking;
+
+	begin_round(&round, "compacting counters");
+	for (began = monotonic_time(); has_next_table(&round); round.position++)
+		if (leaf_set_has(&chores->leaves, list_nth_oid(round.leaves, round.position)))
+			all_were_free &= try_next_table(&round);
+	usecs_looking = monotonic_time() - began - round.tidying.usecs_useful;
+	upkeep_note_tidied(usecs_looking - round.tidying.usecs_useful,
+					   end_round(&round) && all_were_free);
+}
+
+/* Leaves a failure on record only if the counter still needs mending. */
+static void
+mend_next_counter(void *argument)
+{
+	const Round *round = argument;
+	Oid view = list_nth_oid(round->views, round->position);
+	const CounterKind *kind = NULL;
+	char *link = NULL;
+	bool is_sound;
+
+	SetCurrentStatementStartTimestamp();
+	StartTransactionCommand();
+	PushActiveSnapshot(GetTransactionSnapshot());
+	if (linked_view(list_nth_oid(round->leaves, round->position), &link) == view &&
+		link != NULL)
+		kind = find_kind(link);
+	is_sound = kind == NULL || kind->mend == NULL || !kind->needs_mending(view);
+	if (!is_sound && mend_retry_time(view) <= monotonic_time())
+	{
+		kind->mend(view);
+		is_sound = true;
+	}
+	PopActiveSnapshot();
+	CommitTransactionCommand();
+	if (is_sound)
+		forget_mend_failure(view);
+}
+
+/* Returns when to try again, or 0. */
+static int64
+try_mending(Round *round)
+{
+	Oid view = list_nth_oid(round->views, round->position);
+	int64 began = monotonic_time();
+	const ErrorData *error = worker_attempt(mend_next_counter, round);
+
+	if (error != NULL && is_interruption(error))
+		return monotonic_time() + RETRY_USECS;
+	if (error != NULL && mend_retry_time(view) <= began)
+	{
+		ereport(WARNING, errcode(error->sqlerrcode),
+				errmsg("could not repair the counter with OID %u: %s", view,
+					   error->message));
+		note_mend_failure(view, error, began);
+	}
+	return mend_retry_time(view);
+}
+
+static void
+mend(void)
+{
+	Round round = {.listing = UNPARTITIONED_SQL};
+	int64 began = monotonic_time();
+	int64 first_retry = 0;
+
+	for (begin_round(&round, "repairing counts"); has_next_table(&round);
+		 round.position++)
+	{
+		int64 retry = try_mending(&round);
+
+		if (retry != 0 && (first_retry == 0 || retry < first_retry))
+			first_retry = retry;
+	}
+	if (end_round(&round))
+		upkeep_note_mended(began, first_retry);
 }
 
 /* False if a command needs the database meanwhile */
@@ -221,8 +343,9 @@ pause_between_rounds(void)
 void
 sc_upkeep_worker(Datum database)
 {
-	Chore chore;
+	Chores chores;
 
+	is_worker = true;
 	pqsignal(SIGHUP, SignalHandlerForConfigReload);
 	pqsignal(SIGTERM, die);
 	HOLD_CANCEL_INTERRUPTS();
@@ -231,17 +354,21 @@ sc_upkeep_worker(Datum database)
 	worker_connect(DatumGetObjectId(database));
 	/* Far below any deadlock_timeout, so that DDL is never the one to fail. */
 	SetConfigOption("lock_timeout", "10ms", PGC_SUSET, PGC_S_OVERRIDE);
+	/* Our work can be done again, and until a commit shows, a DELETE could race it. */
+	SetConfigOption("synchronous_commit", "off", PGC_SUSET, PGC_S_OVERRIDE);
 	if (!upkeep_take_post(MyDatabaseId))
 		proc_exit(0);
 
-	while (pause_between_rounds() && (chore = upkeep_next_chore()) != CHORE_LEAVE)
+	while (pause_between_rounds() && upkeep_take_chores(&chores))
 	{
-		int64 began = monotonic_time();
-
-		if (chore == CHORE_SWEEP)
-			upkeep_note_sweep(began, run_round(chore));
-		else if (chore != CHORE_WAIT && run_round(chore))
-			upkeep_note_done(chore, began);
+		if (chores.settle)
+			settle();
+		if (chores.sweep)
+			sweep();
+		if (chores.tidy)
+			tidy(&chores);
+		if (chores.mend)
+			mend();
 	}
 	proc_exit(0);
 }

@@ -26,6 +26,8 @@ typedef struct Change
 
 static Change *changes;
 static bool met_unsettled_key;
+static bool left_spare_rows;
+static LeafSet spare_rows_in; /* valid if left_spare_rows */
 static TimestampTz lapse = DT_NOEND;
 static dlist_head watches = DLIST_STATIC_INIT(watches);
 
@@ -34,6 +36,7 @@ changes_at_xact_end(void)
 {
 	changes = NULL;
 	met_unsettled_key = false;
+	left_spare_rows = false;
 	lapse = DT_NOEND;
 }
 
@@ -117,10 +120,22 @@ watch_changes(const CounterTable *table, bool with_deltas)
 	return watch;
 }
 
-bool
-any_counter_changed(void)
+/* The transaction has left a row that compaction could remove, once its key is quiet. */
+void
+note_spare_rows(Oid leaf)
 {
-	return changes != NULL;
+	if (!left_spare_rows)
+		spare_rows_in = (LeafSet){0};
+	left_spare_rows = true;
+	spare_rows_in.words[leaf % LEAF_SET_BITS / 64] |= UINT64CONST(1)
+													  << (leaf % LEAF_SET_BITS % 64);
+}
+
+/* NULL if there are none */
+const LeafSet *
+leaves_with_spare_rows(void)
+{
+	return left_spare_rows ? &spare_rows_in : NULL;
 }
 
 /* The transaction has written or read a key that compaction could settle. */

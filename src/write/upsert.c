@@ -20,6 +20,7 @@
 #include "utils/snapmgr.h"
 #include "utils/tuplestore.h"
 
+#include "table/kind.h"
 #include "table/node.h"
 #include "table/role.h"
 #include "table/sql.h"
@@ -304,6 +305,9 @@ upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
 		if (OidIsValid(table->unsettled_index) &&
 			writes[i].claim.bucket != first_own_bucket())
 			note_unsettled_key();
+		if (writes[i].claim.bucket != first_own_bucket() ||
+			row_is_hidden(table, writes[i].row))
+			note_spare_rows(table->relid);
 		if (writes[i].claim.has_row)
 			updates = lappend(updates, &writes[i]);
 		else
