@@ -58,7 +58,7 @@ typedef struct Diagnosis
 #define STATE_LOCKED "locked"
 
 #define INSERT_THE_DIFFERENCE \
-	"INSERT the difference, which is added to the key, or DELETE the key."
+	"INSERT the difference, or give the key a value with sc_set()."
 
 /* attempt.c */
 extern bool error_is_lasting(const ErrorData *error);

@@ -2,7 +2,7 @@
  * named.c
  *		The kind of the counter sc_counters.
  *
- * Its functions are in sharded_counter.c.
+ * Its functions are in sharded_counter.c and set.c.
  */
 #include "postgres.h"
 

@@ -146,7 +146,8 @@ reset_key(CounterTable *root, const NullableDatum *key)
 	return table != NULL ? table->storage->reset_key(table, key) : NULL;
 }
 
-static bool
+/* Has the key no rows, whatever the transaction's snapshot says? */
+bool
 key_is_gone(CounterTable *table, const NullableDatum *key)
 {
 	bool stored;

@@ -1,6 +1,6 @@
 /*
  * remove.h
- *		Taking rows out of a counter: reset, DELETE and compaction.
+ *		Taking rows out of a counter: reset, DELETE, set and compaction.
  */
 #ifndef SC_REMOVE_H
 #define SC_REMOVE_H
@@ -28,8 +28,12 @@ extern void report_concurrent_change(const CounterTable *table,
 									 const NullableDatum *key);
 extern NullableDatum *reset_local_key(CounterTable *table, const NullableDatum *key);
 extern NullableDatum *reset_key(CounterTable *root, const NullableDatum *key);
+extern bool key_is_gone(CounterTable *table, const NullableDatum *key);
 extern bool delete_scanned_key(CounterTable *root, const NullableDatum *scanned,
 							   MemoryContext query);
+
+/* set.c */
+extern NullableDatum *set_key(CounterTable *root, NullableDatum *row);
 
 typedef enum CompactMode
 {
