@@ -26,8 +26,11 @@ INSTALL_SQL = $(EXTENSION)--$(EXTVERSION).sql
 
 # The script from the last release is joined from parts too, until it is released itself.
 UPGRADE_SQL = $(EXTENSION)--1.1--$(EXTVERSION).sql
-DATA_built = $(INSTALL_SQL) $(UPGRADE_SQL)
-DATA = $(wildcard src/$(EXTENSION)--*--*.sql)
+
+# The version "sql" and its update are for managed/to_extension.sql.
+ADOPT_SQL = $(EXTENSION)--sql--$(EXTVERSION).sql
+DATA_built = $(INSTALL_SQL) $(UPGRADE_SQL) $(ADOPT_SQL)
+DATA = $(wildcard src/$(EXTENSION)--*.sql src/$(EXTENSION)--*.control)
 
 REGRESS = $(basename $(notdir $(sort $(wildcard sql/*.sql))))
 REGRESS_OPTS = --load-extension=sharded_counter --encoding=UTF8 --no-locale
@@ -56,6 +59,12 @@ $(INSTALL_SQL): $(SQL_PARTS)
 
 $(UPGRADE_SQL): $(sort $(wildcard src/upgrade/*.sql))
 	cat $^ > $@
+
+# The install script, for a schema that has the objects of the edition in SQL already.
+$(ADOPT_SQL): $(INSTALL_SQL)
+	sed -E -e '/^CREATE DOMAIN sc_(count|sum|min|max|earliest|latest) /d' \
+		-e 's/^CREATE (TABLE) (sc_buckets )/CREATE \1 IF NOT EXISTS \2/' \
+		-e 's/^CREATE (FUNCTION|PROCEDURE|AGGREGATE|VIEW) /CREATE OR REPLACE \1 /' $< > $@
 
 # The release archive holds what is committed, under META.json's three-part version.
 DIST = $(EXTENSION)-$(shell sed -n 's/^  "version": "\(.*\)",$$/\1/p' META.json)
