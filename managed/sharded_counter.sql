@@ -49,7 +49,7 @@ FOR kind IN SELECT * FROM (VALUES
     ('sc_earliest', 'timestamptz', 'timestamptz_smaller'),
     ('sc_latest', 'timestamptz', 'timestamptz_larger')) k (name, base, merge)
 LOOP
-    IF to_regclass(home || '.sc_counters') IS NULL THEN
+    IF to_regclass(home || '.sc_buckets') IS NULL THEN
         EXECUTE format('CREATE DOMAIN %s.%s AS %s', home, kind.name, kind.base);
     END IF;
     EXECUTE format('CREATE OR REPLACE AGGREGATE %1$s.sc_merge(%1$s.%2$s) (stype = %3$s,'
@@ -146,7 +146,6 @@ SELECT v.oid::regclass AS counters, v.relowner AS owner, calls.oid::regclass AS 
 FROM pg_class v JOIN pg_trigger w ON (w.tgrelid, w.tgname) = (v.oid, 'sc_write') JOIN pg_proc f ON f.oid = w.tgfoid
 JOIN pg_class calls ON (calls.relname, calls.relnamespace) = (proname, pronamespace)
 JOIN pg_trigger a ON (a.tgrelid, a.tgfoid) = (calls.oid, '@home@._sc_authorize()'::regprocedure);
-GRANT SELECT ON @home@._sc_parts TO PUBLIC;
 
 CREATE OR REPLACE FUNCTION @home@._sc_call(counters regclass, command text, counter anyelement, number bigint)
 RETURNS bigint LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
@@ -182,21 +181,24 @@ CREATE FUNCTION {schema}._sc_check(r {table}) RETURNS boolean RETURN CASE
         THEN {home}._sc_refuse('null'::text, format('column "%s" of counter "%s"', {null_column}, {name}))
     WHEN {key_bytes} > 2000 THEN {home}._sc_refuse('long'::text, {name}::text) ELSE true END;
 
--- It reads nothing, so at SERIALIZABLE it takes no predicate lock.
+-- Tries r's bucket first.  At SERIALIZABLE it only appends, and nothing is folded: an upsert
+-- counts as a read there, and writers that read can fail each other.
 CREATE FUNCTION {schema}._sc_add(r {table}) RETURNS boolean {body}
-DECLARE slot integer := 0; tries integer;
+DECLARE tries integer;
 BEGIN
     -- The setting is a tally of the claims so far.
-    WHILE (octet_length(current_setting('sc_sql.claims', true)) < 16) IS NOT FALSE LOOP
-        IF {home}._sc_claim({oid}, {key_hash}, slot)
+    WHILE (octet_length(current_setting('sc_sql.claims', true)) < 16) IS NOT FALSE
+        AND current_setting('transaction_isolation') <> 'serializable'
+    LOOP
+        IF {home}._sc_claim({oid}, {key_hash}, r.{bucket})
             AND set_config('sc_sql.claims', concat(current_setting('sc_sql.claims', true), '|'), true) IS NOT NULL
         THEN
             IF current_setting('transaction_isolation') = 'read committed' THEN
-                INSERT INTO {table} AS t VALUES ({row_in_slot}) {on_conflict} DO UPDATE SET {merge};
+                INSERT INTO {table} AS t VALUES (r.*) {on_conflict} DO UPDATE SET {merge};
                 RETURN true;
             END IF;
             BEGIN
-                INSERT INTO {table} AS t VALUES ({row_in_slot}) {on_conflict} DO UPDATE SET {merge};
+                INSERT INTO {table} AS t VALUES (r.*) {on_conflict} DO UPDATE SET {merge};
                 RETURN true;
             EXCEPTION WHEN serialization_failure THEN NULL;  -- the row is newer than our snapshot
             END;
@@ -204,8 +206,8 @@ BEGIN
         -- The clock picks among 32 buckets.  When all are taken, or closed, there are more.
         LOOP
             tries := coalesce(tries + 1, 1);
-            slot := CASE WHEN tries < 32 THEN 1 + date_part('microseconds', clock_timestamp())::integer % 31 ELSE tries END;
-            EXIT WHEN {home}._sc_is_open({oid}, slot);
+            r.{bucket} := CASE WHEN tries < 32 THEN 1 + date_part('microseconds', clock_timestamp())::integer % 31 ELSE tries END;
+            EXIT WHEN {home}._sc_is_open({oid}, r.{bucket});
         END LOOP;
     END LOOP;
 
@@ -214,7 +216,6 @@ BEGIN
         INSERT INTO {table} VALUES (r.*) {on_conflict} DO NOTHING;
         EXIT WHEN FOUND;
     END LOOP;
-    -- Folding reads, which at SERIALIZABLE would make writers fail each other.
     IF current_setting({folding}, true) IS DISTINCT FROM 'on'
         AND current_setting('transaction_isolation') <> 'serializable'
     THEN
@@ -226,12 +227,12 @@ BEGIN
 END {quote};
 
 -- At commit, merges the rows that this transaction has appended.
-CREATE FUNCTION {schema}._sc_fold({table}, first_appended integer) RETURNS void {by_index} {body}
-DECLARE slot integer := 32768;
+CREATE FUNCTION {schema}._sc_fold(r {table}, first_appended integer) RETURNS void {by_index} {body}
 BEGIN
+    r.{bucket} := 32768;
     PERFORM set_config({folding}, '', true);
-    WHILE slot < 65536 AND NOT {home}._sc_claim({oid}, 0::bigint, slot) LOOP
-        slot := slot + 1;
+    WHILE NOT {home}._sc_claim({oid}, 0::bigint, r.{bucket}) LOOP
+        r.{bucket} := r.{bucket} + 1;
     END LOOP;
     FOR attempt IN 1..2 LOOP
         EXIT WHEN current_setting('transaction_read_only')::boolean;
@@ -242,7 +243,7 @@ BEGIN
             {on_conflict} DO UPDATE SET {merge};
             RETURN;
         EXCEPTION WHEN serialization_failure THEN
-            slot := nextval({sequence});
+            r.{bucket} := nextval({sequence});
         END;
     END LOOP;
 END {quote};
@@ -259,9 +260,9 @@ END {quote};
 
 -- Deletes closed buckets, and returns their merge, with the number of the first.
 CREATE FUNCTION {schema}._sc_remove(r {table}, closed integer[]) RETURNS {table} {by_index} {body}
-DECLARE slot integer := closed[1];
 BEGIN
-    IF slot IS NULL THEN
+    r.{bucket} := closed[1];
+    IF closed[1] IS NULL THEN
         RETURN NULL;
     END IF;
     WITH gone AS (DELETE FROM {table} t WHERE {same_key} AND t.{bucket} = ANY (closed) RETURNING *)
@@ -293,7 +294,7 @@ BEGIN
         IF {unchanged} THEN
             RETURN true;
         ELSIF {separable} THEN
-            {subtract}
+            removed.{bucket} := 0; {subtract}
             RETURN {schema}._sc_add(removed);
         END IF;
     END IF;
@@ -394,9 +395,8 @@ SELECT to_jsonb(words) FROM (SELECT
     min(name) FILTER (WHERE is_bucket) AS bucket,
     string_agg(quote_ident(shown), ', ') AS view_columns,
     string_agg(CASE WHEN is_key THEN 'r.' WHEN is_value THEN 'merged.' END || name, ', ') AS shown,
-    string_agg(CASE WHEN is_bucket THEN 'slot' ELSE 'r.' || name END, ', ') AS row_in_slot,
     string_agg(coalesce('($1).' || quote_ident(shown), '0'), ', ') AS from_view,
-    string_agg(CASE WHEN is_key THEN 't.' || name WHEN is_value THEN merged ELSE 'slot' END, ', ') AS merged_row,
+    string_agg(CASE WHEN is_key THEN 't.' || name WHEN is_value THEN merged ELSE 'r.' || name END, ', ') AS merged_row,
     'CASE ' || string_agg(format('WHEN num_nulls(r.%s) = 1 THEN %L', name, shown), ' ')
         FILTER (WHERE attnotnull AND NOT is_bucket) || ' END' AS null_column,
     string_agg('t.' || name, ', ') FILTER (WHERE is_key) AS keys,
@@ -434,6 +434,8 @@ BEGIN
     EXECUTE format('REVOKE ALL ON %s FROM %s CASCADE', source, coalesce(grantees, 'PUBLIC'));
     RETURN coalesce(grants, '');
 END $$;
+SELECT @home@._sc_take_grants('@home@._sc_parts', '');
+GRANT SELECT ON @home@._sc_parts TO PUBLIC;
 
 CREATE OR REPLACE FUNCTION @home@._sc_options(relation regclass) RETURNS text STABLE
 RETURN (SELECT 'WITH (' || string_agg(format('%I = %L', option_name, option_value), ', ') || ')'
@@ -563,7 +565,7 @@ BEGIN
             format('ALTER PUBLICATION %I DROP TABLE %s', pubname, c.oid::regclass)
         FROM pg_publication_rel JOIN pg_publication p ON p.oid = prpubid
         WHERE prrelid = c.oid AND (prattrs IS NOT NULL OR prqual IS NOT NULL)) f (problem, remedy)
-    WHERE c.oid IN (SELECT root UNION SELECT relid FROM pg_partition_tree(root)) ORDER BY c.oid <> root;
+    WHERE c.oid IN (SELECT root UNION SELECT relid FROM pg_partition_tree(root)) ORDER BY c.oid <> root, problem;
     IF FOUND THEN
         RAISE feature_not_supported USING HINT = format('To do without it, run: %s;', fault.remedy),
             MESSAGE = format('table "%s" cannot hold counters: %s', @home@._sc_name(root), fault.problem);
@@ -736,7 +738,7 @@ BEGIN
 END $$;
 $edition$, '@home@', home);
 
-IF to_regclass(home || '.sc_counters') IS NULL THEN
+IF to_regclass(home || '.sc_buckets') IS NULL THEN
     EXECUTE replace($named$
         CREATE TABLE @home@.sc_buckets (
             key text COLLATE "C", bucket integer, total @home@.sc_count NOT NULL, last_seen @home@.sc_latest,
@@ -758,8 +760,8 @@ EXECUTE (SELECT format('GRANT EXECUTE ON ROUTINE %s TO PUBLIC', string_agg(oid::
 SELECT EXISTS (SELECT FROM pg_depend WHERE (classid, objid, deptype)
     = ('pg_class'::regclass, to_regclass(home || '.sc_buckets'), 'e')) INTO is_extension;
 IF is_extension THEN
-    PERFORM pg_extension_config_dump(to_regclass(home || part), '')
-    FROM unnest(ARRAY['.sc_buckets', '.sc_buckets_seq']) part;
+    PERFORM pg_extension_config_dump(to_regclass(home || '.sc_buckets'), '');
+    PERFORM pg_extension_config_dump(to_regclass(home || '.sc_buckets_seq'), '');
 END IF;
 FOR counter IN EXECUTE format('SELECT * FROM %s._sc_parts WHERE counters <> $1', home)
     USING to_regclass(home || '.sc_counters')

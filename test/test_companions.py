@@ -10,6 +10,7 @@ import pytest
 
 import estate
 from doc_examples import example
+from editions import SCRIPT
 from support import Connection, concurrently
 
 
@@ -71,6 +72,26 @@ def test_pgbouncer_in_transaction_mode(pooled):
     backends = concurrently(*(lambda number=number: client(number) for number in range(6)))
     assert len(set(backends)) <= 2
     estate.assert_counts(db, 2 + 6 * 2)
+
+
+def test_the_edition_in_sql_behind_pgbouncer(pooled):
+    db, connect = pooled
+    db.connect(user="keeper").execute(f"{SCRIPT}; GRANT ALL ON sc_counters TO app")
+
+    def client(number):
+        with connect() as connection:
+            for ending in ("COMMIT", "ROLLBACK", "COMMIT"):
+                connection.execute(f"BEGIN; SELECT sc_set('own {number}', 5)")
+                connection.execute("SELECT sc_increment('all') FROM generate_series(1, 20)")
+                assert connection.value(f"SELECT sc_reset('own {number}')") == 5
+                connection.execute(ending)
+            connection.execute("CALL sc_compact()")
+            return connection.value("SELECT pg_backend_pid()")
+
+    backends = concurrently(*(lambda number=number: client(number) for number in range(6)))
+    assert len(set(backends)) <= 2
+    assert db.rows("SELECT key, total FROM sc_counters") == [("all", 6 * 2 * 20)]
+    assert db.rows("SELECT FROM pg_locks WHERE locktype = 'advisory'") == []
 
 
 def test_pg_cron_compacts(new_server, need_extension):
