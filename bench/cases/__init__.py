@@ -4,6 +4,7 @@ from bench.cases import (
     asynchronous,
     growth,
     indexes,
+    managed,
     pending,
     quotas,
     scaling,
@@ -28,6 +29,7 @@ CASES = {
         quotas,
         asynchronous,
         scaling,
+        managed,
     )
     for case in module.CASES
 }

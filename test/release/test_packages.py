@@ -68,6 +68,15 @@ def test_archive(archive, bare_postgres, tmp_path):
     assert_counts(bare_postgres, source)
 
 
+def test_the_archive_counts_without_a_build(archive, bare_postgres, tmp_path):
+    script = unpack(archive, tmp_path) / "managed/sharded_counter.sql"
+    with Cluster(bare_postgres, {"fsync": False}) as server:
+        server.start()
+        server.psql("CREATE ROLE app LOGIN; GRANT CREATE ON SCHEMA public TO app")
+        server.run("psql", "-X", "-vON_ERROR_STOP=1", "--username=app", f"--file={script}")
+        assert server.psql("SELECT FROM sc_increment('a', 42); SELECT sc_total('a')") == "42"
+
+
 def test_git_url(bare_postgres, tmp_path):
     source = clone(tmp_path)
     make_install(source, bare_postgres)
