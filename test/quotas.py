@@ -1,4 +1,4 @@
-"""Calls on quotas, and a server whose clock the test sets."""
+"""Calls on quotas."""
 
 from collections import namedtuple
 from datetime import UTC, datetime
@@ -11,22 +11,26 @@ Answer = namedtuple(
 )
 
 
-def call(connection, function, *arguments, **named):
+def row(connection, function, *arguments, **named):
     places = ["%s"] * len(arguments) + [f"{name} => %s" for name in named]
     query = f"SELECT * FROM {function}({', '.join(places)})"
-    return Answer(*connection.rows(query, [*arguments, *named.values()])[0])
+    return connection.rows(query, [*arguments, *named.values()])[0]
 
 
 def take(connection, amount=1, *, key="k", limit=100, period=AGE, **named):
-    return call(connection, "sc_quota_take", key, limit, period, amount, **named)
+    return Answer(*row(connection, "sc_quota_take", key, limit, period, amount, **named))
 
 
 def reserve(connection, amount, *, key="k", limit=100, period=AGE, **named):
-    return call(connection, "sc_quota_reserve", key, limit, period, amount, **named)
+    return Answer(*row(connection, "sc_quota_reserve", key, limit, period, amount, **named))
 
 
 def settle(connection, answer, amount):
     return connection.value("SELECT sc_quota_settle(%s, %s)", [answer.reservation, amount])
+
+
+def refund(connection, amount, *, key="k", period=AGE, **named):
+    return row(connection, "sc_quota_refund", key, period, amount, **named)[0]
 
 
 def left(connection, **named):
@@ -47,23 +51,16 @@ def utc(text):
     return datetime.fromisoformat(text).replace(tzinfo=UTC)
 
 
-class Clock:
-    """Stands still between calls of set(), so no timeout and no sleep ever ends."""
+NOON = utc("2024-06-01 12:00")
 
-    def __init__(self, cluster, library):
-        self.file = cluster.directory / "clock"
-        self.set(utc("2024-01-01"))
-        cluster.server_environment = {
-            "LD_PRELOAD": str(library),
-            "FAKETIME_TIMESTAMP_FILE": str(self.file),
-            "FAKETIME_NO_CACHE": "1",
-            "FAKETIME_DONT_FAKE_MONOTONIC": "1",
-            "TZ": "UTC",
-        }
 
-    def set(self, time):
-        self.now = time
-        new = self.file.with_suffix(".new")
-        new.write_text(f"{time:%Y-%m-%d %H:%M:%S.%f}\n")
-        new.chmod(0o644)
-        new.replace(self.file)
+def begin(db, **options):
+    connection = db.connect(settings=IMPATIENT, **options)
+    connection.execute("BEGIN")
+    return connection
+
+
+def buffers(connection, query):
+    """How many times a statement reads a page."""
+    ((plan,),) = connection.rows(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {query}")[0]
+    return plan["Plan"]["Shared Hit Blocks"] + plan["Plan"]["Shared Read Blocks"]

@@ -1,51 +1,24 @@
-"""Quotas on a server whose clock the test sets: calendars, sliding windows, expiry, a model."""
+"""Quotas on a server whose clock the test sets: calendars, sliding windows, refunds, expiry."""
 
-import math
-import random
-from collections import Counter
-from dataclasses import dataclass, field
-from datetime import timedelta
-from fractions import Fraction
-from pathlib import Path
+from datetime import datetime, time, timedelta
+from zoneinfo import ZoneInfo
 
 import pytest
 
-from conftest import SETTINGS
-from harness import Cluster, instruments
-from quotas import Clock, left, reserve, settle, shown, stored, take, utc
-from support import LEVELS, Database, concurrently
+from quotas import NOON, left, refund, reserve, settle, shown, stored, take, utc
+from support import concurrently
+
+pytest_plugins = ["clocks"]
 
 SECOND, MINUTE, TICK = timedelta(seconds=1), timedelta(minutes=1), timedelta(microseconds=1)
-NOON = utc("2024-06-01 12:00")
+DAY = timedelta(days=1)
 A_MINUTE = {"period": "1 minute"}
 SLIDING = {**A_MINUTE, "sliding": True}
 
 
-@pytest.fixture(scope="module")
-def server(installation):
-    library = next(Path("/usr/lib").glob("**/faketime/libfaketime.so.1"), None)
-    if library is None:
-        pytest.skip("libfaketime is not installed")
-    if instruments.chosen() == "sanitize":
-        pytest.skip("the sanitizers preload a library of their own")
-    with Cluster(installation, {**SETTINGS, "max_worker_processes": 0}) as cluster:
-        clock = Clock(cluster, library)
-        cluster.start()
-        cluster.psql("CREATE EXTENSION sharded_counter")
-        yield cluster, clock
-
-
 @pytest.fixture
-def clock(server):
-    server[1].set(NOON)
-    return server[1]
-
-
-@pytest.fixture
-def db(server):
-    with Database(server[0], "postgres") as database:
-        database.execute("TRUNCATE sc_quota_buckets, sc_quota_reservations")
-        yield database
+def db(clocked_db):
+    return clocked_db
 
 
 @pytest.mark.parametrize("zone", ["UTC", "America/New_York", "Pacific/Kiritimati"])
@@ -82,28 +55,171 @@ def test_periods_end_on_the_calendar_in_utc(db, clock, zone, period, origin, end
     assert stored(db) == (1, 0)
 
 
-def test_the_previous_period_fades_evenly(db, clock):
-    take(db, 80, **A_MINUTE)
-    assert take(db, 40, **SLIDING).retry_after == 60 + 15
-    clock.set(NOON + 75 * SECOND)
-    assert (left(db, **A_MINUTE), left(db, **SLIDING), shown(db)) == (100, 40, [(0, 0)])
-    assert take(db, 30, **SLIDING).remaining == 10
-    assert take(db, 30, **SLIDING)[:3] == (False, 10, 15)
+def midnight(day, zone):
+    """The first instant of a local day, even if that has no 00:00, or two."""
+    return datetime.combine(day, time(), ZoneInfo(zone)).astimezone(NOON.tzinfo)
+
+
+@pytest.mark.parametrize(
+    ("zone", "day", "hours"),
+    [
+        ("America/New_York", "2024-03-10", 23),
+        ("America/New_York", "2024-11-03", 25),
+        ("America/Santiago", "2024-09-08", 23),  # has no midnight
+        ("America/Santiago", "2024-04-06", 25),  # its last hour comes twice
+        ("America/Havana", "2024-11-03", 25),  # its midnight comes twice
+        ("Australia/Lord_Howe", "2024-10-06", 23.5),
+        ("Pacific/Apia", "2011-12-29", 24),  # the next day was left out
+    ],
+)
+def test_a_local_day_is_one_period(db, clock, zone, day, hours):
+    day = utc(day).date()
+    start, end = midnight(day, zone), midnight(day + DAY, zone)
+    assert end - start == timedelta(hours=hours)
+    quota = {"period": "1 day", "time_zone": zone}
+    clock.set(start - TICK)
+    assert take(db, 100, **quota)[:4] == (True, 0, 0, start)
+    times = [start + 30 * MINUTE * i for i in range(int(2 * hours))] + [end - TICK]
+    for count, now in enumerate(times, 1):
+        clock.set(now)
+        assert take(db, **quota)[:4] == (True, 100 - count, 0, end)
+    assert db.rows("SELECT used, resets_at, time_zone FROM sc_quotas") == [(len(times), end, zone)]
+    clock.set(end)
+    assert take(db, **quota)[:4] == (True, 99, 0, end + DAY)
+
+
+@pytest.mark.parametrize(
+    ("period", "zone", "origin", "ends"),
+    [
+        ("1 month", "Asia/Tokyo", None, ["2024-02-29 15:00", "2024-03-31 15:00"]),
+        ("1 month", "Asia/Tokyo", "2025-02-28 15:00", ["2025-03-31 15:00", "2025-04-30 15:00"]),
+        ("1 month", "Europe/Paris", "2024-01-31 08:00", ["2024-02-29 08:00", "2024-03-31 07:00"]),
+        ("1 week", "America/New_York", None, ["2024-03-04 05:00", "2024-03-11 04:00"]),
+        ("1 day", "America/New_York", "2024-01-01 07:30", ["2024-03-10 07:30", "2024-03-11 06:30"]),
+        ("1 hour", "Asia/Kolkata", None, ["2024-01-01 00:30", "2024-01-01 01:30"]),
+        ("1 hour", "America/New_York", None, ["2024-11-03 06:00", "2024-11-03 07:00"]),
+    ],
+)
+def test_periods_end_on_the_local_calendar(db, clock, period, zone, origin, ends):
+    quota = {"period": period, "time_zone": zone} | ({"origin": utc(origin)} if origin else {})
+    first, second = map(utc, ends)
+    clock.set(first - SECOND)
+    assert reserve(db, 100, **quota).resets_at == first
+    assert take(db, **quota)[:4] == (False, 0, 1, first)
+    clock.set(first)
+    assert take(db, **quota)[:4] == (True, 99, 0, second)
+
+
+@pytest.mark.parametrize("moved", ["1 hour", "-1 hour"])
+def test_use_still_counts_when_a_zones_rules_have_changed(db, clock, moved):
+    quota = {"period": "1 month", "time_zone": "Asia/Tokyo"}
+    end = take(db, 60, **quota).resets_at
+    db.execute("UPDATE sc_quota_buckets SET resets_at = resets_at + %s::interval", [moved])
+    assert db.rows("SELECT used, resets_at FROM sc_quotas") == [(60, end)]
+    assert take(db, 10, **quota)[:4] == (True, 30, 0, end)
+    clock.set(end)
+    assert left(db, **quota) == 100
+
+
+def test_a_take_leaves_the_window_one_period_later(db, clock):
+    clock.set(NOON + 20 * SECOND)
+    take(db, 50, **A_MINUTE)
+    clock.set(NOON + 50 * SECOND)
+    take(db, 30, **SLIDING)
+    assert [take(db, n, **SLIDING).retry_after for n in (21, 70, 71)] == [30, 30, 60]
+    clock.set(NOON + 80 * SECOND - TICK)
+    assert (left(db, **A_MINUTE), left(db, **SLIDING), shown(db)) == (100, 20, [(0, 0)])
+    clock.set(NOON + 80 * SECOND)
+    assert take(db, 60, **SLIDING).remaining == 10
+    assert take(db, 30, **SLIDING)[:3] == (False, 10, 30)
     db.execute("CALL sc_compact()")
-    clock.set(NOON + 150 * SECOND)
-    assert left(db, **SLIDING) == 85
+    clock.set(NOON + 125 * SECOND)
+    assert left(db, **SLIDING) == 40
     db.execute("DELETE FROM sc_quotas")
-    assert left(db, **SLIDING) == 100
+    assert take(db, 100, **SLIDING).allowed
+    clock.set(NOON + 184 * SECOND)
+    assert take(db, **SLIDING)[:3] == (False, 0, 1)
+
+
+@pytest.mark.parametrize("limit", [1, 2, 7, 11, 19, 30])
+@pytest.mark.parametrize("haste", [1, 1.5])
+def test_a_steady_caller_gets_nine_tenths_and_never_more_than_all(db, clock, limit, haste):
+    admitted, step = [], MINUTE / (limit * haste) + TICK
+    while clock.now < NOON + 12 * MINUTE:
+        if take(db, limit=limit, **SLIDING).allowed:
+            admitted.append(clock.now)
+        clock.set(clock.now + step)
+    assert all(b - a >= MINUTE for a, b in zip(admitted, admitted[limit:], strict=False))
+    # Calls that are too frequent for the limit can miss its rhythm by one step.
+    assert len(admitted) >= 0.9 * 12 * limit * MINUTE / (MINUTE + step * (haste > 1))
+    assert db.value("SELECT array_length(slices, 1) FROM sc_quota_buckets") <= 13
+
+
+@pytest.mark.parametrize(
+    ("period", "taken", "leaves"),
+    [
+        ("1 month", "2024-01-15 12:00", "2024-02-15 12:00"),
+        ("1 month", "2024-02-15 12:00", "2024-03-15 11:00"),  # the clocks have changed
+        ("1 month", "2024-01-31 12:00", "2024-03-01 05:00"),
+        ("1 day", "2024-11-02 16:00", "2024-11-03 17:00"),
+        ("1 day", "2024-03-10 16:00", "2024-03-11 16:00"),
+    ],
+)
+def test_a_window_is_no_shorter_than_a_local_day_or_month(db, clock, period, taken, leaves):
+    quota = {"period": period, "time_zone": "America/New_York", "sliding": True}
+    clock.set(utc(taken))
+    take(db, 100, **quota)
+    retry = clock.now + take(db, **quota).retry_after * SECOND
+    assert utc(leaves) <= retry <= utc(leaves) + 60 * MINUTE
+    clock.set(retry - TICK)
+    assert left(db, **quota) == 0
+    clock.set(retry)
+    assert left(db, **quota) == 100
+
+
+def test_a_refund_goes_to_the_period_of_its_take_or_nowhere(db, clock):
+    first = take(db, 10, **A_MINUTE).resets_at
+    assert refund(db, 3, resets_at=first, **A_MINUTE) == 3
+    clock.set(first)
+    take(db, 20, **A_MINUTE)
+    assert refund(db, 3, resets_at=first, **A_MINUTE) == 0
+    assert (left(db, **A_MINUTE), left(db, **SLIDING)) == (80, 80)
+    assert refund(db, 50, **A_MINUTE) == 20
+
+
+def test_a_refund_opens_no_gap_whichever_take_it_was_for(db, clock):
+    take(db, 50, **SLIDING)
+    clock.set(NOON + 40 * SECOND)
+    take(db, 50, **SLIDING)
+    assert refund(db, 30, **A_MINUTE) == 30
+    clock.set(NOON + 70 * SECOND)
+    assert take(db, 51, **SLIDING)[:3] == (False, 50, 30)
+
+
+def test_an_open_settlement_takes_nothing_else_out_of_the_window(db, clock):
+    held = reserve(db, 50, expires_after="30 s", **A_MINUTE)
+    other = db.connect()
+    other.execute("BEGIN")
+    assert settle(other, held, 60)
+    clock.set(NOON + 50 * SECOND)
+    take(db, 40, **A_MINUTE)
+    clock.set(NOON + 70 * SECOND)
+    assert left(db, **SLIDING) <= 60
+    other.execute("COMMIT")
+    assert left(db, **SLIDING) == 60
 
 
 def test_a_take_that_is_open_across_the_edge_counts_in_its_own_period(db, clock):
     other = db.connect()
     other.execute("BEGIN")
+    clock.set(NOON + 30 * SECOND)
     take(other, 60, **A_MINUTE)
     clock.set(NOON + MINUTE)
     assert (left(db, **A_MINUTE), left(db, **SLIDING)) == (100, 40)
     take(other, 10, **A_MINUTE)
     assert (left(db, **A_MINUTE), left(db, **SLIDING)) == (90, 30)
+    clock.set(NOON + 90 * SECOND)
+    assert left(db, **SLIDING) == 90
 
 
 def test_an_open_take_still_counts_when_what_its_transaction_settled_expires(db, clock):
@@ -131,13 +247,14 @@ def pausable(db):
     db.execute("DROP FUNCTION pause CASCADE")
 
 
-@pytest.mark.parametrize("later", [0 * MINUTE, MINUTE], ids=["current", "previous"])
+@pytest.mark.parametrize("later", [30 * SECOND, MINUTE], ids=["current", "previous"])
 @pytest.mark.usefixtures("pausable")
 def test_a_refusal_that_rests_on_open_takes_waits_its_turn(db, clock, later):
     """Without the lock it could count both a take that is rolled back, and the one after it."""
     other, slow, refused = (db.connect() for _ in range(3))
     other.execute("BEGIN")
     other.execute("SELECT pg_advisory_xact_lock(1)")
+    clock.set(NOON + 30 * SECOND)
     take(other, 100, **A_MINUTE)
     clock.set(NOON + later)
     assert not take(refused, **SLIDING).allowed
@@ -198,149 +315,11 @@ def test_a_settlement_goes_to_the_period_of_its_reservation(db, clock):
     take(db, 1, **A_MINUTE)
     assert settle(db, first, 50)
     assert (left(db, **A_MINUTE), left(db, **SLIDING)) == (99, 39)
+    clock.set(NOON + 2 * MINUTE - TICK)
+    take(db, 1, **A_MINUTE)
     clock.set(NOON + 2 * MINUTE)
     assert settle(db, second, 50)
     assert left(db, **SLIDING) == 99
     clock.set(NOON + 3 * MINUTE)
     db.execute("CALL sc_compact()")
     assert stored(db) == (0, 0)
-
-
-@dataclass
-class Books:
-    """What one transaction sees of a quota: use by period, and reservations by id."""
-
-    used: Counter = field(default_factory=Counter)
-    held: dict = field(default_factory=dict)  # (period, amount, expiry)
-
-    def copy(self):
-        return Books(self.used.copy(), self.held.copy())
-
-    def reserved(self, period, now):
-        return sum(n for made, n, expiry in self.held.values() if made == period and expiry > now)
-
-    def load(self, now, *, sliding):
-        period, elapsed = divmod(now - NOON, MINUTE)
-        current, previous = (self.used[p] + self.reserved(p, now) for p in (period, period - 1))
-        return current + math.ceil(sliding * previous * (1 - Fraction(elapsed // TICK, 60 * 10**6)))
-
-
-class Model:
-    """One session does anything.  Others hold takes open, which it must count."""
-
-    def __init__(self, db, clock, seed):
-        self.db, self.clock, self.dice = db, clock, random.Random(seed)
-        self.main = db.connect()
-        self.books = [Books()]  # as committed, then at BEGIN and at each savepoint
-        self.others = {db.connect(level=level): Counter() for level in LEVELS}
-        self.answers = []
-
-    @property
-    def period(self):
-        return (self.clock.now - NOON) // MINUTE
-
-    def load(self, now, *, sliding):
-        books = self.books[-1].copy()
-        for taken in self.others.values():
-            books.used.update(taken)
-        return books.load(now, sliding=sliding)
-
-    def ask(self):
-        amount, limit = self.dice.randint(0, 40), self.dice.choice([30, 100, 100])
-        seconds = self.dice.choice([0, 0, 10, 100])
-        sliding = not seconds and self.dice.random() < 0.6
-        if seconds:
-            answer = reserve(
-                self.main, amount, limit=limit, expires_after=f"{seconds} s", **A_MINUTE
-            )
-        else:
-            answer = take(self.main, amount, limit=limit, sliding=sliding, **A_MINUTE)
-        now = self.clock.now
-        room = limit - self.load(now, sliding=sliding)
-        assert answer[:2] == ((True, room - amount) if amount <= room else (False, max(room, 0)))
-        assert (answer.retry_after is None) == (amount > limit)
-        if answer.reservation:
-            self.answers.append(answer)
-            self.books[-1].held[answer.reservation] = self.period, amount, now + seconds * SECOND
-        elif answer.allowed:
-            self.books[-1].used[self.period] += amount
-        elif answer.retry_after is not None:
-            retry = now + timedelta(seconds=answer.retry_after)
-            before, after = (self.load(time, sliding=sliding) for time in (retry - TICK, retry))
-            assert after <= limit - amount < before
-
-    def settle(self):
-        if self.answers:
-            answer, amount = self.dice.choice(self.answers[-4:]), self.dice.randint(0, 50)
-            held = self.books[-1].held.pop(answer.reservation, None)
-            assert settle(self.main, answer, amount) == bool(held)
-            if held:
-                self.books[-1].used[held[0]] += amount
-
-    def reset(self):
-        books = self.books[-1]
-        self.main.execute("DELETE FROM sc_quotas")
-        books.used.clear()
-        books.held = {name: (made, 0, expiry) for name, (made, _, expiry) in books.held.items()}
-
-    def compact(self):
-        self.dice.choice([self.main, self.db]).execute("CALL sc_compact()")
-
-    def open_or_close(self):
-        depth = len(self.books)
-        if depth == 1 or (depth < 4 and self.dice.random() < 0.4):
-            self.main.execute("BEGIN" if depth == 1 else "SAVEPOINT s")
-            self.books.append(self.books[-1].copy())
-        elif self.dice.random() < 0.6:
-            self.main.execute("COMMIT" if depth == 2 else "RELEASE s")
-            del self.books[-2]
-        else:
-            self.main.execute("ROLLBACK" if depth == 2 else "ROLLBACK TO s; RELEASE s")
-            self.books.pop()
-
-    def act_elsewhere(self):
-        other, taken = self.dice.choice(list(self.others.items()))
-        if not taken or self.dice.random() < 0.4:
-            other.execute("SELECT" if taken else "BEGIN")
-            assert take(other, 7, limit=10**6, **A_MINUTE).allowed
-            taken[self.period] += 7
-            return
-        keep = self.dice.random() < 0.6
-        other.execute("COMMIT" if keep else "ROLLBACK")
-        for books in self.books if keep else []:
-            books.used.update(taken)
-        taken.clear()
-
-    def wait(self):
-        self.clock.set(self.clock.now + self.dice.choice([0.25, 3, 10, 20, 70]) * SECOND)
-
-    def check(self):
-        now = self.clock.now
-        for connection, books in (self.main, self.books[-1]), (self.db, self.books[0]):
-            expected = books.used[self.period], books.reserved(self.period, now)
-            assert shown(connection) == ([expected] if books.load(now, sliding=True) else [])
-
-        # Others must allow for every way that the open transactions could end.
-        seen = 10**6 - left(self.db, limit=10**6, **A_MINUTE)
-        if len(self.books) == 1:
-            assert seen == self.load(now, sliding=False)
-        elif all(books.held.keys() >= self.books[0].held.keys() for books in self.books):
-            taken = sum(each[self.period] for each in self.others.values())
-            assert seen >= taken + max(books.load(now, sliding=False) for books in self.books)
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_random_calls_agree_with_a_model(db, clock, seed):
-    model = Model(db, clock, seed)
-    steps = {
-        model.ask: 10,
-        model.settle: 4,
-        model.reset: 0.5,
-        model.compact: 1,
-        model.open_or_close: 3,
-        model.act_elsewhere: 4,
-        model.wait: 3,
-    }
-    for step in model.dice.choices(list(steps), list(steps.values()), k=700):
-        step()
-        model.check()

@@ -9,17 +9,23 @@ import pytest
 from psycopg.errors import NumericValueOutOfRange
 
 from async_support import wait_until_gone
-from quotas import AGE, IMPATIENT, left, reserve, settle, shown, stored, take
+from quotas import (
+    AGE,
+    IMPATIENT,
+    begin,
+    buffers,
+    left,
+    refund,
+    reserve,
+    settle,
+    shown,
+    stored,
+    take,
+)
 from support import concurrently, meanwhile, pgbench, raises_sqlstate
 from totals import UPKEEP, upkeep_workers
 
 NO_WORKER = {"max_worker_processes": 0}
-
-
-def begin(db, **options):
-    connection = db.connect(settings=IMPATIENT, **options)
-    connection.execute("BEGIN")
-    return connection
 
 
 def expire(db):
@@ -64,6 +70,110 @@ def test_no_period_admits_more_than_the_limit(db):
     )
     query = "SELECT count(*) FROM admitted GROUP BY resets_at"
     assert db.rows(f"SELECT max(count), count(*) > 2 FROM ({query}) periods") == [(5, True)]
+
+
+def test_no_span_admits_more_than_the_limit_of_a_sliding_window(db):
+    """A take is made at some time between the two that are read around it."""
+    db.execute("CREATE TABLE admitted (before timestamptz, after timestamptz)")
+    script = """INSERT INTO admitted SELECT statement_timestamp(), clock_timestamp()
+                FROM sc_quota_take('k', 20, '200 ms', sliding => true) WHERE allowed;"""
+    while db.value("SELECT count(*) FROM admitted") < 200:
+        pgbench(db, script, clients=50, transactions=200)
+    assert db.value("""
+        SELECT max(count) FROM admitted a, LATERAL (
+            SELECT count(*) FROM admitted b
+            WHERE b.before >= a.before AND b.after < a.before + '200 ms') span""") in range(10, 21)
+
+
+def test_refunds_and_resets_that_race_never_go_below_nothing(db, level):
+    db.execute("CREATE TABLE ledger (amount bigint)")
+    script = f"""
+        INSERT INTO ledger SELECT 2 FROM sc_quota_take('k', 1000000, '{AGE}', 2) WHERE allowed;
+        INSERT INTO ledger SELECT -sc_quota_refund('k', '{AGE}', 3);
+    """
+    least = partial(db.connect().value, "SELECT coalesce(sum(used), 0) FROM sc_quota_buckets")
+    run = partial(pgbench, db, script, clients=50, transactions=30, level=level)
+    _, seen, _ = meanwhile(run, least, lambda: db.execute("CALL sc_compact()"))
+    assert min(seen) >= 0
+    assert least() == db.value("SELECT sum(amount) FROM ledger")
+    _, seen, _ = meanwhile(run, least, lambda: db.execute("DELETE FROM sc_quotas"))
+    assert min(seen) >= 0
+
+
+def test_what_an_open_transaction_gives_back_is_given_back_once(db):
+    take(db, 10)
+    first, second = begin(db), begin(db)
+    assert refund(first, 7) == 7
+    assert refund(second, 7) == 3
+    assert left(db) == 90
+    second.execute("ROLLBACK")
+    second.execute("DELETE FROM sc_quotas")
+    first.execute("COMMIT")
+    assert take(db, 100)[:2] == (True, 0)
+
+    first.execute("BEGIN; DELETE FROM sc_quotas")
+    assert refund(second, 5) == 0
+
+
+def test_a_refund_leaves_reservations_and_open_takes_alone(db):
+    take(db, 1)
+    reserve(db, 20)
+    take(begin(db), 30)
+    assert (refund(db, 100), left(db)) == (1, 50)
+
+
+@pytest.mark.parametrize("holder", ["an old snapshot", "its own transaction"])
+def test_a_take_does_not_read_the_versions_that_cannot_be_pruned(db, holder):
+    call = f"sc_quota_take('k', 1000000, '{AGE}', sign(i)::int)"
+    begin(db, level="repeatable read").execute("SELECT count(*) FROM sc_quota_buckets")
+    taker = db.connect() if holder == "an old snapshot" else begin(db)
+    end = "COMMIT;" if holder == "an old snapshot" else ""
+    costs = []
+    for count in 500, 7500:
+        taker.execute(
+            f"DO $$ BEGIN FOR i IN 1..{count} LOOP PERFORM {call}; {end} END LOOP; END $$"
+        )
+        costs.append(buffers(taker, f"SELECT FROM generate_series(1, 100) i, {call}"))
+    assert costs[1] < 1.5 * costs[0]
+    assert left(db, limit=10**6) == 10**6 - 8200
+    with raises_sqlstate("23505"):
+        taker.execute("INSERT INTO sc_quota_buckets TABLE sc_quota_buckets")
+
+
+@pytest.mark.parametrize("sweep", [False, True])
+def test_open_takes_count_at_the_end_of_a_long_history(new_server, sweep):
+    db = new_server(NO_WORKER)
+    begin(db, level="repeatable read").execute("SELECT count(*) FROM sc_quota_buckets")
+    for _ in range(200):
+        take(db, limit=1000)
+    other = begin(db)
+    if sweep:
+        db.execute("UPDATE sc_quota_buckets SET resets_at = resets_at - interval '2000 years'")
+        other.execute("CALL sc_compact()")
+    held = reserve(other, 500, limit=1000)
+    other.execute("SAVEPOINT s")
+    assert settle(other, held, 0)
+    for _ in range(100):
+        take(other, limit=1000)
+    assert (left(db, limit=1000), left(other, limit=1000)) == ((500, 900) if sweep else (300, 700))
+
+
+def test_what_is_all_given_back_leaves_no_rows(new_server):
+    db = new_server(NO_WORKER)
+    assert settle(db, reserve(db, 5), 0)
+    take(db, 5, key="refunded")
+    assert refund(db, 5, key="refunded") == 5
+    assert stored(db) == (0, 0)
+
+    # Neither of these can tell that it is the last.
+    racing = [(begin(db), reserve(db, 5)) for _ in range(2)]
+    for connection, held in racing:
+        assert settle(connection, held, 0)
+    for connection, _ in racing:
+        connection.execute("COMMIT")
+    assert stored(db) == (3, 0)
+    db.execute("CALL sc_compact()")
+    assert stored(db) == (0, 0)
 
 
 def test_resets_and_settlements_under_load_keep_the_books(db):
@@ -350,6 +460,7 @@ def test_a_standby_shows_quotas_and_takes_over(new_server):
     standby = new_server(standby_of=db.cluster)
     standby.cluster.wait_for_replay(db.cluster)
     assert shown(standby) == [(1, 20)]
+    assert left(standby) == 79
     with raises_sqlstate("25006"):
         take(standby)
     standby.cluster.promote()

@@ -19,7 +19,7 @@ REDIS_TOTAL = """local total = 0
     return total"""
 
 
-def redis(command: Sequence[str], server: Server) -> Sample:
+def redis(command: Sequence[str], server: Server, total_script: str = REDIS_TOTAL) -> Sample:
     """redis-benchmark runs for a count, not a time, so the count is about a second's worth."""
     run, directory = server.cluster.run, server.cluster.directory
     socket = directory / "redis.socket"
@@ -36,7 +36,7 @@ def redis(command: Sequence[str], server: Server) -> Sample:
                 time.sleep(0.01)
             options = ("-s", str(socket), "-c", "32", "-P", "1", "-n", str(requests), "--csv")
             (row,) = csv.DictReader(run("redis-benchmark", *options, *command).stdout.splitlines())
-            total = int(run("redis-cli", "-s", socket, "EVAL", REDIS_TOTAL, "0").stdout)
+            total = int(run("redis-cli", "-s", socket, "EVAL", total_script, "0").stdout)
         finally:
             process.terminate()
     if total != requests:

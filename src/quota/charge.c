@@ -9,35 +9,72 @@
 
 #include "access/xact.h"
 #include "common/hashfn.h"
+#include "utils/rel.h"
 #include "utils/snapmgr.h"
 
 #include "quota/quota.h"
 
 /*
- * Writes the bucket that a probe has just claimed, and ends the probe.  False if
- * a statement run by hand got to the row first.
+ * An update that leaves its page adds an index entry, and the test of its uniqueness reads
+ * every version of the row that cannot be pruned, which is quadratic in all.  The key of
+ * a live row is unique already, as a HOT update takes for granted.  The executor has no
+ * switch for the test but this backend's copy of the index's flag, so nothing but our own
+ * statement may run meanwhile.
+ */
+static void
+update_without_unique_check(CounterTable *table, BucketWrite *write)
+{
+	Relation index = index_open(table->index, AccessShareLock);
+
+	Assert(index->rd_index->indisunique);
+	index->rd_index->indisunique = false;
+	PG_TRY();
+	{
+		upsert_buckets(table, write, 1);
+	}
+	PG_FINALLY();
+	{
+		index->rd_index->indisunique = true;
+	}
+	PG_END_TRY();
+	index_close(index, NoLock);
+}
+
+/*
+ * Writes the bucket that a probe has just claimed, and ends the probe.  False if a
+ * statement run by hand got to the row first.  The slices are by age, or are NULL.
  */
 bool
 charge_claimed(const Quota *quota, Probe *probe, BucketWrite *write,
-			   const Usage *change)
+			   const Usage *change, const Slice *slices)
 {
+	const CounterTable *table = quota->table;
 	NullableDatum row[QUOTA_COLUMNS];
+	NullableDatum sliced = {.isnull = true};
 	Usage usage = *change;
 
 	if (write->claim.has_row)
 	{
 		Usage stored;
 
-		(void) read_stored_row(quota->table, probe->scan.slot, row);
-		stored = usage_of(row);
+		(void) read_stored_row(table, probe->scan.slot, row);
+		stored = usage_of(table, row);
 		usage_add(&quota->calendar, &usage, &stored);
+		sliced = slices_of(table, row);
 	}
+	if (slices != NULL || !sliced.isnull)
+		sliced = add_slices(sliced, period_ending_at(&quota->calendar, usage.resets_at),
+							slices);
 	probe_end(probe);
 
 	memcpy(row, quota->key, sizeof(quota->key));
-	set_usage(row, &usage);
+	set_usage(table, row, &usage);
+	row[table->nkeys + QUOTA_SLICES] = sliced;
 	write->row = row;
-	upsert_buckets(quota->table, write, 1);
+	if (write->claim.has_row && table->has_plain_writes && table_is_current(table))
+		update_without_unique_check(quota->table, write);
+	else
+		upsert_buckets(quota->table, write, 1);
 	write->row = NULL;
 	CommandCounterIncrement();
 	return !write->missed;
@@ -64,7 +101,8 @@ claim_in_band(const Quota *quota, Probe *probe, Band band, Claim *claim)
 
 /* The likely bucket, unless it is NO_BUCKET, is tried first. */
 void
-charge_quota(const Quota *quota, Band band, int32 likely_bucket, const Usage *change)
+charge_quota(const Quota *quota, Band band, int32 likely_bucket, const Usage *change,
+			 const Slice *slices)
 {
 	BucketWrite write;
 	Probe probe;
@@ -77,5 +115,26 @@ charge_quota(const Quota *quota, Band band, int32 likely_bucket, const Usage *ch
 			!claim_if_free(&probe, quota->key, quota->hash, likely_bucket,
 						   &write.claim))
 			claim_in_band(quota, &probe, band, &write.claim);
-	} while (!charge_claimed(quota, &probe, &write, change));
+	} while (!charge_claimed(quota, &probe, &write, change, slices));
+}
+
+/* Charges a change to one period's totals, if it is any, with the slice that it needs. */
+void
+charge_surveyed(const QuotaSurvey *survey, Band band, const Usage *change)
+{
+	int64 used = change->used[AGE_CURRENT];
+	Slice slices[LIVE_AGES] = {0};
+	bool is_sliced =
+		used != 0 && age_in(survey->period, change->resets_at) == AGE_CURRENT;
+
+	if (usage_is_zero(change))
+		return;
+	if (is_sliced)
+		slices[AGE_CURRENT] =
+			used > 0 ? slice_for_take(&survey->quota->calendar, survey->period,
+									  survey->now, used)
+					 : slice_for_giving_back(&survey->schedule, survey->period,
+											 AGE_CURRENT, -used);
+	charge_quota(survey->quota, band, vacant_bucket(survey, band), change,
+				 is_sliced ? slices : NULL);
 }

@@ -1,26 +1,29 @@
 /*
  * quota.c
- *		The SQL functions of quotas, and their kind.
+ *		The SQL functions of quotas.
  */
 #include "postgres.h"
 
-#include "access/htup_details.h"
-#include "catalog/pg_collation.h"
+#include "access/tableam.h"
 #include "catalog/pg_type.h"
-#include "funcapi.h"
-#include "utils/lsyscache.h"
-#include "utils/memutils.h"
+#include "nodes/nodeFuncs.h"
+#include "utils/builtins.h"
+#include "utils/fmgroids.h"
+#include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
 #include "admin/admin.h"
-#include "admin/builtin.h"
-#include "quota/reservations.h"
+#include "quota/quota.h"
 #include "table/privileges.h"
 #include "write/write.h"
 
 PG_FUNCTION_INFO_V1(sc_quota_take);
 PG_FUNCTION_INFO_V1(sc_quota_reserve);
 PG_FUNCTION_INFO_V1(sc_quota_settle);
+PG_FUNCTION_INFO_V1(sc_quota_refund);
+
+/* The default of origin in quota.sql, 1 December 4714 BC.  Null is left to be an error. */
+#define NO_ORIGIN_GIVEN (MIN_TIMESTAMP + 7 * USECS_PER_DAY)
 
 /* The arguments of sc_quota_take and sc_quota_reserve */
 enum
@@ -34,19 +37,14 @@ enum
 	ARG_ORIGIN
 };
 
-static const BuiltinCounter quota_counter = {&quota_kind, QUOTA_VIEW};
-static BuiltinAccess taking = {&quota_counter, ACL_UPDATE, RowExclusiveLock};
-
-static int64
-amount_argument(FunctionCallInfo fcinfo, int position, const char *name)
+/* Those of sc_quota_refund, after the key */
+enum
 {
-	int64 amount = DatumGetInt64(required_argument(fcinfo, position, name).value);
-
-	if (amount < 0)
-		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
-				errmsg("%s must not be negative", name));
-	return amount;
-}
+	REFUND_PERIOD = ARG_KEY + 1,
+	REFUND_AMOUNT,
+	REFUND_RESETS_AT,
+	REFUND_ORIGIN
+};
 
 /* Equal periods are stored alike, so that the view does not show now one, now the other. */
 static Datum
@@ -60,80 +58,133 @@ standard_period(Span length)
 	return IntervalPGetDatum(period);
 }
 
-static Answer
-take_as_called(FunctionCallInfo fcinfo, Request *request, const char *function)
+/* Opens the quota that a call names.  The time zone follows the origin, but not in 1.1. */
+static Quota
+quota_as_called(FunctionCallInfo fcinfo, int period_position, int origin_position,
+				bool writing)
 {
 	NullableDatum row[QUOTA_COLUMNS] = {
 		[QUOTA_KEY] = required_argument(fcinfo, ARG_KEY, "key"),
-		[QUOTA_PERIOD] = required_argument(fcinfo, ARG_PERIOD, "period"),
-		[QUOTA_ORIGIN] = required_argument(fcinfo, ARG_ORIGIN, "origin")};
-	Span length = calendar_of(row).length;
+		[QUOTA_PERIOD] = required_argument(fcinfo, period_position, "period"),
+		[QUOTA_ORIGIN] = required_argument(fcinfo, origin_position, "origin")};
+	Span length = period_length(DatumGetIntervalP(row[QUOTA_PERIOD].value));
+	pg_tz *zone = NULL;
 	CounterTable *table;
+
+	if (origin_position + 1 < PG_NARGS())
+		zone = zone_named(
+			required_argument(fcinfo, origin_position + 1, "time_zone").value);
+	if (DatumGetTimestampTz(row[QUOTA_ORIGIN].value) == NO_ORIGIN_GIVEN)
+		row[QUOTA_ORIGIN].value = TimestampTzGetDatum(default_origin(zone));
+	row[QUOTA_PERIOD].value = standard_period(length);
+	row[QUOTA_MONTHLY].value = BoolGetDatum(length.months != 0);
+	row[QUOTA_TIME_ZONE].value = CStringGetTextDatum("");
+
+	/* The zone's name is short, and is not held against the length of the key. */
+	table = open_quotas(writing);
+	check_key(table, row);
+	row[QUOTA_KEY] = value_copy(&table->columns[QUOTA_KEY], row[QUOTA_KEY]);
+	if (writing)
+	{
+		set_usage(table, row, &(Usage){0});
+		row[table->nkeys + QUOTA_SLICES].isnull = true;
+		table = check_row(table, row);
+	}
+	row[QUOTA_TIME_ZONE].value =
+		CStringGetTextDatum(zone != NULL ? pg_get_timezone_name(zone) : UTC_NAME);
+	return quota_of(table, row);
+}
+
+/* Is an expression now() or its like, perhaps with something added? */
+static bool
+is_present_time(const Node *node)
+{
+	while (IsA(node, OpExpr))
+		node = linitial(((const OpExpr *) node)->args);
+	if (IsA(node, FuncExpr))
+	{
+		Oid function = ((const FuncExpr *) node)->funcid;
+
+		return function == F_NOW || function == F_TRANSACTION_TIMESTAMP ||
+			   function == F_STATEMENT_TIMESTAMP || function == F_CLOCK_TIMESTAMP;
+	}
+	return IsA(node, SQLValueFunction) && exprType(node) == TIMESTAMPTZOID;
+}
+
+static bool
+is_stored_with_another_origin(const Quota *quota)
+{
+	NullableDatum row[QUOTA_COLUMNS];
+	BucketScan scan;
+	bool found = false;
+
+	bucket_scan_begin(&scan, quota->table, SnapshotSelf, SCAN_KEY);
+	seek_by_columns(&scan, quota->key, QUOTA_KEY, QUOTA_ORIGIN);
+	while (!found && index_getnext_slot(scan.scan, ForwardScanDirection, scan.slot))
+	{
+		(void) read_stored_row(quota->table, scan.slot, row);
+		found = DatumGetTimestampTz(row[QUOTA_ORIGIN].value) != quota->calendar.origin;
+	}
+	bucket_scan_end(&scan);
+	return found;
+}
+
+/* With "origin => now()" every call would have a quota of its own, and be allowed. */
+static void
+refuse_moving_origin(FunctionCallInfo fcinfo, const Quota *quota)
+{
+	const FuncExpr *call = (FuncExpr *) fcinfo->flinfo->fn_expr;
+
+	if (call != NULL && IsA(call, FuncExpr) && list_length(call->args) > ARG_ORIGIN &&
+		is_present_time(list_nth(call->args, ARG_ORIGIN)) &&
+		is_stored_with_another_origin(quota))
+		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+				errmsg("origin must not move with the clock"),
+				errdetail(
+					"Each origin is a quota of its own, so nothing would be limited."),
+				errhint("Pass a stored time, or leave origin out."));
+}
+
+/* A take's result type has no place for the reservation. */
+static Datum
+take_as_called(FunctionCallInfo fcinfo, Request *request, const char *function,
+			   TupleDesc *result_type)
+{
 	Quota quota;
+	Answer answer;
 
 	request->limit = amount_argument(fcinfo, ARG_QUOTA, "quota");
 	request->amount = amount_argument(fcinfo, ARG_AMOUNT, "amount");
-	row[QUOTA_PERIOD].value = standard_period(length);
-	row[QUOTA_MONTHLY].value = BoolGetDatum(length.months != 0);
-	set_usage(row, &(Usage){0});
-
-	check_can_write(function);
-	table = check_row(builtin_open(&taking), row);
-	row[QUOTA_KEY] = value_copy(&table->columns[QUOTA_KEY], row[QUOTA_KEY]);
-	quota = quota_of(table, row);
-	return quota_take(&quota, request);
+	if (request->amount > 0)
+		check_can_write(function);
+	quota = quota_as_called(fcinfo, ARG_PERIOD, ARG_ORIGIN, request->amount > 0);
+	refuse_moving_origin(fcinfo, &quota);
+	answer = quota_take(&quota, request);
+	return verdict_as_row(
+		fcinfo, result_type, answer.verdict,
+		(NullableDatum[]){{TimestampTzGetDatum(answer.resets_at)}, answer.reservation});
 }
 
-/* A take's result type has no place for the reservation.  It is kept in *tupdesc. */
-static Datum
-answer_as_row(FunctionCallInfo fcinfo, TupleDesc *tupdesc, const Answer *answer)
-{
-	Datum values[] = {BoolGetDatum(answer->allowed), Int64GetDatum(answer->remaining),
-					  Float8GetDatum((double) answer->wait_usecs / USECS_PER_SEC),
-					  TimestampTzGetDatum(answer->resets_at),
-					  answer->reservation.value};
-	bool isnull[] = {false, false, answer->wait_usecs < 0, false,
-					 answer->reservation.isnull};
-
-	if (*tupdesc == NULL)
-	{
-		MemoryContext caller;
-		TupleDesc declared;
-
-		if (get_call_result_type(fcinfo, NULL, &declared) != TYPEFUNC_COMPOSITE)
-			elog(ERROR, "return type must be a row type");
-		caller = MemoryContextSwitchTo(TopMemoryContext);
-		*tupdesc = BlessTupleDesc(CreateTupleDescCopy(declared));
-		MemoryContextSwitchTo(caller);
-	}
-	return HeapTupleGetDatum(heap_form_tuple(*tupdesc, values, isnull));
-}
-
-/* sc_quota_take(key, quota, period, amount, sliding, origin) returns record */
+/* sc_quota_take(key, quota, period, amount, sliding, origin, time_zone) returns record */
 Datum
 sc_quota_take(PG_FUNCTION_ARGS)
 {
 	static TupleDesc result_type;
 	Request request = {.sliding = DatumGetBool(
 						   required_argument(fcinfo, ARG_SLIDING, "sliding").value)};
-	Answer answer = take_as_called(fcinfo, &request, "sc_quota_take()");
 
-	return answer_as_row(fcinfo, &result_type, &answer);
+	return take_as_called(fcinfo, &request, "sc_quota_take()", &result_type);
 }
 
-/* sc_quota_reserve(key, quota, period, amount, expires_after, origin) returns record */
+/* sc_quota_reserve(key, quota, period, amount, expires_after, origin, time_zone) returns record */
 Datum
 sc_quota_reserve(PG_FUNCTION_ARGS)
 {
 	static TupleDesc result_type;
-	Span lifetime = span_of(
-		DatumGetIntervalP(
-			required_argument(fcinfo, ARG_EXPIRES_AFTER, "expires_after").value),
-		"expires_after");
+	Span lifetime = lifetime_argument(fcinfo, ARG_EXPIRES_AFTER);
 	Request request = {.lifetime = &lifetime};
-	Answer answer = take_as_called(fcinfo, &request, "sc_quota_reserve()");
 
-	return answer_as_row(fcinfo, &result_type, &answer);
+	return take_as_called(fcinfo, &request, "sc_quota_reserve()", &result_type);
 }
 
 /* sc_quota_settle(reservation uuid, amount bigint) returns boolean */
@@ -144,80 +195,25 @@ sc_quota_settle(PG_FUNCTION_ARGS)
 	int64 amount = amount_argument(fcinfo, 1, "amount");
 
 	check_can_write("sc_quota_settle()");
-	PG_RETURN_BOOL(quota_settle(builtin_open(&taking), id, amount));
+	PG_RETURN_BOOL(quota_settle(open_quotas(true), id, amount));
 }
 
-/* There is one table of reservations, so only one counter can be of this kind. */
-static bool
-has_form(const CounterTable *table)
+/* sc_quota_refund(key, period, amount, resets_at, origin, time_zone) returns bigint */
+Datum
+sc_quota_refund(PG_FUNCTION_ARGS)
 {
-	static const Oid types[QUOTA_COLUMNS] = {TEXTOID,		 INTERVALOID,	 BOOLOID,
-											 TIMESTAMPTZOID, TIMESTAMPTZOID, INT8OID,
-											 INT8OID,		 INT8OID,		 INT8OID};
+	int64 amount = amount_argument(fcinfo, REFUND_AMOUNT, "amount");
+	TimestampTz resets_at = DT_NOEND;
+	Quota quota;
 
-	if (table->view != get_relname_relid(QUOTA_VIEW, extension_schema()) ||
-		table->partitioned || table->nkeys != QUOTA_KEY_COLUMNS ||
-		table->ncolumns != QUOTA_COLUMNS ||
-		table->keys[QUOTA_KEY].collation != C_COLLATION_OID)
-		return false;
-	for (int i = 0; i < QUOTA_COLUMNS; i++)
-		if (!table->columns[i].notnull ||
-			getBaseType(table->columns[i].type) != types[i])
-			return false;
-	return true;
-}
-
-static void
-merge_rows(const CounterTable *table, NullableDatum *merged, const NullableDatum *row)
-{
-	Calendar calendar = calendar_of(merged);
-	Usage sum = usage_of(merged);
-	Usage addend = usage_of(row);
-
-	usage_add(&calendar, &sum, &addend);
-	set_usage(merged, &sum);
-}
-
-/* The view shows a quota as a take would find it now, but in the query's snapshot. */
-static void
-finish_row(CounterTable *table, NullableDatum *row, Snapshot snapshot)
-{
-	Calendar calendar = calendar_of(row);
-	Usage usage = usage_of(row);
-	TimestampTz now = GetCurrentTimestamp();
-	Period period = period_at(&calendar, Max(now, usage.resets_at - 1));
-
-	usage = usage_in(&usage, period);
-	if (usage.reserved[AGE_CURRENT] != 0 || usage.reserved[AGE_PREVIOUS] != 0)
+	if (!PG_ARGISNULL(REFUND_RESETS_AT))
 	{
-		Reservations reservations;
-
-		reservations_open(&reservations, AccessShareLock);
-		seek_expiring(&reservations, snapshot, row, false, now, DT_NOEND);
-		sum_reservations(&reservations, period, usage.reserved);
-		reservations_close(&reservations);
+		resets_at = PG_GETARG_TIMESTAMPTZ(REFUND_RESETS_AT);
+		if (TIMESTAMP_NOT_FINITE(resets_at))
+			ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
+					errmsg("resets_at must be finite"));
 	}
-	set_usage(row, &usage);
+	check_can_write("sc_quota_refund()");
+	quota = quota_as_called(fcinfo, REFUND_PERIOD, REFUND_ORIGIN, true);
+	PG_RETURN_INT64(quota_refund(&quota, amount, resets_at));
 }
-
-static bool
-counts_nothing(const CounterTable *table, const NullableDatum *row)
-{
-	Usage usage = usage_of(row);
-
-	return usage_is_zero(&usage);
-}
-
-const CounterKind quota_kind = {
-	.name = "quota",
-	.has_form = has_form,
-	.merge_rows = merge_rows,
-	.finish_row = finish_row,
-	.hides_row = counts_nothing,
-	.needs_compacting = quota_needs_sweep,
-	.list_more_keys = list_expired_keys,
-	.compact_key = quota_sweep,
-	.delete_row = quota_reset,
-	.write_hint =
-		"Use sc_quota_take() or sc_quota_reserve(), or DELETE the key to reset it.",
-};

@@ -17,47 +17,35 @@
 #ifndef SC_QUOTA_H
 #define SC_QUOTA_H
 
-#include "datatype/timestamp.h"
-
+#include "quota/slices.h"
 #include "table/kind.h"
 #include "write/upsert.h"
 
-/* The positions in a row of sc_quota_buckets */
+/* The positions in a row of sc_quota_buckets.  Under 1.1's catalog each part lacks its last. */
 enum
 {
 	QUOTA_KEY,
 	QUOTA_PERIOD,
 	QUOTA_MONTHLY, /* because '1 month' equals '30 days' */
 	QUOTA_ORIGIN,
-	QUOTA_KEY_COLUMNS,
-	QUOTA_RESETS_AT = QUOTA_KEY_COLUMNS,
+	QUOTA_TIME_ZONE,
+	QUOTA_KEY_COLUMNS
+};
+
+/* These count from the end of the key. */
+enum
+{
+	QUOTA_RESETS_AT,
 	QUOTA_USED,
 	QUOTA_RESERVED,
 	QUOTA_PREVIOUS_USED,
 	QUOTA_PREVIOUS_RESERVED,
-	QUOTA_COLUMNS
+	QUOTA_SLICES,
+	QUOTA_MERGED_COLUMNS
 };
 
+#define QUOTA_COLUMNS (QUOTA_KEY_COLUMNS + QUOTA_MERGED_COLUMNS)
 #define QUOTA_VIEW "sc_quotas"
-
-/* A length of time: either months or microseconds, unless it is a reservation's lifetime */
-typedef struct Span
-{
-	int32 months;
-	int64 usecs;
-} Span;
-
-typedef struct Calendar
-{
-	Span length;
-	TimestampTz origin;
-} Calendar;
-
-typedef struct Period
-{
-	TimestampTz start;
-	TimestampTz end; /* the start of the next */
-} Period;
 
 typedef struct Quota
 {
@@ -67,17 +55,7 @@ typedef struct Quota
 	Calendar calendar;
 } Quota;
 
-/* The periods that still count */
-typedef enum Age
-{
-	AGE_CURRENT,
-	AGE_PREVIOUS,
-	AGE_LAPSED
-} Age;
-
-#define LIVE_AGES AGE_LAPSED
-
-/* The merged columns of a row, of several, or of a change to one */
+/* The totals of a row, of several, or of a change to one */
 typedef struct Usage
 {
 	TimestampTz resets_at;
@@ -93,7 +71,7 @@ typedef struct Usage
 typedef enum Band
 {
 	BAND_ADMISSIONS,  /* takes, reservations, and settlements that add */
-	BAND_CORRECTIONS, /* settlements that give back, and releases */
+	BAND_CORRECTIONS, /* refunds, settlements that give back, and releases */
 	BAND_RESETS,	  /* one bucket, so that resets queue for it */
 	NUM_BANDS
 } Band;
@@ -110,16 +88,25 @@ typedef struct Vacancies
 	int nidle;
 } Vacancies;
 
+/* What a survey does beyond adding up */
+#define SURVEY_LOCKED \
+	0x1 /* without the quota's brief lock, open changes can be missed */
+#define SURVEY_SLICES 0x2
+
 /* A quota at one moment */
 typedef struct QuotaSurvey
 {
 	const Quota *quota;
+	int options;
 	Claim lock;
 	Snapshot snapshot;
 	TimestampTz now;
-	Period period;		   /* later than now, if the clock has stepped back */
-	Usage firm;			   /* what is committed, or is this transaction's */
-	int64 open[LIVE_AGES]; /* the most that other transactions could add */
+	Period period;				 /* later than now, if the clock has stepped back */
+	Usage firm;					 /* what is committed, or is this transaction's */
+	int64 open[LIVE_AGES];		 /* the most that other transactions could add */
+	int64 refundable[LIVE_AGES]; /* the least that this node's use could come to */
+	Schedule schedule;			 /* of the firm and the open amounts */
+	bool has_long_history;		 /* of versions that cannot be pruned */
 	Vacancies vacancies[NUM_BANDS];
 } QuotaSurvey;
 
@@ -133,45 +120,41 @@ typedef struct Request
 
 typedef struct Answer
 {
-	bool allowed;
-	int64 remaining;
-	int64 wait_usecs; /* negative if the amount could never fit */
+	Verdict verdict;
 	TimestampTz resets_at;
 	NullableDatum reservation;
 } Answer;
 
-/* calendar.c */
-extern Span span_of(const Interval *interval, const char *name);
-extern TimestampTz time_after(TimestampTz time, Span span);
-extern Calendar calendar_of(const NullableDatum *key);
-extern Period period_at(const Calendar *calendar, TimestampTz time);
-extern TimestampTz lapse_of(const Calendar *calendar, TimestampTz resets_at);
-
 /* usage.c */
+extern Calendar calendar_of(const CounterTable *table, const NullableDatum *key);
 extern Quota quota_of(CounterTable *table, const NullableDatum *key);
-extern Usage usage_of(const NullableDatum *row);
-extern void set_usage(NullableDatum *row, const Usage *usage);
+extern Usage usage_of(const CounterTable *table, const NullableDatum *row);
+extern void set_usage(const CounterTable *table, NullableDatum *row,
+					  const Usage *usage);
+extern NullableDatum slices_of(const CounterTable *table, const NullableDatum *row);
 extern Usage usage_in(const Usage *usage, Period period);
 extern void usage_add(const Calendar *calendar, Usage *sum, const Usage *addend);
 extern bool usage_is_zero(const Usage *usage);
 
 /* survey.c */
-extern void survey_begin(QuotaSurvey *survey, const Quota *quota, bool lock);
+extern void survey_begin(QuotaSurvey *survey, const Quota *quota, int options);
 extern void survey_end(QuotaSurvey *survey);
 extern int32 vacant_bucket(const QuotaSurvey *survey, Band band);
 extern void check_room_in_bigint(const QuotaSurvey *survey, Age age, int64 amount);
 
 /* charge.c */
 extern void charge_quota(const Quota *quota, Band band, int32 likely_bucket,
-						 const Usage *change);
+						 const Usage *change, const Slice *slices);
+extern void charge_surveyed(const QuotaSurvey *survey, Band band, const Usage *change);
 extern bool charge_claimed(const Quota *quota, Probe *probe, BucketWrite *write,
-						   const Usage *change);
+						   const Usage *change, const Slice *slices);
 
 /* take.c */
 extern Answer quota_take(const Quota *quota, const Request *request);
 
 /* settle.c */
 extern bool quota_settle(CounterTable *table, Datum id, int64 amount);
+extern int64 quota_refund(const Quota *quota, int64 amount, TimestampTz resets_at);
 
 /* reset.c */
 extern bool quota_reset(CounterTable *table, const NullableDatum *scanned);
@@ -181,20 +164,17 @@ extern bool quota_needs_sweep(const CounterTable *table, const NullableDatum *ro
 							  int32 bucket);
 extern void list_expired_keys(struct Compaction *compaction, CounterTable *table);
 extern int quota_sweep(CounterTable *table, const NullableDatum *key);
+extern void sweep_if_unused(const QuotaSurvey *survey, const Usage *change);
 
-/* quota.c */
+/* kind.c */
 extern const CounterKind quota_kind;
+extern CounterTable *open_quotas(bool writing);
 
-static inline int64
-wrapping_add(int64 a, int64 b)
+/* Is the table as 1.2 has it, with time zones and slices? */
+static inline bool
+has_all_columns(const CounterTable *table)
 {
-	return (int64) ((uint64) a + (uint64) b);
-}
-
-static inline int64
-wrapping_subtract(int64 a, int64 b)
-{
-	return (int64) ((uint64) a - (uint64) b);
+	return table->nkeys == QUOTA_KEY_COLUMNS;
 }
 
 /* For amounts that are not negative.  No limit exceeds the top of the range. */
@@ -202,15 +182,6 @@ static inline int64
 saturating_add(int64 a, int64 b)
 {
 	return a > PG_INT64_MAX - b ? PG_INT64_MAX : a + b;
-}
-
-/* Of the period that ends at resets_at, seen from another */
-static inline Age
-age_in(Period period, TimestampTz resets_at)
-{
-	if (resets_at == period.end)
-		return AGE_CURRENT;
-	return resets_at == period.start ? AGE_PREVIOUS : AGE_LAPSED;
 }
 
 static inline int32

@@ -11,7 +11,9 @@ CREATE TABLE sc_quota_buckets (
     reserved @extschema@.sc_count NOT NULL,
     previous_used @extschema@.sc_count NOT NULL,
     previous_reserved @extschema@.sc_count NOT NULL,
-    PRIMARY KEY (key, period, monthly, origin, bucket)
+    time_zone text COLLATE "C" DEFAULT 'UTC',
+    slices bigint[],
+    PRIMARY KEY (key, period, monthly, origin, time_zone, bucket)
 ) WITH (fillfactor = 90, vacuum_truncate = off, toast.vacuum_truncate = off);
 COMMENT ON TABLE sc_quota_buckets IS 'the rows behind sc_quotas; each has a share of two periods';
 COMMENT ON COLUMN sc_quota_buckets.key IS 'the quota''s name';
@@ -24,6 +26,8 @@ COMMENT ON COLUMN sc_quota_buckets.used IS 'this row''s share of that period''s 
 COMMENT ON COLUMN sc_quota_buckets.reserved IS 'this row''s share of that period''s reservations';
 COMMENT ON COLUMN sc_quota_buckets.previous_used IS 'as used, for the period before';
 COMMENT ON COLUMN sc_quota_buckets.previous_reserved IS 'as reserved, for the period before';
+COMMENT ON COLUMN sc_quota_buckets.time_zone IS 'the zone whose clock turns days and months';
+COMMENT ON COLUMN sc_quota_buckets.slices IS 'when this row''s use leaves a sliding window';
 COMMENT ON INDEX sc_quota_buckets_pkey IS 'finds the rows of a quota';
 COMMENT ON CONSTRAINT sc_quota_buckets_pkey ON sc_quota_buckets IS 'one row for each quota and bucket';
 SELECT pg_catalog.pg_extension_config_dump('@extschema@.sc_quota_buckets', '');
@@ -38,7 +42,8 @@ CREATE TABLE sc_quota_reservations (
     resets_at timestamptz NOT NULL,
     amount bigint NOT NULL,
     node integer NOT NULL,
-    id uuid PRIMARY KEY
+    id uuid PRIMARY KEY,
+    time_zone text COLLATE "C" NOT NULL DEFAULT 'UTC'
 ) WITH (vacuum_truncate = off, toast.vacuum_truncate = off);
 CREATE INDEX sc_quota_reservations_expiry_idx
     ON sc_quota_reservations (key, period, monthly, origin, released, expires_at);
@@ -53,15 +58,18 @@ COMMENT ON COLUMN sc_quota_reservations.resets_at IS 'the end of the period that
 COMMENT ON COLUMN sc_quota_reservations.amount IS 'what was reserved';
 COMMENT ON COLUMN sc_quota_reservations.node IS 'the node that made it';
 COMMENT ON COLUMN sc_quota_reservations.id IS 'what sc_quota_reserve returned';
+COMMENT ON COLUMN sc_quota_reservations.time_zone IS 'as in sc_quota_buckets';
 COMMENT ON INDEX sc_quota_reservations_pkey IS 'finds a reservation to settle';
 COMMENT ON CONSTRAINT sc_quota_reservations_pkey ON sc_quota_reservations IS 'one row for each reservation';
 COMMENT ON INDEX sc_quota_reservations_expiry_idx IS 'finds the reservations of a quota that have expired';
 SELECT pg_catalog.pg_extension_config_dump('@extschema@.sc_quota_reservations', '');
 
+-- Every merged column must have a rule, though the kind merges whole rows in their place.
 CREATE VIEW sc_quotas AS
-SELECT key, period, origin, used, reserved, resets_at
+SELECT key, period, origin, used, reserved, resets_at, time_zone
 FROM @extschema@.sc_quota_buckets
-WHERE @extschema@._sc_per_key(bucket, ARRAY[]::regprocedure[]);
+WHERE @extschema@._sc_per_key(bucket,
+    ARRAY[NULL, NULL, NULL, NULL, NULL, 'pg_catalog.max(anyarray)']::regprocedure[]);
 COMMENT ON VIEW sc_quotas IS 'the quotas in use, as of the present period; DELETE resets';
 COMMENT ON COLUMN sc_quotas.key IS 'the quota''s name';
 COMMENT ON COLUMN sc_quotas.period IS 'the length of its periods';
@@ -69,6 +77,7 @@ COMMENT ON COLUMN sc_quotas.origin IS 'the time that they count from';
 COMMENT ON COLUMN sc_quotas.used IS 'what has been taken and settled in the present period';
 COMMENT ON COLUMN sc_quotas.reserved IS 'what is reserved in it, and has not expired';
 COMMENT ON COLUMN sc_quotas.resets_at IS 'when it ends';
+COMMENT ON COLUMN sc_quotas.time_zone IS 'the zone whose clock turns its days and months';
 
 CREATE TRIGGER sc_write INSTEAD OF INSERT OR UPDATE OR DELETE ON sc_quotas
     FOR EACH ROW EXECUTE FUNCTION @extschema@._sc_view_write();
@@ -86,23 +95,33 @@ ALTER TABLE sc_quota_buckets OWNER TO pg_database_owner;
 ALTER TABLE sc_quota_reservations OWNER TO pg_database_owner;
 ALTER VIEW sc_quotas OWNER TO pg_database_owner;
 
+-- The default origin stands for midnight on 1 January 2001 in the time zone.
 CREATE FUNCTION sc_quota_take(
     key text, quota bigint, period interval, amount bigint DEFAULT 1,
-    sliding boolean DEFAULT false, origin timestamptz DEFAULT '2001-01-01 00:00+00',
+    sliding boolean DEFAULT false, origin timestamptz DEFAULT '4714-12-01 00:00+00 BC',
+    time_zone text DEFAULT 'UTC',
     OUT allowed boolean, OUT remaining bigint, OUT retry_after double precision,
     OUT resets_at timestamptz)
-    AS 'MODULE_PATHNAME' LANGUAGE c;
-COMMENT ON FUNCTION sc_quota_take(text, bigint, interval, bigint, boolean, timestamptz) IS
+    RETURNS SETOF record AS 'MODULE_PATHNAME' LANGUAGE c ROWS 1;
+COMMENT ON FUNCTION sc_quota_take(text, bigint, interval, bigint, boolean, timestamptz, text) IS
     'takes an amount from a quota, if it fits in the present period';
 
 CREATE FUNCTION sc_quota_reserve(
     key text, quota bigint, period interval, amount bigint,
-    expires_after interval DEFAULT '10 minutes', origin timestamptz DEFAULT '2001-01-01 00:00+00',
+    expires_after interval DEFAULT '10 minutes', origin timestamptz DEFAULT '4714-12-01 00:00+00 BC',
+    time_zone text DEFAULT 'UTC',
     OUT allowed boolean, OUT remaining bigint, OUT retry_after double precision,
     OUT resets_at timestamptz, OUT reservation uuid)
-    AS 'MODULE_PATHNAME' LANGUAGE c;
-COMMENT ON FUNCTION sc_quota_reserve(text, bigint, interval, bigint, interval, timestamptz) IS
+    RETURNS SETOF record AS 'MODULE_PATHNAME' LANGUAGE c ROWS 1;
+COMMENT ON FUNCTION sc_quota_reserve(text, bigint, interval, bigint, interval, timestamptz, text) IS
     'holds an amount of a quota, if it fits, until it is settled or expires';
+
+CREATE FUNCTION sc_quota_refund(
+    key text, period interval, amount bigint, resets_at timestamptz DEFAULT NULL,
+    origin timestamptz DEFAULT '4714-12-01 00:00+00 BC', time_zone text DEFAULT 'UTC')
+    RETURNS bigint AS 'MODULE_PATHNAME' LANGUAGE c;
+COMMENT ON FUNCTION sc_quota_refund(text, interval, bigint, timestamptz, timestamptz, text) IS
+    'gives back what was taken in the present period, and returns how much';
 
 CREATE FUNCTION sc_quota_settle(reservation uuid, amount bigint) RETURNS boolean
     AS 'MODULE_PATHNAME' LANGUAGE c;

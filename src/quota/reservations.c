@@ -12,11 +12,11 @@
 
 #include "access/table.h"
 #include "access/xact.h"
-#include "catalog/pg_am.h"
 #include "catalog/pg_collation.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
+#include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/fmgrprotos.h"
 #include "utils/lsyscache.h"
@@ -33,21 +33,22 @@
 
 #define TABLE_NAME "sc_quota_reservations"
 
-/* The table starts with the quota's key.  Up to expires_at it is the index by expiry. */
+/* The table starts as a quota's key does.  Up to expires_at it is the index by expiry. */
 enum
 {
-	RESERVATION_RELEASED = QUOTA_KEY_COLUMNS,
+	RESERVATION_RELEASED = QUOTA_TIME_ZONE,
 	RESERVATION_EXPIRES_AT,
 	RESERVATION_RESETS_AT,
 	RESERVATION_AMOUNT,
 	RESERVATION_NODE,
 	RESERVATION_ID,
+	RESERVATION_TIME_ZONE, /* not under 1.1's catalog */
 	RESERVATION_COLUMNS
 };
 
 static Oid column_types[RESERVATION_COLUMNS] = {
-	TEXTOID,		INTERVALOID,	BOOLOID, TIMESTAMPTZOID, BOOLOID,
-	TIMESTAMPTZOID, TIMESTAMPTZOID, INT8OID, INT4OID,		 UUIDOID};
+	TEXTOID,		INTERVALOID, BOOLOID, TIMESTAMPTZOID, BOOLOID, TIMESTAMPTZOID,
+	TIMESTAMPTZOID, INT8OID,	 INT4OID, UUIDOID,		  TEXTOID};
 
 static void
 report_altered(const char *name)
@@ -60,31 +61,34 @@ report_altered(const char *name)
 
 /* The database's owner can alter the table, and we read raw datums. */
 static bool
-has_expected_form(Relation heap)
+has_expected_form(Relation heap, int ncolumns)
 {
 	TupleDesc tupdesc = RelationGetDescr(heap);
 
 	if (heap->rd_rel->relkind != RELKIND_RELATION ||
 		heap->rd_tableam != GetHeapamTableAmRoutine() ||
 		storage_of(RelationGetRelid(heap)) != &local_storage ||
-		tupdesc->natts != RESERVATION_COLUMNS)
+		tupdesc->natts != ncolumns)
 		return false;
-	for (int i = 0; i < RESERVATION_COLUMNS; i++)
+	for (int i = 0; i < ncolumns; i++)
 		if (TupleDescAttr(tupdesc, i)->atttypid != column_types[i])
 			return false;
 	return true;
 }
 
 void
-reservations_open(Reservations *reservations, LOCKMODE lockmode)
+reservations_open(Reservations *reservations, const CounterTable *table,
+				  LOCKMODE lockmode)
 {
 	Oid relid = get_relname_relid(TABLE_NAME, extension_schema());
+	int ncolumns = has_all_columns(table) ? RESERVATION_COLUMNS : RESERVATION_TIME_ZONE;
 
 	if (!OidIsValid(relid))
 		report_altered(TABLE_NAME);
 	lock_relation_until_end(relid, lockmode);
-	*reservations = (Reservations){.heap = table_open(relid, NoLock)};
-	if (!has_expected_form(reservations->heap))
+	*reservations =
+		(Reservations){.heap = table_open(relid, NoLock), .ncolumns = ncolumns};
+	if (!has_expected_form(reservations->heap, ncolumns))
 		report_altered(TABLE_NAME);
 	reservations->slot = table_slot_create(reservations->heap, NULL);
 }
@@ -108,49 +112,19 @@ reservations_close(Reservations *reservations)
 	table_close(reservations->heap, NoLock);
 }
 
-static bool
-is_index_on(Relation index, int first_column, int last_column)
-{
-	Form_pg_index form = index->rd_index;
-
-	if (index->rd_rel->relam != BTREE_AM_OID || !form->indisvalid ||
-		form->indnkeyatts != last_column - first_column + 1 ||
-		!heap_attisnull(index->rd_indextuple, Anum_pg_index_indpred, NULL))
-		return false;
-	for (int i = 0; i < form->indnkeyatts; i++)
-		if (form->indkey.values[i] != first_column + i + 1 ||
-			index->rd_indoption[i] != 0 ||
-			(OidIsValid(index->rd_indcollation[i]) &&
-			 index->rd_indcollation[i] != C_COLLATION_OID))
-			return false;
-	return true;
-}
-
-/* By its columns, since REINDEX CONCURRENTLY and pg_repack move its name about */
-static Relation
-open_index_on(Relation heap, int first_column, int last_column)
-{
-	ListCell *cell;
-
-	foreach(cell, RelationGetIndexList(heap))
-	{
-		Relation index = index_open(lfirst_oid(cell), AccessShareLock);
-
-		if (is_index_on(index, first_column, last_column))
-			return index;
-		index_close(index, NoLock);
-	}
-	report_altered(TABLE_NAME);
-	pg_unreachable();
-}
-
 static void
 seek(Reservations *reservations, Snapshot snapshot, int first_column, int last_column,
 	 ScanKey keys, int nkeys)
 {
+	Oid index = find_btree_on(reservations->heap, first_column + 1,
+							  last_column - first_column + 1);
+
+	if (!OidIsValid(index))
+		report_altered(TABLE_NAME);
 	end_scan(reservations);
 	reservations->snapshot = snapshot;
-	reservations->index = open_index_on(reservations->heap, first_column, last_column);
+	reservations->time_zone = NULL;
+	reservations->index = index_open(index, NoLock);
 	reservations->scan =
 		begin_index_scan(reservations->heap, reservations->index, SnapshotAny, nkeys);
 	index_rescan(reservations->scan, keys, nkeys, NULL, 0);
@@ -176,12 +150,12 @@ void
 seek_expiring(Reservations *reservations, Snapshot snapshot, const NullableDatum *key,
 			  bool released, TimestampTz after, TimestampTz until)
 {
-	static const Oid equal[QUOTA_KEY_COLUMNS] = {F_TEXTEQ, F_INTERVAL_EQ, F_BOOLEQ,
-												 F_TIMESTAMPTZ_EQ};
-	ScanKeyData keys[QUOTA_KEY_COLUMNS + 3];
+	static const Oid equal[RESERVATION_RELEASED] = {F_TEXTEQ, F_INTERVAL_EQ, F_BOOLEQ,
+													F_TIMESTAMPTZ_EQ};
+	ScanKeyData keys[RESERVATION_RELEASED + 3];
 	ScanKey next = keys;
 
-	for (int i = 0; i < QUOTA_KEY_COLUMNS; i++)
+	for (int i = 0; i < RESERVATION_RELEASED; i++)
 		ScanKeyInit(next++, (AttrNumber) (i + 1), BTEqualStrategyNumber, equal[i],
 					key[i].value);
 	ScanKeyInit(next++, RESERVATION_RELEASED + 1, BTEqualStrategyNumber, F_BOOLEQ,
@@ -192,19 +166,22 @@ seek_expiring(Reservations *reservations, Snapshot snapshot, const NullableDatum
 				F_TIMESTAMPTZ_LE, TimestampTzGetDatum(until));
 	seek(reservations, snapshot, QUOTA_KEY, RESERVATION_EXPIRES_AT, keys,
 		 lengthof(keys));
+	if (reservations->ncolumns == RESERVATION_COLUMNS)
+		reservations->time_zone = &key[QUOTA_TIME_ZONE];
 }
 
 static void
 read_found(Reservations *reservations)
 {
 	Reservation *found = &reservations->found;
-	NullableDatum row[RESERVATION_COLUMNS];
+	NullableDatum row[RESERVATION_COLUMNS] = {0};
 
-	row_from_slot(reservations->slot, row, RESERVATION_COLUMNS);
-	for (int i = 0; i < RESERVATION_COLUMNS; i++)
+	row_from_slot(reservations->slot, row, reservations->ncolumns);
+	for (int i = 0; i < reservations->ncolumns; i++)
 		if (row[i].isnull)
 			report_altered(TABLE_NAME);
 	memcpy(found->key, row, sizeof(found->key));
+	found->key[QUOTA_TIME_ZONE] = row[RESERVATION_TIME_ZONE];
 	found->released = DatumGetBool(row[RESERVATION_RELEASED].value);
 	found->expires_at = DatumGetTimestampTz(row[RESERVATION_EXPIRES_AT].value);
 	found->resets_at = DatumGetTimestampTz(row[RESERVATION_RESETS_AT].value);
@@ -216,19 +193,30 @@ read_found(Reservations *reservations)
 		report_altered(TABLE_NAME);
 }
 
+static bool
+is_in_wanted_zone(const Reservations *reservations)
+{
+	return reservations->time_zone == NULL ||
+		   DatumGetBool(DirectFunctionCall2Coll(
+			   texteq, C_COLLATION_OID, reservations->time_zone->value,
+			   reservations->found.key[QUOTA_TIME_ZONE].value));
+}
+
 bool
 next_reservation(Reservations *reservations)
 {
-	do
+	while (index_getnext_slot(reservations->scan, ForwardScanDirection,
+							  reservations->slot))
 	{
 		CHECK_FOR_INTERRUPTS();
-		if (!index_getnext_slot(reservations->scan, ForwardScanDirection,
-								reservations->slot))
-			return false;
-	} while (!table_tuple_satisfies_snapshot(reservations->heap, reservations->slot,
-											 reservations->snapshot));
-	read_found(reservations);
-	return true;
+		if (!table_tuple_satisfies_snapshot(reservations->heap, reservations->slot,
+											reservations->snapshot))
+			continue;
+		read_found(reservations);
+		if (is_in_wanted_zone(reservations))
+			return true;
+	}
+	return false;
 }
 
 /*
@@ -287,20 +275,23 @@ change_rows(Reservations *reservations, SPIPlanPtr *plan, const char *verb,
 Datum
 insert_reservation(Reservations *reservations, const Reservation *reservation)
 {
-	static SPIPlanPtr plan;
+	static SPIPlanPtr plans[2];
+	bool has_zone = reservations->ncolumns == RESERVATION_COLUMNS;
 	Datum values[RESERVATION_COLUMNS] = {
 		[RESERVATION_RELEASED] = BoolGetDatum(false),
 		[RESERVATION_EXPIRES_AT] = TimestampTzGetDatum(reservation->expires_at),
 		[RESERVATION_RESETS_AT] = TimestampTzGetDatum(reservation->resets_at),
 		[RESERVATION_AMOUNT] = Int64GetDatum(reservation->amount),
 		[RESERVATION_NODE] = Int32GetDatum(own_node()),
-		[RESERVATION_ID] = OidFunctionCall0(F_GEN_RANDOM_UUID)};
+		[RESERVATION_ID] = OidFunctionCall0(F_GEN_RANDOM_UUID),
+		[RESERVATION_TIME_ZONE] = reservation->key[QUOTA_TIME_ZONE].value};
 
-	for (int i = 0; i < QUOTA_KEY_COLUMNS; i++)
+	for (int i = 0; i < RESERVATION_RELEASED; i++)
 		values[i] = reservation->key[i].value;
-	change_rows(reservations, &plan, "INSERT INTO",
-				"VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)", RESERVATION_COLUMNS,
-				column_types, values, 1);
+	change_rows(reservations, &plans[has_zone], "INSERT INTO",
+				has_zone ? "VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)"
+						 : "VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)",
+				reservations->ncolumns, column_types, values, 1);
 	return values[RESERVATION_ID];
 }
 

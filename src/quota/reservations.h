@@ -24,14 +24,17 @@ typedef struct Reservation
 typedef struct Reservations
 {
 	Relation heap;
+	int ncolumns;
 	Relation index;
 	IndexScanDesc scan;
 	Snapshot snapshot;
+	const NullableDatum *time_zone; /* if the scan wants only one; it is in no index */
 	TupleTableSlot *slot;
 	Reservation found;
 } Reservations;
 
-extern void reservations_open(Reservations *reservations, LOCKMODE lockmode);
+extern void reservations_open(Reservations *reservations, const CounterTable *table,
+							  LOCKMODE lockmode);
 extern void reservations_close(Reservations *reservations);
 
 /* Scans come in the order of quota, then those not released, then expiry. */

@@ -8,7 +8,8 @@
  *
  * Locking rules: we wait for the reset bucket, and then for each reservation that is
  * being settled.  The first wait holds no lock, so that the bucket's holder can reset
- * the quota again.
+ * the quota again.  Between the two we take the brief lock, to see what refunds have
+ * given back since the DELETE's snapshot, or may yet.
  *
  * Snapshot rules: if the DELETE's snapshot cannot see the reset bucket's row, another
  * reset has come first.  So a sweep keeps that row until every snapshot sees it.
@@ -29,13 +30,13 @@ quota_of_view_row(CounterTable *table, const NullableDatum *scanned)
 {
 	NullableDatum key[QUOTA_KEY_COLUMNS];
 
-	for (int i = 0; i <= QUOTA_USED; i++)
+	for (int i = 0; i <= table->nkeys + QUOTA_USED; i++)
 		if (scanned[i].isnull && i != QUOTA_MONTHLY)
 			ereport(
 				ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				errmsg("view \"%s\" does not show column \"%s\" of its bucket table",
 					   get_rel_name(table->view), table->columns[i].name));
-	memcpy(key, scanned, sizeof(key));
+	memcpy(key, scanned, table->nkeys * sizeof(NullableDatum));
 	key[QUOTA_MONTHLY] = (NullableDatum){
 		BoolGetDatum(DatumGetIntervalP(key[QUOTA_PERIOD].value)->month != 0)};
 	return quota_of(table, key);
@@ -54,7 +55,7 @@ previous_use(const Quota *quota, Period period, Snapshot snapshot)
 	while (bucket_scan_next(&scan))
 	{
 		int32 bucket = read_stored_row(quota->table, scan.slot, row);
-		Usage usage = usage_of(row);
+		Usage usage = usage_of(quota->table, row);
 
 		/* Two nodes could both give the same use back. */
 		usage = usage_in(&usage, period);
@@ -84,9 +85,33 @@ wait_for_reset_bucket(const Quota *quota, Probe *probe, Claim *claim)
 	}
 }
 
+/* Subtracts a use in the claimed bucket, but not past nothing.  False as for charge_claimed. */
+static bool
+give_back(const Quota *quota, Probe *probe, BucketWrite *write, const Usage *seen)
+{
+	Slice slices[LIVE_AGES];
+	QuotaSurvey survey;
+	Usage change;
+	bool written;
+
+	survey_begin(&survey, quota, SURVEY_LOCKED | SURVEY_SLICES);
+	change = usage_in(seen, survey.period);
+	for (Age age = 0; age < LIVE_AGES; age++)
+	{
+		int64 amount = Min(Max(change.used[age], 0), Max(survey.refundable[age], 0));
+
+		change.used[age] = -amount;
+		slices[age] =
+			slice_for_giving_back(&survey.schedule, survey.period, age, amount);
+	}
+	written = charge_claimed(quota, probe, write, &change, slices);
+	survey_end(&survey);
+	return written;
+}
+
 /* False if another reset has come since the snapshot */
 static bool
-subtract_use(const Quota *quota, const Usage *change, Snapshot snapshot)
+subtract_use(const Quota *quota, const Usage *seen, Snapshot snapshot)
 {
 	BucketWrite write;
 	Probe probe;
@@ -103,7 +128,7 @@ subtract_use(const Quota *quota, const Usage *change, Snapshot snapshot)
 		claim_release(&write.claim);
 		return false;
 	}
-	if (!charge_claimed(quota, &probe, &write, change))
+	if (!give_back(quota, &probe, &write, seen))
 		report_concurrent_change(quota->table, quota->key);
 	return true;
 }
@@ -113,25 +138,24 @@ bool
 quota_reset(CounterTable *table, const NullableDatum *scanned)
 {
 	Quota quota = quota_of_view_row(table, scanned);
-	Period period = period_at(&quota.calendar,
-							  DatumGetTimestampTz(scanned[QUOTA_RESETS_AT].value) - 1);
+	const NullableDatum *merged = scanned + table->nkeys;
+	Period period = period_ending_at(
+		&quota.calendar, DatumGetTimestampTz(merged[QUOTA_RESETS_AT].value));
 	Snapshot snapshot = GetActiveSnapshot();
-	Usage use = {
-		period.end,
-		.used = {wrapping_subtract(0, DatumGetInt64(scanned[QUOTA_USED].value)),
-				 wrapping_subtract(0, previous_use(&quota, period, snapshot))}};
+	Usage use = {period.end, .used = {DatumGetInt64(merged[QUOTA_USED].value),
+									  previous_use(&quota, period, snapshot)}};
 	Usage release = {period.end};
 	Reservations reservations;
 	bool is_first;
 
-	reservations_open(&reservations, RowExclusiveLock);
+	reservations_open(&reservations, table, RowExclusiveLock);
 	CommandCounterIncrement();
 	if ((is_first = subtract_use(&quota, &use, snapshot)))
 	{
 		seek_expiring(&reservations, snapshot, quota.key, false, DT_NOBEGIN, DT_NOEND);
 		(void) release_reservations(&reservations, &quota, true, &release);
 		if (!usage_is_zero(&release))
-			charge_quota(&quota, BAND_CORRECTIONS, NO_BUCKET, &release);
+			charge_quota(&quota, BAND_CORRECTIONS, NO_BUCKET, &release, NULL);
 		note_lapse(GetCurrentTimestamp());
 	}
 	reservations_close(&reservations);

@@ -1,6 +1,6 @@
 /*
  * settle.c
- *		Replacing a reservation by what was really used.
+ *		Correcting what a quota was charged: settling a reservation, or refunding a take.
  *
  * Locking rules: we lock the reservation first, waiting for another settlement or a
  * reset, and only then take the quota's brief lock.
@@ -9,7 +9,6 @@
  */
 #include "postgres.h"
 
-#include "access/htup_details.h"
 #include "access/xact.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
@@ -45,17 +44,7 @@ find_and_lock(Reservations *reservations, Datum id)
 static bool
 is_own(Reservations *reservations)
 {
-	HeapTuple tuple = ExecFetchSlotHeapTuple(reservations->slot, false, NULL);
-
-	return !reservations->found.released &&
-		   TransactionIdIsCurrentTransactionId(HeapTupleHeaderGetXmin(tuple->t_data));
-}
-
-static void
-charge_band(const QuotaSurvey *survey, Band band, const Usage *change)
-{
-	if (!usage_is_zero(change))
-		charge_quota(survey->quota, band, vacant_bucket(survey, band), change);
+	return !reservations->found.released && version_is_own(reservations->slot);
 }
 
 /*
@@ -82,13 +71,16 @@ charge_settlement(const QuotaSurvey *survey, Reservations *reservations, int64 a
 		 * An overrun goes there too, or what we give back elsewhere could hide it.
 		 */
 		check_room_in_bigint(survey, age, amount - held);
-		charge_band(survey, own || amount > held ? BAND_ADMISSIONS : BAND_CORRECTIONS,
-					&both);
-		return;
+		charge_surveyed(
+			survey, own || amount > held ? BAND_ADMISSIONS : BAND_CORRECTIONS, &both);
 	}
-	check_room_in_bigint(survey, age, amount);
-	charge_band(survey, BAND_ADMISSIONS, &use);
-	charge_band(survey, BAND_CORRECTIONS, &release);
+	else
+	{
+		check_room_in_bigint(survey, age, amount);
+		charge_surveyed(survey, BAND_ADMISSIONS, &use);
+		charge_surveyed(survey, BAND_CORRECTIONS, &release);
+	}
+	sweep_if_unused(survey, &both);
 }
 
 /* The caller has checked privileges, and that the amount is not negative. */
@@ -98,16 +90,16 @@ quota_settle(CounterTable *table, Datum id, int64 amount)
 	Reservations reservations;
 	bool found;
 
-	reservations_open(&reservations, RowExclusiveLock);
+	reservations_open(&reservations, table, RowExclusiveLock);
 	if ((found = find_and_lock(&reservations, id)))
 	{
 		NullableDatum key[QUOTA_KEY_COLUMNS];
 		QuotaSurvey survey;
 		Quota quota;
 
-		row_copy(table, key, reservations.found.key, QUOTA_KEY_COLUMNS);
+		row_copy(table, key, reservations.found.key, table->nkeys);
 		quota = quota_of(table, key);
-		survey_begin(&survey, &quota, true);
+		survey_begin(&survey, &quota, SURVEY_LOCKED);
 		charge_settlement(&survey, &reservations, amount);
 		survey_end(&survey);
 		note_lapse(lapse_of(&quota.calendar, reservations.found.resets_at));
@@ -115,4 +107,26 @@ quota_settle(CounterTable *table, Datum id, int64 amount)
 	}
 	reservations_close(&reservations);
 	return found;
+}
+
+/* Returns what it gave back: nothing once the time is past resets_at. */
+int64
+quota_refund(const Quota *quota, int64 amount, TimestampTz resets_at)
+{
+	QuotaSurvey survey;
+
+	survey_begin(&survey, quota, SURVEY_LOCKED | SURVEY_SLICES);
+	amount = resets_at > Max(survey.now, survey.period.start)
+				 ? Min(amount, Max(survey.refundable[AGE_CURRENT], 0))
+				 : 0;
+	if (amount > 0)
+	{
+		Usage change = {survey.period.end, .used = {-amount}};
+
+		charge_surveyed(&survey, BAND_CORRECTIONS, &change);
+		sweep_if_unused(&survey, &change);
+		note_lapse(lapse_of(&quota->calendar, survey.period.end));
+	}
+	survey_end(&survey);
+	return amount;
 }

@@ -2,35 +2,43 @@
  * survey.c
  *		Adding up a quota, with what open transactions have taken.
  *
- * Locking rules: whoever raises a quota's sum holds its brief lock from the survey
+ * Locking rules: whoever changes a quota's use holds its brief lock from the survey
  * to the write.  So a survey finds every such write in the table, committed or not.
  * The holder only ever tries for claims and rows, and so waits for nothing but DDL.
  *
- * Snapshot rules: a survey reads every row version, which takes no predicate locks,
- * and sorts them by the latest snapshot at every isolation level.  Those that it
- * sees are firm.  A bucket that another transaction is changing could end as any
- * of its versions, by a rollback to a savepoint, so the greatest one counts.
+ * Snapshot rules: those of limit/versions.c.  A bucket that another transaction is
+ * changing could end as any of its versions, by a rollback to a savepoint.  So the
+ * greatest one counts against a take, and the least one limits what is given back.
  */
 #include "postgres.h"
 
 #include "access/htup_details.h"
-#include "access/transam.h"
 #include "access/xact.h"
+#include "miscadmin.h"
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
 #include "quota/quota.h"
 
-/* The versions of one bucket, as used plus reserved */
+/* More superseded versions of one row than pruning would leave, if it could work */
+#define LONG_HISTORY 32
+
+/* The versions of one bucket */
 typedef struct Tally
 {
 	int32 bucket;
-	int64 firm[LIVE_AGES];
-	int64 peak[LIVE_AGES]; /* of the open ones */
 	bool is_ours;
 	bool is_open;
 	bool
 		is_new; /* the open ones start from nothing, though the bucket may have a row */
+	bool is_scanned; /* its history could not be passed over */
+	Usage firm;
+	int64 peak[LIVE_AGES];		/* of the open ones, as used plus reserved */
+	int64 trough[LIVE_AGES];	/* of the open ones, as used */
+	int64 peak_used[LIVE_AGES]; /* of the version whose slices are kept */
+	TimestampTz resets_at;		/* the latest of all */
+	RowSlices firm_slices;
+	RowSlices peak_slices;
 } Tally;
 
 static int64
@@ -40,32 +48,69 @@ total_of(const Usage *usage, Age age)
 }
 
 static void
-count_firm(QuotaSurvey *survey, Tally *tally, const Usage *usage)
+begin_tally(Tally *tally, int32 bucket)
 {
-	usage_add(&survey->quota->calendar, &survey->firm, usage);
+	memset(tally, 0, offsetof(Tally, firm_slices));
+	tally->bucket = bucket;
+	tally->resets_at = DT_NOBEGIN;
+	tally->firm_slices.count = tally->peak_slices.count = 0;
+}
+
+/* Returns whether the version is the greatest so far. */
+static bool
+count_open(Tally *tally, const Usage *usage, TupleTableSlot *version)
+{
+	bool is_peak = false;
+
 	for (Age age = 0; age < LIVE_AGES; age++)
-		tally->firm[age] = total_of(usage, age);
+	{
+		if (!tally->is_open ||
+			wrapping_subtract(total_of(usage, age), tally->peak[age]) > 0)
+		{
+			tally->peak[age] = total_of(usage, age);
+			is_peak = true;
+		}
+		if (!tally->is_open ||
+			wrapping_subtract(usage->used[age], tally->trough[age]) < 0)
+			tally->trough[age] = usage->used[age];
+	}
+	if (is_peak)
+		memcpy(tally->peak_used, usage->used, sizeof(usage->used));
+	tally->is_open = true;
+	tally->is_new |= !(header_in(version)->t_infomask & HEAP_UPDATED);
+	return is_peak;
 }
 
 static void
-count_open(Tally *tally, const Usage *usage, HeapTupleHeader header)
+count_version(const QuotaSurvey *survey, Tally *tally, TupleTableSlot *version,
+			  bool firm)
 {
-	for (Age age = 0; age < LIVE_AGES; age++)
-		if (!tally->is_open ||
-			wrapping_subtract(total_of(usage, age), tally->peak[age]) > 0)
-			tally->peak[age] = total_of(usage, age);
-	tally->is_open = true;
-	tally->is_new |= !(header->t_infomask & HEAP_UPDATED);
+	const CounterTable *table = survey->quota->table;
+	NullableDatum row[QUOTA_COLUMNS];
+	RowSlices *slices = NULL;
+	Usage usage;
+
+	(void) read_stored_row(table, version, row);
+	usage = usage_of(table, row);
+	tally->resets_at = Max(tally->resets_at, usage.resets_at);
+	usage = usage_in(&usage, survey->period);
+	if (firm)
+	{
+		tally->firm = usage;
+		tally->is_ours = version_is_own(version);
+		slices = &tally->firm_slices;
+	}
+	else if (count_open(tally, &usage, version))
+		slices = &tally->peak_slices;
+	if (slices != NULL && (survey->options & SURVEY_SLICES))
+		read_slices(slices_of(table, row), slices);
 }
 
 static void
 note_vacancy(QuotaSurvey *survey, const Tally *tally)
 {
-	Vacancies *vacancies;
+	Vacancies *vacancies = &survey->vacancies[band_of(tally->bucket)];
 
-	if (!is_own_bucket(tally->bucket))
-		return;
-	vacancies = &survey->vacancies[band_of(tally->bucket)];
 	if (vacancies->unused == tally->bucket)
 		vacancies->unused++;
 	if (tally->is_ours)
@@ -77,124 +122,164 @@ note_vacancy(QuotaSurvey *survey, const Tally *tally)
 static void
 close_tally(QuotaSurvey *survey, const Tally *tally)
 {
-	note_vacancy(survey, tally);
-	for (Age age = 0; tally->is_open && age < LIVE_AGES; age++)
-	{
-		int64 growth =
-			wrapping_subtract(tally->peak[age], tally->is_new ? 0 : tally->firm[age]);
+	Usage *sum = &survey->firm;
+	bool is_own = is_own_bucket(tally->bucket);
+	bool counts_peak_use = tally->is_open;
 
-		survey->open[age] = saturating_add(survey->open[age], Max(growth, 0));
+	if (tally->resets_at == DT_NOBEGIN)
+		return;
+	sum->resets_at = Max(sum->resets_at, tally->resets_at);
+	for (Age age = 0; age < LIVE_AGES; age++)
+	{
+		int64 used = tally->firm.used[age];
+
+		sum->used[age] = wrapping_add(sum->used[age], used);
+		sum->reserved[age] =
+			wrapping_add(sum->reserved[age], tally->firm.reserved[age]);
+		if (tally->is_open)
+		{
+			int64 base_used = tally->is_new ? 0 : used;
+			int64 growth = wrapping_subtract(
+				tally->peak[age], tally->is_new ? 0 : total_of(&tally->firm, age));
+			int64 loss = wrapping_subtract(base_used, tally->trough[age]);
+
+			survey->open[age] = saturating_add(survey->open[age], Max(growth, 0));
+			used = wrapping_subtract(used, Max(loss, 0));
+
+			/* A slice must take no more out of the window than was counted for it. */
+			counts_peak_use &=
+				wrapping_subtract(tally->peak_used[age], base_used) <= Max(growth, 0) &&
+				loss <= 0;
+		}
+		if (is_own)
+			survey->refundable[age] = wrapping_add(survey->refundable[age], used);
 	}
+	schedule_add(&survey->schedule,
+				 counts_peak_use ? &tally->peak_slices : &tally->firm_slices);
+	if (is_own)
+		note_vacancy(survey, tally);
 }
 
-/* Was a version written by another transaction, which may yet commit it? */
+/* Counts a firm version and those that replace it.  False unless they end in a row. */
 static bool
-is_open(HeapTupleHeader header, Snapshot snapshot)
+count_successors(const QuotaSurvey *survey, Tally *tally, BucketScan *scan)
 {
-	TransactionId xmin = HeapTupleHeaderGetXmin(header);
+	ItemPointerData next;
+	TransactionId remover;
 
-	return !HeapTupleHeaderXminInvalid(header) && XidInMVCCSnapshot(xmin, snapshot) &&
-		   !TransactionIdDidAbort(xmin);
+	count_version(survey, tally, scan->slot, true);
+	while (TransactionIdIsValid(remover =
+									open_remover(scan->slot, survey->snapshot, &next)))
+	{
+		CHECK_FOR_INTERRUPTS();
+		if (ItemPointerEquals(&next, &scan->slot->tts_tid) ||
+			!table_tuple_fetch_row_version(scan->heap, &next, SnapshotAny,
+										   scan->slot) ||
+			HeapTupleHeaderGetRawXmin(header_in(scan->slot)) != remover)
+			return false;
+		count_version(survey, tally, scan->slot, false);
+	}
+	return true;
 }
 
 /*
- * Reads the last version of a bucket that this transaction has written, if it has
- * one.  The earlier ones cannot be pruned, and reading them all at each call would
- * take quadratic time.
+ * Tallies a bucket anew, from the newest end of its history.  No version can be pruned
+ * while its transaction is open or an older snapshot is held, and reading them all at
+ * each call would take quadratic time.  False if the row is deleted, or about to be.
  */
 static bool
-read_own_row(QuotaSurvey *survey, int32 bucket, Usage *usage)
+tally_from_newest(const QuotaSurvey *survey, Tally *tally)
 {
-	NullableDatum row[QUOTA_COLUMNS];
 	BucketScan scan;
-	bool found;
+	Tally anew;
+	bool found = false;
 
-	bucket_scan_begin(&scan, survey->quota->table, SnapshotSelf, SCAN_BUCKET);
-	bucket_scan_seek(&scan, survey->quota->key, bucket);
-	if ((found = bucket_scan_next(&scan)))
-	{
-		(void) read_stored_row(scan.table, scan.slot, row);
-		*usage = usage_of(row);
-	}
+	begin_tally(&anew, tally->bucket);
+	bucket_scan_begin(&scan, survey->quota->table, SnapshotAny, SCAN_BUCKET);
+	bucket_scan_seek(&scan, survey->quota->key, tally->bucket);
+	while (!found && bucket_scan_next(&scan))
+		found = table_tuple_satisfies_snapshot(scan.heap, scan.slot, survey->snapshot);
+	found = found && count_successors(survey, &anew, &scan);
 	bucket_scan_end(&scan);
+
+	if (found)
+		*tally = anew;
+	else
+		tally->is_scanned = true;
 	return found;
 }
 
-/* Returns the end of the survey's period, or stops at a later one that it finds in use. */
-static TimestampTz
+static void
 add_up_rows(QuotaSurvey *survey, BucketScan *scan)
 {
-	Tally tally = {.bucket = NO_BUCKET};
+	int superseded = 0;
+	Tally tally;
 
+	survey->firm = (Usage){.resets_at = survey->period.end};
+	memset(survey->open, 0, sizeof(survey->open));
+	memset(survey->refundable, 0, sizeof(survey->refundable));
+	survey->schedule.count = 0;
+	for (Band band = 0; band < NUM_BANDS; band++)
+		survey->vacancies[band] = (Vacancies){NO_BUCKET, first_bucket_in(band)};
+
+	begin_tally(&tally, NO_BUCKET);
 	bucket_scan_seek(scan, survey->quota->key, PG_INT32_MIN);
 	while (bucket_scan_next(scan))
 	{
-		HeapTupleHeader header =
-			ExecFetchSlotHeapTuple(scan->slot, false, NULL)->t_data;
 		bool firm =
 			table_tuple_satisfies_snapshot(scan->heap, scan->slot, survey->snapshot);
-		bool ours = TransactionIdIsCurrentTransactionId(HeapTupleHeaderGetXmin(header));
-		NullableDatum row[QUOTA_COLUMNS];
+		bool live = firm || version_is_open(scan->slot, survey->snapshot);
+		bool isnull;
 		int32 bucket;
-		Usage usage;
 
-		if (!firm && !ours && !is_open(header, survey->snapshot))
+		if (!live && ++superseded < LONG_HISTORY)
 			continue;
-		bucket = read_stored_row(scan->table, scan->slot, row);
-		usage = usage_of(row);
-		if (ours)
-		{
-			if (bucket < PG_INT32_MAX)
-				bucket_scan_seek(scan, survey->quota->key, bucket + 1);
-			else if (!firm)
-				continue;
-			if (!read_own_row(survey, bucket, &usage))
-				continue;
-		}
-		if (usage.resets_at > survey->period.end)
-			return usage.resets_at;
-
+		superseded = 0;
+		survey->has_long_history |= !live;
+		bucket = DatumGetInt32(
+			slot_getattr(scan->slot, scan->table->bucket.attnum, &isnull));
 		if (bucket != tally.bucket)
 		{
 			close_tally(survey, &tally);
-			tally = (Tally){.bucket = bucket, .is_ours = ours};
+			begin_tally(&tally, bucket);
 		}
-		usage = usage_in(&usage, survey->period);
-		if (firm || ours)
-			count_firm(survey, &tally, &usage);
-		else
-			count_open(&tally, &usage, header);
+
+		if (live)
+			count_version(survey, &tally, scan->slot, firm);
+		else if (!tally.is_scanned && tally_from_newest(survey, &tally))
+		{
+			if (bucket == PG_INT32_MAX)
+				break;
+			bucket_scan_seek(scan, survey->quota->key, bucket + 1);
+		}
 	}
 	close_tally(survey, &tally);
-	return survey->period.end;
 }
 
-/* Reads the clock, and adds up a quota's rows.  Without its lock, open takes can be missed. */
+/* Reads the clock, and adds up a quota's rows. */
 void
-survey_begin(QuotaSurvey *survey, const Quota *quota, bool lock)
+survey_begin(QuotaSurvey *survey, const Quota *quota, int options)
 {
-	TimestampTz time;
 	BucketScan scan;
 
-	*survey = (QuotaSurvey){.quota = quota};
+	*survey = (QuotaSurvey){.quota = quota, .options = options};
 	bucket_scan_begin(&scan, quota->table, SnapshotAny, SCAN_FROM_BUCKET);
 	CommandCounterIncrement();
 
-	if (lock)
+	if (options & SURVEY_LOCKED)
 		lock_key_briefly(quota->table, quota->hash, &survey->lock);
 	survey->snapshot = RegisterSnapshot(GetLatestSnapshot());
-	time = survey->now = GetCurrentTimestamp();
+	survey->now = GetCurrentTimestamp();
 
 	/* Once a period is in use, no clock can go back to an earlier one. */
-	do
+	survey->period = period_at(&quota->calendar, survey->now);
+	add_up_rows(survey, &scan);
+	while (is_ahead_of(survey->period, survey->firm.resets_at))
 	{
-		survey->period = period_at(&quota->calendar, time);
-		survey->firm = (Usage){.resets_at = survey->period.end};
-		memset(survey->open, 0, sizeof(survey->open));
-		for (Band band = 0; band < NUM_BANDS; band++)
-			survey->vacancies[band] = (Vacancies){NO_BUCKET, first_bucket_in(band)};
-		time = add_up_rows(survey, &scan) - 1;
-	} while (time >= survey->period.end);
+		survey->period = period_ending_at(&quota->calendar, survey->firm.resets_at);
+		add_up_rows(survey, &scan);
+	}
+	survey->firm.resets_at = survey->period.end;
 	bucket_scan_end(&scan);
 }
 

@@ -2,7 +2,7 @@
  * sweep.c
  *		Compacting quotas: removing what no longer counts.
  *
- * That is rows whose periods have lapsed, rows that a reset has cancelled out, and
+ * That is rows whose periods have lapsed, rows that cancel each other out, and
  * reservations that have expired.  Live rows are never merged: while that was
  * uncommitted, others would count them twice.  Like a writer we never wait.
  *
@@ -21,25 +21,28 @@
 #include "remove/remove.h"
 #include "write/changes.h"
 
-/* What is listed may turn out to be in use, and is then looked at again this much later. */
-#define RETRY_USECS USECS_PER_MINUTE
-
 static bool
-is_due(TimestampTz time)
+adds_up_to_nothing(const Quota *quota)
 {
-	TimestampTz now = GetCurrentTimestamp();
+	QuotaSurvey survey;
 
-	note_lapse(time > now ? time : now + RETRY_USECS);
-	return time <= now;
+	survey_begin(&survey, quota, 0);
+	survey_end(&survey);
+	return usage_is_zero(&survey.firm);
 }
 
 bool
 quota_needs_sweep(const CounterTable *table, const NullableDatum *row, int32 bucket)
 {
-	Calendar calendar = calendar_of(row);
+	Quota quota = quota_of(unconstify(CounterTable *, table), row);
+	Usage usage = usage_of(table, row);
 
-	return is_due(lapse_of(&calendar, usage_of(row).resets_at)) ||
-		   (band_of(bucket) == BAND_RESETS && is_due(DT_NOBEGIN));
+	if (is_due_for_sweep(lapse_of(&quota.calendar, usage.resets_at)))
+		return true;
+	if (band_of(bucket) == BAND_ADMISSIONS && !usage_is_zero(&usage))
+		return false;
+	return (band_of(bucket) == BAND_RESETS || adds_up_to_nothing(&quota)) &&
+		   is_due_for_sweep(DT_NOBEGIN);
 }
 
 void
@@ -51,17 +54,17 @@ list_expired_keys(Compaction *compaction, CounterTable *table)
 	Reservations reservations;
 	const Reservation *found = &reservations.found;
 
-	reservations_open(&reservations, AccessShareLock);
+	reservations_open(&reservations, table, AccessShareLock);
 	seek_all(&reservations, GetActiveSnapshot());
 	while (next_reservation(&reservations))
 	{
 		MemoryContextSwitchTo(compaction->scratch);
 		if (found->node == own_node() &&
-			is_due(found->expires_at + (found->released ? GRACE_USECS : 0)) &&
+			is_due_for_sweep(found->expires_at + (found->released ? GRACE_USECS : 0)) &&
 			(!has_listed || key_compare(table, found->key, last_listed) != 0))
 		{
 			MemoryContextReset(compaction->scratch);
-			row_copy(table, last_listed, found->key, QUOTA_KEY_COLUMNS);
+			row_copy(table, last_listed, found->key, table->nkeys);
 			list_key(compaction, table, last_listed);
 			has_listed = true;
 		}
@@ -82,7 +85,7 @@ release_expired(Reservations *reservations, const Quota *quota, TimestampTz now)
 	UnregisterSnapshot(latest);
 	if (!usage_is_zero(&change))
 	{
-		charge_quota(quota, BAND_CORRECTIONS, NO_BUCKET, &change);
+		charge_quota(quota, BAND_CORRECTIONS, NO_BUCKET, &change, NULL);
 		note_lapse(lapse_of(&quota->calendar, change.resets_at));
 	}
 	return count;
@@ -106,6 +109,7 @@ forget_reservations(Reservations *reservations, const Quota *quota, TimestampTz 
 	return list_length(tids);
 }
 
+/* This takes no predicate locks, since a settlement or a refund may be the caller. */
 static List *
 own_buckets(const Quota *quota)
 {
@@ -114,13 +118,14 @@ own_buckets(const Quota *quota)
 	List *buckets = NIL;
 	BucketScan scan;
 
-	bucket_scan_begin(&scan, quota->table, latest, SCAN_KEY);
+	bucket_scan_begin(&scan, quota->table, SnapshotAny, SCAN_KEY);
 	bucket_scan_seek(&scan, quota->key, 0);
 	while (bucket_scan_next(&scan))
 	{
 		int32 bucket = read_stored_row(quota->table, scan.slot, row);
 
-		if (is_own_bucket(bucket))
+		if (is_own_bucket(bucket) &&
+			table_tuple_satisfies_snapshot(scan.heap, scan.slot, latest))
 			buckets = lappend_int(buckets, bucket);
 	}
 	bucket_scan_end(&scan);
@@ -132,14 +137,15 @@ own_buckets(const Quota *quota)
 static bool
 is_recent_reset(const Probe *probe, int32 bucket)
 {
-	HeapTuple tuple = ExecFetchSlotHeapTuple(probe->scan.slot, false, NULL);
-
 	return band_of(bucket) == BAND_RESETS &&
-		   !TransactionIdPrecedes(HeapTupleHeaderGetXmin(tuple->t_data),
+		   !TransactionIdPrecedes(HeapTupleHeaderGetXmin(header_in(probe->scan.slot)),
 								  GetOldestNonRemovableTransactionId(probe->scan.heap));
 }
 
-/* Of the rows that are free, deletes the lapsed, and the rest if they add up to nothing. */
+/*
+ * Of the rows that are free, deletes the lapsed, and the rest if they add up to nothing.
+ * Slices cancel out only among all of a quota's rows.
+ */
 static int
 delete_idle_rows(const Quota *quota, TimestampTz now)
 {
@@ -149,6 +155,7 @@ delete_idle_rows(const Quota *quota, TimestampTz now)
 	Usage sum = {period.end};
 	List *lapsed = NIL;
 	List *live = NIL;
+	bool has_slices = false;
 	int count = 0;
 	ListCell *cell;
 	Probe probe;
@@ -166,19 +173,22 @@ delete_idle_rows(const Quota *quota, TimestampTz now)
 		if (!claim->has_row)
 			continue;
 		(void) read_stored_row(quota->table, probe.scan.slot, row);
-		usage = usage_of(row);
-		if (usage.resets_at < period.start)
+		usage = usage_of(quota->table, row);
+		if (usage.resets_at < period.start - period.slack)
 			lapsed = lappend(lapsed, &claim->tid);
 		else if (!is_recent_reset(&probe, claim->bucket))
 		{
 			usage_add(&quota->calendar, &sum, &usage);
 			live = lappend(live, &claim->tid);
+			has_slices |= !slices_of(quota->table, row).isnull;
 		}
 	}
 	probe_end(&probe);
 
-	delete_locked_rows(quota->table,
-					   usage_is_zero(&sum) ? list_concat(lapsed, live) : lapsed);
+	if (!usage_is_zero(&sum) ||
+		(has_slices && list_length(lapsed) + list_length(live) < list_length(buckets)))
+		live = NIL;
+	delete_locked_rows(quota->table, list_concat(lapsed, live));
 	release_claims(claimed, count);
 	return list_length(buckets);
 }
@@ -192,10 +202,26 @@ quota_sweep(CounterTable *table, const NullableDatum *key)
 	Reservations reservations;
 	int rows;
 
-	reservations_open(&reservations, RowExclusiveLock);
+	reservations_open(&reservations, table, RowExclusiveLock);
 	CommandCounterIncrement();
 	rows = release_expired(&reservations, &quota, now);
 	rows += forget_reservations(&reservations, &quota, now);
 	reservations_close(&reservations);
 	return rows + delete_idle_rows(&quota, now);
+}
+
+/*
+ * After a change that may leave the quota with nothing.  If others are using it, or each
+ * row that we deleted would stay in the way of later surveys, the worker sees to it.
+ */
+void
+sweep_if_unused(const QuotaSurvey *survey, const Usage *change)
+{
+	Usage sum = survey->firm;
+
+	usage_add(&survey->quota->calendar, &sum, change);
+	if (usage_is_zero(&sum) && !survey->has_long_history)
+		(void) delete_idle_rows(survey->quota, survey->now);
+	if (survey->refundable[AGE_CURRENT] <= -change->used[AGE_CURRENT])
+		note_lapse(survey->now);
 }

@@ -6,8 +6,6 @@
  */
 #include "postgres.h"
 
-#include "utils/fmgrprotos.h"
-#include "utils/numeric.h"
 #include "utils/timestamp.h"
 
 #include "quota/reservations.h"
@@ -25,25 +23,13 @@ typedef struct Take
 	int64 expiring[LIVE_AGES]; /* the part of that which reservations hold */
 } Take;
 
-/* value * part / whole, rounded down */
-static int64
-scale(int64 value, int64 part, int64 whole)
-{
-	Datum product =
-		DirectFunctionCall2(numeric_mul, NumericGetDatum(int64_to_numeric(value)),
-							NumericGetDatum(int64_to_numeric(part)));
-
-	return DatumGetInt64(DirectFunctionCall1(
-		numeric_int8, DirectFunctionCall2(numeric_div_trunc, product,
-										  NumericGetDatum(int64_to_numeric(whole)))));
-}
-
 /* Starts a scan of those that the quota's rows include. */
 static void
 seek_unreleased(Take *take, TimestampTz after, TimestampTz until)
 {
 	if (take->reservations.heap == NULL)
-		reservations_open(&take->reservations, AccessShareLock);
+		reservations_open(&take->reservations, take->survey.quota->table,
+						  AccessShareLock);
 	seek_expiring(&take->reservations, take->survey.snapshot, take->survey.quota->key,
 				  false, after, until);
 }
@@ -74,41 +60,21 @@ measure_load(Take *take)
 		take->load[AGE_PREVIOUS] = take->expiring[AGE_PREVIOUS] = 0;
 }
 
-/* What is left of the previous period's load, which fades evenly through this one */
-static int64
-faded_load(const Take *take)
-{
-	Period period = take->survey.period;
-	int64 load = take->load[AGE_PREVIOUS];
-
-	if (load == 0 || take->survey.now <= period.start)
-		return load;
-	return load -
-		   scale(load, take->survey.now - period.start, period.end - period.start);
-}
-
-/* When the load of the period before this one has faded to fit the room */
-static TimestampTz
-time_of_fading(Period period, int64 load, int64 room)
-{
-	return load <= room ? period.start
-						: period.end - scale(period.end - period.start, room, load);
-}
-
 /* When the amount would fit beside this load, if nothing else changed */
 static TimestampTz
-time_of_room(const Take *take, const int64 *load)
+time_of_room(Take *take, const int64 *load)
 {
-	const QuotaSurvey *survey = &take->survey;
+	QuotaSurvey *survey = &take->survey;
 	int64 room = take->request->limit - take->request->amount;
 
 	if (load[AGE_CURRENT] <= room)
-		return time_of_fading(survey->period, load[AGE_PREVIOUS],
-							  room - load[AGE_CURRENT]);
+		return time_when_gone(&survey->schedule, survey->period,
+							  load[AGE_PREVIOUS] - (room - load[AGE_CURRENT]));
 	if (!take->request->sliding)
 		return survey->period.end;
-	return time_of_fading(period_at(&survey->quota->calendar, survey->period.end),
-						  load[AGE_CURRENT], room);
+	return time_when_gone(&survey->schedule,
+						  period_at(&survey->quota->calendar, survey->period.end),
+						  load[AGE_CURRENT] - room);
 }
 
 /* The same, but sooner if reservations that expire meanwhile would leave room */
@@ -154,8 +120,7 @@ admit(const Take *take)
 	else
 		change.used[AGE_CURRENT] = take->request->amount;
 	check_room_in_bigint(survey, AGE_CURRENT, take->request->amount);
-	charge_quota(survey->quota, BAND_ADMISSIONS, vacant_bucket(survey, BAND_ADMISSIONS),
-				 &change);
+	charge_surveyed(survey, BAND_ADMISSIONS, &change);
 }
 
 static NullableDatum
@@ -176,12 +141,17 @@ record_reservation(Take *take)
 static int64
 survey_room(Take *take, const Quota *quota, bool lock)
 {
+	QuotaSurvey *survey = &take->survey;
 	int64 room;
+	int64 gone;
 
-	survey_begin(&take->survey, quota, lock);
+	survey_begin(survey, quota,
+				 (lock ? SURVEY_LOCKED : 0) |
+					 (take->request->sliding ? SURVEY_SLICES : 0));
 	measure_load(take);
 	room = take->request->limit - take->load[AGE_CURRENT];
-	return room < 0 ? room : room - faded_load(take);
+	gone = amount_gone(&survey->schedule, survey->period, survey->now);
+	return room < 0 ? room : room - Max(take->load[AGE_PREVIOUS] - gone, 0);
 }
 
 /*
@@ -214,24 +184,25 @@ quota_take(const Quota *quota, const Request *request)
 {
 	Take take = {.request = request};
 	Answer answer = {.reservation.isnull = true};
+	Verdict *verdict = &answer.verdict;
 	int64 room;
 
 	if (request->lifetime != NULL && request->amount > 0)
-		reservations_open(&take.reservations, RowExclusiveLock);
+		reservations_open(&take.reservations, quota->table, RowExclusiveLock);
 	room = find_room(&take, quota);
-	answer.allowed = room >= request->amount;
-	answer.remaining = answer.allowed ? room - request->amount : Max(room, 0);
+	verdict->allowed = room >= request->amount;
+	verdict->remaining = verdict->allowed ? room - request->amount : Max(room, 0);
 	answer.resets_at = take.survey.period.end;
-	if (!answer.allowed)
-		answer.wait_usecs = request->amount > request->limit
-								? -1
-								: time_to_retry(&take) - take.survey.now;
+	if (!verdict->allowed)
+		verdict->wait_usecs = request->amount > request->limit
+								  ? WAIT_FOREVER
+								  : time_to_retry(&take) - take.survey.now;
 	else if (request->amount > 0)
 		admit(&take);
 	survey_end(&take.survey);
 
 	note_lapse(lapse_of(&quota->calendar, answer.resets_at));
-	if (answer.allowed && request->lifetime != NULL && request->amount > 0)
+	if (verdict->allowed && request->lifetime != NULL && request->amount > 0)
 		answer.reservation = record_reservation(&take);
 	if (take.reservations.heap != NULL)
 		reservations_close(&take.reservations);

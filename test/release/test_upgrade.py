@@ -85,6 +85,9 @@ UNCOUNTED = {"_sc_link", "_sc_per_key", "_sc_per_key_support", "_sc_stats_recv",
 # No statement can call these, and nothing outside the extension names them.
 RETIRED = {"_sc_stock_write()", "_sc_track_event()"}
 
+# These have gained arguments or columns, at their ends.  The pages of calls still use them.
+WIDENED = re.compile(r"sc_quota(_take\(|_reserve\(|s$|_buckets$|_reservations$)")
+
 
 def fill(server):
     server.psql(estate.ROLES)
@@ -200,6 +203,7 @@ def assert_everything_works(server, release, offered):
     statements = "".join(re.findall(r"(?s)```sql(.*?)```", calls))
     used = {
         *(signature for (signature,) in counted),
+        *(name.replace(",text)", ")") for (name,) in counted if WIDENED.match(name)),
         *(f"sc_merge({type_})" for type_ in re.findall(r"sc_merge\(x::(\w+)\)", statements)),
         *re.findall(r"(?:FROM|SET|SHOW) ([\w.]+)", statements),
     }
@@ -219,7 +223,8 @@ def test_counters_and_calls(server, release, old_server):
     offered, now = interface(old_server), interface(server)
     for kind, definitions in offered.items():
         assert definitions
-        assert {name: now[kind].get(name) for name in definitions} == definitions
+        kept = {name: each for name, each in definitions.items() if not WIDENED.match(name)}
+        assert {name: now[kind].get(name) for name in kept} == kept
     with Database(server, "shop") as db, Database(old_server, "shop") as old:
         for before, after in zip(estate.definitions(old), estate.definitions(db), strict=True):
             known = {row[0] for row in before}
