@@ -37,7 +37,8 @@ BEGIN
             HINT = 'Run: ALTER EXTENSION sharded_counter UPDATE;';
     END IF;
     FOR part IN SELECT counters FROM moving WHERE kind = 'tracked' LOOP
-        RAISE feature_not_supported USING MESSAGE = format('the edition in SQL cannot keep tracked count %s', part.counters),
+        RAISE feature_not_supported USING
+            MESSAGE = format('the edition in SQL cannot keep tracked count %s', part.counters),
             HINT = format('To do without it, run: SELECT %s.sc_untrack(%L);', home, part.counters);
     END LOOP;
     EXECUTE 'LOCK TABLE ' || string_agg(counters::text, ', ') FROM moving;
@@ -53,7 +54,8 @@ BEGIN
     EXECUTE string_agg(format('ALTER EVENT TRIGGER %I DISABLE;', evtname), ' ')
     FROM pg_event_trigger e JOIN pg_depend ON (classid, objid, refobjid) = (e.tableoid, e.oid, extension.oid);
     FOR part IN SELECT * FROM moving JOIN pg_class ON oid = counters LOOP
-        EXECUTE format('DROP TRIGGER sc_counter ON %2$s; DROP TRIGGER sc_write ON %1$s; DROP TRIGGER sc_refuse_update ON %1$s;'
+        EXECUTE format('DROP TRIGGER sc_counter ON %2$s; DROP TRIGGER sc_write ON %1$s;'
+            ' DROP TRIGGER sc_refuse_update ON %1$s;'
             'CREATE OR REPLACE VIEW %1$s %3$s AS %4$s', part.counters, part.buckets,
             'WITH (' || array_to_string(part.reloptions, ', ') || ')',
             regexp_replace(pg_get_viewdef(part.counters), 'WHERE [^\n]*_sc_per_key[^\n]*$', ''));

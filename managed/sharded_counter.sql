@@ -69,7 +69,8 @@ RETURNS bigint IMMUTABLE
 RETURN (buckets::bigint << 32) # bucket # CASE WHEN bucket < 32768 THEN key_hash ELSE 0 END;
 
 CREATE OR REPLACE FUNCTION @home@._sc_claim(buckets regclass, key_hash bigint, bucket integer) RETURNS boolean
-RETURN pg_try_advisory_xact_lock(@home@._sc_claim_id(buckets, key_hash, bucket)) AND @home@._sc_is_open(buckets, bucket);
+RETURN pg_try_advisory_xact_lock(@home@._sc_claim_id(buckets, key_hash, bucket))
+    AND @home@._sc_is_open(buckets, bucket);
 
 -- Closes some buckets of a key, and returns those that no writer holds any longer.
 CREATE OR REPLACE FUNCTION @home@._sc_close(buckets regclass, key_hash bigint, wanted integer[], wait boolean)
@@ -142,7 +143,8 @@ END $$;
 -- There is no registry.  The view for a counter's calls is named like its trigger's function.
 CREATE OR REPLACE VIEW @home@._sc_parts AS
 SELECT v.oid::regclass AS counters, v.relowner AS owner, calls.oid::regclass AS calls,
-    (SELECT min(tgrelid)::regclass FROM pg_trigger WHERE (tgfoid, tgname, tgparentid) = (f.oid, 'sc_fold', 0)) AS buckets
+    (SELECT min(tgrelid)::regclass FROM pg_trigger
+        WHERE (tgfoid, tgname, tgparentid) = (f.oid, 'sc_fold', 0)) AS buckets
 FROM pg_class v JOIN pg_trigger w ON (w.tgrelid, w.tgname) = (v.oid, 'sc_write') JOIN pg_proc f ON f.oid = w.tgfoid
 JOIN pg_class calls ON (calls.relname, calls.relnamespace) = (proname, pronamespace)
 JOIN pg_trigger a ON (a.tgrelid, a.tgfoid) = (calls.oid, '@home@._sc_authorize()'::regprocedure);
@@ -167,10 +169,11 @@ END $$;
 -- the row in hand and t a stored one.  Its functions run under the trigger's search_path.
 CREATE OR REPLACE FUNCTION @home@._sc_template() RETURNS text IMMUTABLE RETURN $template$
 
--- With GROUP BY, a join would aggregate every key.  Here a key's first row stands for it.
+-- With GROUP BY, a join would aggregate every key.  Here a key's first row stands for it.  That is
+-- known by its place: an old snapshot can show a removed row beside our own in the same bucket.
 CREATE OR REPLACE VIEW {view} ({view_columns}) {view_options} AS
 SELECT {shown} FROM {table} r, LATERAL (SELECT {merged_values} FROM {table} t WHERE {same_key}) merged
-WHERE r.{bucket} = (SELECT t.{bucket} FROM {table} t WHERE {same_key} ORDER BY 1 LIMIT 1);
+WHERE r.ctid = (SELECT t.ctid FROM {table} t WHERE {same_key} ORDER BY t.{bucket} LIMIT 1);
 
 -- This holds on to both relations: DROP VIEW is refused, and after a rename a write fails, rather
 -- than go to another table that has taken the name.
@@ -206,7 +209,8 @@ BEGIN
         -- The clock picks among 32 buckets.  When all are taken, or closed, there are more.
         LOOP
             tries := coalesce(tries + 1, 1);
-            r.{bucket} := CASE WHEN tries < 32 THEN 1 + date_part('microseconds', clock_timestamp())::integer % 31 ELSE tries END;
+            r.{bucket} := CASE WHEN tries >= 32 THEN tries
+                ELSE 1 + date_part('microseconds', clock_timestamp())::integer % 31 END;
             EXIT WHEN {home}._sc_is_open({oid}, r.{bucket});
         END LOOP;
     END LOOP;
@@ -265,7 +269,8 @@ BEGIN
     IF closed[1] IS NULL THEN
         RETURN NULL;
     END IF;
-    WITH gone AS (DELETE FROM {table} t WHERE {same_key} AND t.{bucket} = ANY (closed) RETURNING *)
+    -- IS TRUE has the list hashed.  It can be as long as the table.
+    WITH gone AS (DELETE FROM {table} t WHERE {same_key} AND t.{bucket} IN (SELECT unnest(closed)) IS TRUE RETURNING *)
     SELECT {merged_row} INTO STRICT r FROM gone t GROUP BY {keys};
     RETURN r;
 END {quote};
@@ -279,7 +284,8 @@ BEGIN
 END {quote};
 
 -- RETURNING shows the row that DELETE's scan saw, whatever we do, so what has come since goes back.
-CREATE FUNCTION {schema}._sc_delete(r {table}, leaf regclass, buckets integer[], tids tid[]) RETURNS boolean {by_index} {body}
+CREATE FUNCTION {schema}._sc_delete(r {table}, leaf regclass, buckets integer[], tids tid[])
+RETURNS boolean {by_index} {body}
 DECLARE removed {table};
 BEGIN
     PERFORM {schema}._sc_take_turn(r), {home}._sc_close({oid}, {key_hash}, buckets, true);
@@ -287,9 +293,7 @@ BEGIN
         RETURN false;
     END IF;
     -- currtid2 follows updates, so this holds unless somebody has removed one of the rows.
-    IF ARRAY(SELECT currtid2(leaf::text, seen) FROM unnest(tids) seen) =
-       ARRAY(SELECT t.ctid FROM {table} t WHERE {same_key} AND t.{bucket} = ANY (buckets) ORDER BY t.{bucket})
-    THEN
+    IF NOT EXISTS (SELECT currtid2(leaf::text, unnest(tids)) EXCEPT SELECT t.ctid FROM {table} t WHERE {same_key}) THEN
         removed := {schema}._sc_remove(r, buckets);
         IF {unchanged} THEN
             RETURN true;
@@ -346,8 +350,8 @@ BEGIN
         RETURN CASE WHEN {schema}._sc_check(r) AND {schema}._sc_add(r) THEN NEW END;
     ELSIF TG_NAME = 'sc_write' AND TG_OP = 'DELETE' THEN
         r := {schema}._sc_row(OLD, NULL::{table});
-        RETURN CASE WHEN {schema}._sc_delete(r, min(t.tableoid)::regclass, array_agg(t.{bucket} ORDER BY t.{bucket}),
-            array_agg(t.ctid ORDER BY t.{bucket})) THEN OLD END FROM {table} t WHERE {same_key};
+        RETURN CASE WHEN {schema}._sc_delete(r, min(t.tableoid)::regclass, array_agg(t.{bucket}), array_agg(t.ctid))
+            THEN OLD END FROM {table} t WHERE {same_key};
     ELSIF TG_NAME = 'sc_fold' THEN
         PERFORM {schema}._sc_fold(r, NEW.{bucket});
     ELSIF TG_RELID = {calls_oid} THEN
@@ -371,7 +375,7 @@ $template$;
 CREATE OR REPLACE FUNCTION @home@._sc_column_words(counters regclass, buckets regclass) RETURNS jsonb
 LANGUAGE sql SET search_path = pg_catalog, pg_temp AS $$
 WITH stored AS (
-    SELECT attnum, quote_ident(attname) AS name, attnotnull, typlen, typcategory, atttypid::regtype AS type,
+    SELECT attnum, attname, quote_ident(attname) AS name, attnotnull, typcategory, atttypid::regtype AS type,
         attnum = conkey[cardinality(conkey)] AS is_bucket, equals.operator,
         CASE WHEN attnum = ANY (conkey) THEN NULL WHEN typname IN ('sc_count', 'sc_sum') THEN 'sum'
              WHEN typname IN ('sc_min', 'sc_earliest') THEN 'min' ELSE 'max' END AS merge, typname,
@@ -386,10 +390,9 @@ WITH stored AS (
         WHERE c.oid = indclass[array_position(conkey, attnum) - 1]) equals (operator) ON true
     WHERE conrelid = buckets AND contype = 'p'
 ), columns AS (
-    SELECT s.*, v.attname AS shown, merge IS NULL AND NOT is_bucket AS is_key, merge IS NOT NULL AS is_value,
-        format('%s(t.%s)::%s', merge, name, type) AS merged
-    FROM stored s LEFT JOIN pg_attribute v ON v.attrelid = counters AND v.attnum = place AND NOT is_bucket
-    ORDER BY s.attnum
+    SELECT s.*, CASE WHEN NOT is_bucket THEN coalesce(v.attname, s.attname) END AS shown, merge IS NOT NULL AS is_value,
+        merge IS NULL AND NOT is_bucket AS is_key, format('%s(t.%s)::%s', merge, name, type) AS merged
+    FROM stored s LEFT JOIN pg_attribute v ON v.attrelid = counters AND v.attnum = place ORDER BY s.attnum
 )
 SELECT to_jsonb(words) FROM (SELECT
     min(name) FILTER (WHERE is_bucket) AS bucket,
@@ -441,23 +444,24 @@ CREATE OR REPLACE FUNCTION @home@._sc_options(relation regclass) RETURNS text ST
 RETURN (SELECT 'WITH (' || string_agg(format('%I = %L', option_name, option_value), ', ') || ')'
         FROM pg_class, pg_options_to_table(reloptions) WHERE oid = relation);
 
-CREATE OR REPLACE FUNCTION @home@._sc_free_name(beside regclass, stem text, suffix text) RETURNS text STABLE
-RETURN (SELECT min(name) FROM (
-    SELECT name FROM pg_class, generate_series(0, 999) n, generate_series(63, 1, -1) length,
-        concat(left(stem, length), suffix, nullif(n, 0)) name
-    WHERE oid = beside AND octet_length(name) <= 63 AND (length = 63 OR octet_length(name) > 59)
-        AND to_regclass(format('%s.%I', relnamespace::regnamespace, name)) IS NULL
-    ORDER BY n, length DESC LIMIT 1) free);
+CREATE OR REPLACE FUNCTION @home@._sc_free_name(schema regnamespace, stem text, suffix text) RETURNS text STABLE
+RETURN (SELECT name FROM generate_series(0, 999) n, LATERAL (
+            SELECT concat(left(stem, length), suffix, nullif(n, 0)) FROM generate_series(63, 1, -1) length
+            WHERE octet_length(concat(left(stem, length), suffix, nullif(n, 0))) <= 63 LIMIT 1) fitting (name)
+        WHERE to_regclass(format('%s.%I', schema, name)) IS NULL LIMIT 1);
 
 -- The functions that the template made along with this view for calls
 CREATE OR REPLACE FUNCTION @home@._sc_functions(buckets regclass, calls regclass) RETURNS regprocedure[] STABLE
-RETURN (SELECT array_agg(f.oid) FROM pg_class b, pg_class c JOIN pg_proc f ON (pronamespace, proowner) = (c.relnamespace, c.relowner)
-        WHERE (b.oid, c.oid) = (buckets, calls) AND (proname = c.relname OR proname ^@ '_sc_' AND b.reltype = ANY (proargtypes)));
+RETURN (SELECT array_agg(f.oid) FROM pg_class b, pg_class c JOIN pg_proc f
+    ON (pronamespace, proowner) = (c.relnamespace, c.relowner)
+        WHERE (b.oid, c.oid) = (buckets, calls)
+            AND (proname = c.relname OR proname ^@ '_sc_' AND b.reltype = ANY (proargtypes)));
 
 CREATE OR REPLACE FUNCTION @home@._sc_strip(counters regclass) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    EXECUTE coalesce((SELECT format('DROP TRIGGER sc_write ON %s; DROP TRIGGER sc_fold ON %s; DROP VIEW %s; DROP FUNCTION %s',
+    EXECUTE coalesce((SELECT format('DROP TRIGGER sc_write ON %s; DROP TRIGGER sc_fold ON %s;'
+        ' DROP VIEW %s; DROP FUNCTION %s',
         p.counters, p.buckets, p.calls, array_to_string(@home@._sc_functions(p.buckets, p.calls), ', '))
         FROM @home@._sc_parts p WHERE p.counters = _sc_strip.counters), '');
 END $$;
@@ -472,15 +476,29 @@ DECLARE
     numbers text := pg_get_serial_sequence(buckets::text, (parse_ident(words ->> 'bucket'))[1]);
     calls text;
     quote text;
+    worst record;
 BEGIN
+    SELECT attname, typnamespace = '@home@'::regnamespace
+        AND typname IN ('sc_count', 'sc_sum', 'sc_min', 'sc_max', 'sc_earliest', 'sc_latest') AS merges INTO worst
+    FROM pg_attribute JOIN pg_type y ON y.oid = atttypid JOIN pg_constraint ON (conrelid, contype) = (attrelid, 'p')
+    WHERE attrelid = buckets AND attnum > 0 AND attnum <> ALL (conkey) ORDER BY merges, attnum;
+    IF NOT FOUND THEN
+        RAISE invalid_table_definition USING HINT = 'To count, add a column of type sc_count.',
+            MESSAGE = format('table "%s" has no column besides its key', @home@._sc_name(counters));
+    ELSIF NOT worst.merges THEN
+        RAISE datatype_mismatch USING MESSAGE = format('column "%s" is neither key nor mergeable', worst.attname),
+            HINT = 'Add it to the primary key, or make it'
+                ' an sc_count, sc_sum, sc_min, sc_max, sc_earliest or sc_latest.';
+    END IF;
+
     EXECUTE format('ALTER TABLE %s OWNER TO %s', buckets, owner);
     PERFORM @home@._sc_strip(counters);
-    calls := format('%s.%I', schema, @home@._sc_free_name(buckets, '_' || @home@._sc_name(buckets), '_calls'));
+    calls := format('%s.%I', schema, @home@._sc_free_name(schema, '_' || @home@._sc_name(buckets), '_calls'));
     IF to_regprocedure(calls || '()') IS NOT NULL THEN  -- DROP TABLE has no way to take it along
         EXECUTE format('DROP FUNCTION %s()', calls);
     END IF;
     IF numbers IS NULL THEN
-        numbers := format('%s.%I', schema, @home@._sc_free_name(buckets, @home@._sc_name(buckets), '_seq'));
+        numbers := format('%s.%I', schema, @home@._sc_free_name(schema, @home@._sc_name(buckets), '_seq'));
         EXECUTE format('CREATE SEQUENCE %1$s AS integer MINVALUE 65536 CYCLE; ALTER SEQUENCE %1$s OWNER TO %4$s;'
             ' ALTER SEQUENCE %1$s OWNED BY %2$s.%3$s; CREATE INDEX ON %2$s (%3$s) WHERE %3$s >= 65536',
             numbers, buckets, words ->> 'bucket', owner);
@@ -499,7 +517,7 @@ BEGIN
         'on_conflict', (SELECT format('ON CONFLICT ON CONSTRAINT %I', conname) FROM pg_constraint
                         WHERE conrelid = buckets AND contype = 'p'),
         -- A plan that was made while the table was small would make a large transaction quadratic.
-        'by_index', 'SET enable_seqscan = off SET jit = off',
+        'by_index', 'SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan',
         'amount', CASE counters::text WHEN '@home@.sc_counters' THEN 'coalesce(removed.total, 0)' ELSE 'NULL' END);
     -- One pass, and a quote that no name can contain, so that a name is never taken for SQL.
     quote := '$sc_' || left(encode(sha256(textsend(words::text)), 'hex'), 24) || '$';
@@ -510,7 +528,8 @@ BEGIN
 
     -- ALTER DEFAULT PRIVILEGES may have opened the new objects to others.
     PERFORM @home@._sc_take_grants(calls::regclass, '');
-    EXECUTE (SELECT format('REVOKE ALL ON FUNCTION %s() FROM %s', calls, concat_ws(', ', 'PUBLIC', string_agg(grantee::regrole::text, ', ')))
+    EXECUTE (SELECT format('REVOKE ALL ON FUNCTION %s() FROM %s', calls,
+        concat_ws(', ', 'PUBLIC', string_agg(grantee::regrole::text, ', ')))
              FROM pg_proc, aclexplode(proacl) WHERE oid = calls::regproc AND grantee NOT IN (0, proowner));
     EXECUTE format('GRANT SELECT, INSERT ON %1$s TO PUBLIC; ALTER VIEW %1$s OWNER TO %2$s;', calls, owner)
         || string_agg(format('ALTER FUNCTION %s OWNER TO %s;', f, owner), ' ')
@@ -531,11 +550,9 @@ END $$;
 -- A stored row is only part of a key's value, so whatever would judge it, or react to it, is refused.
 CREATE OR REPLACE FUNCTION @home@._sc_check_table(root regclass) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
-DECLARE
-    key smallint[] := (SELECT conkey FROM pg_constraint WHERE conrelid = root AND contype = 'p');
-    fault record;
+DECLARE fault record;
 BEGIN
-    IF key IS NULL THEN
+    IF NOT EXISTS (SELECT FROM pg_constraint WHERE conrelid = root AND contype = 'p') THEN
         RAISE invalid_table_definition USING MESSAGE = format('table "%s" has no primary key', @home@._sc_name(root)),
             HINT = 'Give it one that says what is counted.';
     END IF;
@@ -545,7 +562,8 @@ BEGIN
         WHERE relrowsecurity
         UNION ALL SELECT 'it is a typed table', format('ALTER TABLE %s NOT OF', c.oid::regclass) WHERE reloftype <> 0
         UNION ALL SELECT 'it takes part in inheritance', format('ALTER TABLE %s NO INHERIT %s', inhrelid::regclass,
-            inhparent::regclass) FROM pg_inherits WHERE c.oid IN (inhrelid, inhparent) AND relkind = 'r' AND NOT relispartition
+            inhparent::regclass) FROM pg_inherits
+                WHERE c.oid IN (inhrelid, inhparent) AND relkind = 'r' AND NOT relispartition
         UNION ALL SELECT format('column "%s" is generated', attname), format('ALTER TABLE %s ALTER COLUMN %I DROP %s',
             root, attname, CASE attidentity WHEN '' THEN 'EXPRESSION' ELSE 'IDENTITY' END)
         FROM pg_attribute WHERE attrelid = c.oid AND NOT attisdropped AND (attidentity <> '' OR attgenerated <> '')
@@ -553,12 +571,15 @@ BEGIN
             format('ALTER TABLE %s DROP CONSTRAINT %I', conrelid::regclass, conname)
         FROM pg_constraint WHERE c.oid IN (conrelid, confrelid) AND (contype IN ('f', 'u', 'x')
             OR contype = 'p' AND condeferrable OR contype = 'c' AND NOT conkey <@ k.conkey)
-        UNION ALL SELECT format('index "%s" is a second unique key, or covers a merged column', @home@._sc_name(indexrelid)),
+        UNION ALL SELECT format('index "%s" is a second unique key, or covers a merged column',
+            @home@._sc_name(indexrelid)),
             format('DROP INDEX %s', indexrelid::regclass)
         FROM pg_index WHERE indrelid = c.oid AND NOT indisprimary AND (indisunique OR EXISTS (SELECT FROM pg_depend
             WHERE (classid, objid, refobjid) = (c.tableoid, indexrelid, c.oid) AND refobjsubid <> ALL (k.conkey || 0)))
-        UNION ALL SELECT format('it has %s "%s"', lower(sort), name), format('DROP %s %I ON %s', sort, name, c.oid::regclass)
-        FROM (SELECT 'TRIGGER', tgname FROM pg_trigger WHERE tgrelid = c.oid AND NOT tgisinternal AND tgname <> 'sc_fold'
+        UNION ALL SELECT format('it has %s "%s"', lower(sort), name),
+            format('DROP %s %I ON %s', sort, name, c.oid::regclass)
+        FROM (SELECT 'TRIGGER', tgname FROM pg_trigger
+            WHERE tgrelid = c.oid AND NOT tgisinternal AND tgname <> 'sc_fold'
               UNION ALL SELECT 'RULE', rulename FROM pg_rewrite WHERE ev_class = c.oid
               UNION ALL SELECT 'POLICY', polname FROM pg_policy WHERE polrelid = c.oid) o (sort, name)
         UNION ALL SELECT format('publication "%s" has only part of it', pubname),
@@ -569,18 +590,6 @@ BEGIN
     IF FOUND THEN
         RAISE feature_not_supported USING HINT = format('To do without it, run: %s;', fault.remedy),
             MESSAGE = format('table "%s" cannot hold counters: %s', @home@._sc_name(root), fault.problem);
-    END IF;
-
-    SELECT attname, typnamespace = '@home@'::regnamespace
-        AND typname IN ('sc_count', 'sc_sum', 'sc_min', 'sc_max', 'sc_earliest', 'sc_latest') AS merges INTO fault
-    FROM pg_attribute JOIN pg_type y ON y.oid = atttypid
-    WHERE attrelid = root AND attnum > 0 AND attnum <> ALL (key) ORDER BY merges, attnum;
-    IF NOT FOUND THEN
-        RAISE invalid_table_definition USING HINT = 'To count, add a column of type sc_count.',
-            MESSAGE = format('table "%s" has no column besides its key', @home@._sc_name(root));
-    ELSIF NOT fault.merges THEN
-        RAISE datatype_mismatch USING MESSAGE = format('column "%s" is neither key nor mergeable', fault.attname),
-            HINT = 'Add it to the primary key, or make it an sc_count, sc_sum, sc_min, sc_max, sc_earliest or sc_latest.';
     END IF;
 END $$;
 
@@ -621,11 +630,13 @@ BEGIN
     WHILE EXISTS (SELECT FROM pg_attribute WHERE attrelid = counters AND attname = bucket) LOOP
         bucket := 'sc_' || bucket;
     END LOOP;
-    EXECUTE format('ALTER TABLE %s RENAME TO %I', name, @home@._sc_free_name(counters, rel.relname, '_buckets'));
+    EXECUTE format('ALTER TABLE %s RENAME TO %I', name,
+        @home@._sc_free_name(rel.relnamespace, rel.relname, '_buckets'));
     SELECT format('CREATE VIEW %1$s AS TABLE %2$s; ALTER VIEW %1$s OWNER TO %3$s; COMMENT ON VIEW %1$s IS %4$L;',
             name, counters, rel.relowner::regrole, obj_description(counters, 'pg_class'))
         || string_agg(format('COMMENT ON COLUMN %s.%I IS %L; ALTER VIEW %1$s ALTER %2$I %4$s;', name, attname,
-            col_description(counters, attnum), coalesce('SET DEFAULT ' || pg_get_expr(adbin, adrelid), 'DROP DEFAULT')), ' ')
+            col_description(counters, attnum),
+                coalesce('SET DEFAULT ' || pg_get_expr(adbin, adrelid), 'DROP DEFAULT')), ' ')
     INTO steps FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
     WHERE attrelid = counters AND attnum > 0 AND NOT attisdropped;
     EXECUTE steps;
@@ -641,7 +652,8 @@ BEGIN
     INTO steps FROM pg_constraint WHERE conrelid = counters AND contype = 'p';
     -- VACUUM would lock writers out while it truncates.  A replica identity goes with its index.
     EXECUTE steps || coalesce((SELECT string_agg(format('ALTER TABLE %s SET (vacuum_truncate = off,'
-        ' toast.vacuum_truncate = off)%s;', oid::regclass, CASE relreplident WHEN 'i' THEN ', REPLICA IDENTITY DEFAULT' END), ' ')
+        ' toast.vacuum_truncate = off)%s;', oid::regclass,
+            CASE relreplident WHEN 'i' THEN ', REPLICA IDENTITY DEFAULT' END), ' ')
         FROM pg_class WHERE oid = ANY (parts) AND relkind = 'r'), '');
     PERFORM @home@._sc_equip(name::regclass, counters);
 END $$;
@@ -680,7 +692,8 @@ END $$;
 CREATE OR REPLACE FUNCTION @home@.sc_set(key text, total bigint) RETURNS bigint
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    PERFORM @home@._sc_refuse('null', CASE WHEN key IS NULL THEN 'key' ELSE 'total' END) WHERE num_nulls(key, total) > 0;
+    PERFORM @home@._sc_refuse('null', CASE WHEN key IS NULL THEN 'key' ELSE 'total' END)
+        WHERE num_nulls(key, total) > 0;
     RETURN @home@._sc_call('@home@.sc_counters', 'set', ROW(key, total, now())::@home@.sc_counters, NULL);
 END $$;
 
@@ -751,7 +764,7 @@ END IF;
 EXECUTE format('SELECT %s._sc_equip($1, $2)', home)
     USING to_regclass(home || '.sc_counters'), to_regclass(home || '.sc_buckets');
 
--- ALTER DEFAULT PRIVILEGES may have withheld this.  None of these runs with more than its caller's rights.
+-- ALTER DEFAULT PRIVILEGES may have withheld this from the functions that we have just written.
 EXECUTE (SELECT format('GRANT EXECUTE ON ROUTINE %s TO PUBLIC', string_agg(oid::regprocedure::text, ', '))
          FROM pg_proc WHERE pronamespace = home::regnamespace AND proname ~ '^_?sc_' AND NOT prosecdef
              AND xmin = (SELECT xmin FROM pg_proc WHERE oid = (home || '.sc_total(text)')::regprocedure));

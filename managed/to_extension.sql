@@ -39,13 +39,16 @@ BEGIN
 
     FOR part IN EXECUTE format('SELECT * FROM %s._sc_parts', home) LOOP
         EXECUTE format('LOCK TABLE %s', part.counters);
-        EXECUTE format('SELECT %1$s._sc_column_words($1, $2) || jsonb_build_object(''options'', %1$s._sc_options($1))', home)
+        EXECUTE format('SELECT %1$s._sc_column_words($1, $2)'
+            ' || jsonb_build_object(''options'', %1$s._sc_options($1))', home)
             INTO words USING part.counters, part.buckets;
         EXECUTE format('SELECT %s._sc_strip($1)', home) USING part.counters;
-        EXECUTE format('DROP RULE sc_refuse_on_conflict ON %1$s; DROP TRIGGER sc_refuse_update ON %1$s; DROP SEQUENCE %2$s;',
+        EXECUTE format('DROP RULE sc_refuse_on_conflict ON %1$s; DROP TRIGGER sc_refuse_update ON %1$s;'
+            ' DROP SEQUENCE %2$s;',
             part.counters, pg_get_serial_sequence(part.buckets::text, (parse_ident(words ->> 'bucket'))[1]))
             || coalesce(string_agg(format('DROP INDEX %s;', indexrelid::regclass), ' '), '') FROM pg_index
-            WHERE indrelid = part.buckets AND pg_get_expr(indpred, indrelid) = format('(%s >= 65536)', words ->> 'bucket');
+            WHERE indrelid = part.buckets
+                AND pg_get_expr(indpred, indrelid) = format('(%s >= 65536)', words ->> 'bucket');
 
         -- To the extension, the other bucket numbers would mean other servers.
         EXECUTE format('WITH gone AS (DELETE FROM %1$s WHERE %2$s NOT BETWEEN 0 AND 65535 RETURNING *)'
@@ -59,19 +62,24 @@ BEGIN
             -- pg_dump leaves out the grants that an object had when it joined an extension.
             FOREACH object IN ARRAY ARRAY[part.counters, part.buckets] LOOP
                 EXECUTE format('SELECT %s._sc_take_grants($1::regclass, $1)', home) INTO grants USING object;
-                afterwards := afterwards || grants || format('GRANT ALL ON %s TO %s WITH GRANT OPTION;', object, part.owner::regrole);
+                afterwards := afterwards || grants
+                    || format('GRANT ALL ON %s TO %s WITH GRANT OPTION;', object, part.owner::regrole);
                 EXECUTE format('ALTER TABLE %s OWNER TO pg_database_owner', object);
             END LOOP;
         ELSE
             afterwards := afterwards || format(
-                'CREATE OR REPLACE VIEW %2$s (%4$s) %5$s AS SELECT %6$s FROM %3$s WHERE %1$s._sc_per_key(%7$s, ARRAY[]::regprocedure[]);'
-                'CREATE TRIGGER sc_write INSTEAD OF INSERT OR UPDATE OR DELETE ON %2$s FOR EACH ROW EXECUTE FUNCTION %1$s._sc_view_write();'
+                'CREATE OR REPLACE VIEW %2$s (%4$s) %5$s AS SELECT %6$s FROM %3$s'
+                    ' WHERE %1$s._sc_per_key(%7$s, ARRAY[]::regprocedure[]);'
+                'CREATE TRIGGER sc_write INSTEAD OF INSERT OR UPDATE OR DELETE ON %2$s'
+                    ' FOR EACH ROW EXECUTE FUNCTION %1$s._sc_view_write();'
                 'CREATE TRIGGER sc_refuse_update BEFORE UPDATE ON %2$s EXECUTE FUNCTION %1$s._sc_view_write();'
                 'CREATE CONSTRAINT TRIGGER sc_counter AFTER DELETE ON %3$s FROM %2$s FOR EACH ROW WHEN (false)'
                 ' EXECUTE FUNCTION %1$s._sc_link(''typed'');',
                 home, part.counters, part.buckets, words ->> 'view_columns', words ->> 'options',
-                (SELECT string_agg(quote_ident(attname), ', ' ORDER BY attnum) FROM pg_attribute WHERE attrelid = part.buckets
-                 AND attnum > 0 AND NOT attisdropped AND quote_ident(attname) <> words ->> 'bucket'), words ->> 'bucket');
+                (SELECT string_agg(quote_ident(attname), ', ' ORDER BY attnum) FROM pg_attribute
+                    WHERE attrelid = part.buckets
+                 AND attnum > 0 AND NOT attisdropped AND quote_ident(attname) <> words ->> 'bucket'),
+                     words ->> 'bucket');
         END IF;
     END LOOP;
     EXECUTE format('DROP VIEW %1$s._sc_parts; DROP FUNCTION %1$s.sc_regenerate, %2$s', home,
@@ -84,7 +92,8 @@ BEGIN
         adopted := adopted || ('DOMAIN %s.' || object) || ('AGGREGATE %s.sc_merge(%1$s.' || object || ')');
     END LOOP;
     FOREACH object IN ARRAY adopted LOOP
-        EXECUTE format('ALTER %1$s OWNER TO CURRENT_USER; ALTER EXTENSION sharded_counter ADD %1$s', format(object, home));
+        EXECUTE format('ALTER %1$s OWNER TO CURRENT_USER;'
+            ' ALTER EXTENSION sharded_counter ADD %1$s', format(object, home));
     END LOOP;
     EXECUTE format('ALTER EXTENSION sharded_counter ADD TABLE %1$s.sc_buckets;'
         'ALTER EXTENSION sharded_counter ADD VIEW %1$s.sc_counters; ALTER EXTENSION sharded_counter UPDATE;', home);

@@ -406,6 +406,29 @@ def test_a_snapshot_is_kept(db, keeper):
     assert totals(keeper) == {"a": 4090}
 
 
+def test_a_snapshot_shows_a_key_once_after_a_reset(db, keeper):
+    keeper.execute("SELECT sc_increment('a', 10)")
+    reader = db.connect(user="keeper", level="repeatable read")
+    reader.execute("BEGIN; SELECT sc_total('a')")
+    keeper.execute("SELECT sc_reset('a')")
+    reader.execute("SELECT sc_increment('a')")
+    assert reader.rows("SELECT key, total FROM sc_counters") == [("a", 11)]
+    reader.execute("COMMIT")
+    assert totals(keeper) == {"a": 1}
+
+
+def test_statements_that_meet_a_key_twice(keeper):
+    keeper.execute("SELECT sc_increment('a', 10), sc_increment('b', 20)")
+    assert keeper.rows("""DELETE FROM sc_counters USING (VALUES ('a'), ('a')) twice (k)
+                          WHERE key = k RETURNING total""") == [(10,)]  # fmt: skip
+    keeper.execute("""WITH moved AS (DELETE FROM sc_counters RETURNING key, total)
+                      INSERT INTO sc_counters SELECT key, total / 2 FROM moved""")
+    assert totals(keeper) == {"b": 10}
+    assert keeper.rows("""WITH added AS (INSERT INTO sc_counters VALUES ('b', 3) RETURNING key)
+        DELETE FROM sc_counters WHERE key IN (TABLE added) RETURNING total""") == [(10,)]
+    assert totals(keeper) == {"b": 3}
+
+
 def test_drains_are_exact(db, keeper, level):
     keeper.execute(USAGE)
     script = rf"""

@@ -197,6 +197,20 @@ def test_serializable_increments_are_rows_until_compacted(db):
     assert db.rows("SELECT total FROM sc_buckets") == [(30,)]
 
 
+def test_a_key_of_many_rows_is_removed_by_a_hashed_list(db, keeper):
+    keeper.execute(
+        "INSERT INTO sc_buckets SELECT 'a', 70000 + i, 1 FROM generate_series(1, 9000) i"
+    )
+    admin = db.connect()
+    plans = notices(admin)
+    admin.execute("""LOAD 'auto_explain'; SET work_mem = '64kB';
+        SET auto_explain.log_min_duration = 0; SET auto_explain.log_nested_statements = on;
+        SET auto_explain.log_level = notice""")
+    assert admin.value("SELECT sc_reset('a')") == 9000
+    (removal,) = (plan for plan in plans if "WITH gone" in plan)
+    assert "hashed SubPlan" in removal
+
+
 def test_a_waiting_reset_holds_up_no_increment(db, keeper):
     keeper.execute("SELECT sc_increment('a', 100)")
     keeper.execute("BEGIN; SELECT sc_increment('a', 10)")
@@ -242,6 +256,23 @@ def test_a_renamed_table_is_never_taken_for_another(db, keeper):
     assert app.value("DELETE FROM a RETURNING n") == 3
     with raises_sqlstate("42501"):
         app.execute("SELECT sc_regenerate('b')")
+
+
+def test_a_column_can_be_added(keeper):
+    keeper.execute(f"{USAGE}; INSERT INTO usage VALUES ('a', 1)")
+    with raises_sqlstate("42804"):
+        keeper.execute("ALTER TABLE usage_buckets ADD note text; SELECT sc_regenerate('usage')")
+    keeper.execute("ALTER TABLE usage_buckets ADD errors sc_count; SELECT sc_regenerate('usage')")
+    keeper.execute("INSERT INTO usage (tenant, day, errors) VALUES ('a', 1, 2), ('a', 1, 3)")
+    assert keeper.rows("DELETE FROM usage RETURNING calls, errors") == [(3, 5)]
+
+
+def test_the_schema_can_be_renamed(db, keeper):
+    keeper.execute(USAGE)
+    db.execute(f"ALTER SCHEMA {SCHEMA} RENAME TO moved")
+    keeper.execute(f"SET search_path = moved; {SCRIPT}; INSERT INTO usage VALUES ('a', 1)")
+    assert keeper.value("DELETE FROM usage RETURNING calls") == 1
+    assert_every_call_works(keeper, "moved")
 
 
 def test_a_cascade_from_the_view_leaves_the_counts(keeper):
