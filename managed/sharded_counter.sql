@@ -230,26 +230,24 @@ BEGIN
     RETURN true;
 END {quote};
 
--- At commit, merges the rows that this transaction has appended.
+-- At commit, merges the rows that this transaction has appended.  A snapshot that lasts could be
+-- too old for any stored row, so then each key gets a new one.
 CREATE FUNCTION {schema}._sc_fold(r {table}, first_appended integer) RETURNS void {by_index} {body}
 BEGIN
-    r.{bucket} := 32768;
     PERFORM set_config({folding}, '', true);
-    WHILE NOT {home}._sc_claim({oid}, 0::bigint, r.{bucket}) LOOP
-        r.{bucket} := r.{bucket} + 1;
-    END LOOP;
-    FOR attempt IN 1..2 LOOP
-        EXIT WHEN current_setting('transaction_read_only')::boolean;
-        BEGIN
-            WITH gone AS (DELETE FROM {table} t WHERE t.{bucket} >= 65536 AND t.{bucket} >= first_appended
-                          AND {home}._sc_is_own(t.xmin) RETURNING *)
-            INSERT INTO {table} AS t SELECT {merged_row} FROM gone t GROUP BY {keys}
-            {on_conflict} DO UPDATE SET {merge};
-            RETURN;
-        EXCEPTION WHEN serialization_failure THEN
-            r.{bucket} := nextval({sequence});
-        END;
-    END LOOP;
+    IF current_setting('transaction_read_only')::boolean THEN
+        RETURN;
+    ELSIF current_setting('transaction_isolation') = 'repeatable read' THEN
+        r.{bucket} := nextval({sequence});
+    ELSE
+        r.{bucket} := 32768;
+        WHILE NOT {home}._sc_claim({oid}, 0::bigint, r.{bucket}) LOOP
+            r.{bucket} := r.{bucket} + 1;
+        END LOOP;
+    END IF;
+    WITH gone AS (DELETE FROM {table} t WHERE t.{bucket} >= 65536 AND t.{bucket} >= first_appended
+                  AND {home}._sc_is_own(t.xmin) RETURNING *)
+    INSERT INTO {table} AS t SELECT {merged_row} FROM gone t GROUP BY {keys} {on_conflict} DO UPDATE SET {merge};
 END {quote};
 
 -- A row that is inserted and deleted at once still makes the next to insert it wait for our end.
@@ -325,6 +323,7 @@ BEGIN
     HAVING max(pg_relation_size(part)) > (page + 8) * current_setting('block_size')::integer;
 END {quote};
 
+-- Runs 'reset', 'set' or 'compact'.  Only a named counter tells what was removed.
 CREATE FUNCTION {schema}._sc_run(r {table}, command text, number bigint) RETURNS bigint {body}
 DECLARE removed {table};
 BEGIN
@@ -444,6 +443,7 @@ CREATE OR REPLACE FUNCTION @home@._sc_options(relation regclass) RETURNS text ST
 RETURN (SELECT 'WITH (' || string_agg(format('%I = %L', option_name, option_value), ', ') || ')'
         FROM pg_class, pg_options_to_table(reloptions) WHERE oid = relation);
 
+-- A name that no relation has, with the stem cut short or a number added if need be
 CREATE OR REPLACE FUNCTION @home@._sc_free_name(schema regnamespace, stem text, suffix text) RETURNS text STABLE
 RETURN (SELECT name FROM generate_series(0, 999) n, LATERAL (
             SELECT concat(left(stem, length), suffix, nullif(n, 0)) FROM generate_series(63, 1, -1) length
@@ -452,17 +452,17 @@ RETURN (SELECT name FROM generate_series(0, 999) n, LATERAL (
 
 -- The functions that the template made along with this view for calls
 CREATE OR REPLACE FUNCTION @home@._sc_functions(buckets regclass, calls regclass) RETURNS regprocedure[] STABLE
-RETURN (SELECT array_agg(f.oid) FROM pg_class b, pg_class c JOIN pg_proc f
-    ON (pronamespace, proowner) = (c.relnamespace, c.relowner)
-        WHERE (b.oid, c.oid) = (buckets, calls)
+RETURN (SELECT array_agg(f.oid) FROM pg_class b, pg_class c, pg_proc f
+        WHERE (b.oid, c.oid, pronamespace, proowner) = (buckets, calls, c.relnamespace, c.relowner)
             AND (proname = c.relname OR proname ^@ '_sc_' AND b.reltype = ANY (proargtypes)));
 
+-- Drops what the template made, but for the counter's view.
 CREATE OR REPLACE FUNCTION @home@._sc_strip(counters regclass) RETURNS void
 LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-    EXECUTE coalesce((SELECT format('DROP TRIGGER sc_write ON %s; DROP TRIGGER sc_fold ON %s;'
-        ' DROP VIEW %s; DROP FUNCTION %s',
-        p.counters, p.buckets, p.calls, array_to_string(@home@._sc_functions(p.buckets, p.calls), ', '))
+    EXECUTE coalesce((SELECT
+        format('DROP TRIGGER sc_write ON %s; DROP TRIGGER sc_fold ON %s; DROP VIEW %s; DROP FUNCTION %s',
+            p.counters, p.buckets, p.calls, array_to_string(@home@._sc_functions(p.buckets, p.calls), ', '))
         FROM @home@._sc_parts p WHERE p.counters = _sc_strip.counters), '');
 END $$;
 
@@ -487,8 +487,7 @@ BEGIN
             MESSAGE = format('table "%s" has no column besides its key', @home@._sc_name(counters));
     ELSIF NOT worst.merges THEN
         RAISE datatype_mismatch USING MESSAGE = format('column "%s" is neither key nor mergeable', worst.attname),
-            HINT = 'Add it to the primary key, or make it'
-                ' an sc_count, sc_sum, sc_min, sc_max, sc_earliest or sc_latest.';
+            HINT = 'Add it to the primary key, or give it a counter type such as sc_count or sc_latest.';
     END IF;
 
     EXECUTE format('ALTER TABLE %s OWNER TO %s', buckets, owner);
@@ -528,9 +527,8 @@ BEGIN
 
     -- ALTER DEFAULT PRIVILEGES may have opened the new objects to others.
     PERFORM @home@._sc_take_grants(calls::regclass, '');
-    EXECUTE (SELECT format('REVOKE ALL ON FUNCTION %s() FROM %s', calls,
-        concat_ws(', ', 'PUBLIC', string_agg(grantee::regrole::text, ', ')))
-             FROM pg_proc, aclexplode(proacl) WHERE oid = calls::regproc AND grantee NOT IN (0, proowner));
+    EXECUTE format('REVOKE ALL ON FUNCTION %s() FROM PUBLIC%s', calls, string_agg(', ' || grantee::regrole, ''))
+    FROM pg_proc, aclexplode(proacl) WHERE oid = calls::regproc AND grantee NOT IN (0, proowner);
     EXECUTE format('GRANT SELECT, INSERT ON %1$s TO PUBLIC; ALTER VIEW %1$s OWNER TO %2$s;', calls, owner)
         || string_agg(format('ALTER FUNCTION %s OWNER TO %s;', f, owner), ' ')
         FROM unnest(@home@._sc_functions(buckets, calls::regclass)) f;
@@ -561,9 +559,9 @@ BEGIN
         SELECT 'it has row security', format('ALTER TABLE %s DISABLE ROW LEVEL SECURITY', c.oid::regclass)
         WHERE relrowsecurity
         UNION ALL SELECT 'it is a typed table', format('ALTER TABLE %s NOT OF', c.oid::regclass) WHERE reloftype <> 0
-        UNION ALL SELECT 'it takes part in inheritance', format('ALTER TABLE %s NO INHERIT %s', inhrelid::regclass,
-            inhparent::regclass) FROM pg_inherits
-                WHERE c.oid IN (inhrelid, inhparent) AND relkind = 'r' AND NOT relispartition
+        UNION ALL SELECT 'it takes part in inheritance',
+            format('ALTER TABLE %s NO INHERIT %s', inhrelid::regclass, inhparent::regclass)
+        FROM pg_inherits WHERE c.oid IN (inhrelid, inhparent) AND relkind = 'r' AND NOT relispartition
         UNION ALL SELECT format('column "%s" is generated', attname), format('ALTER TABLE %s ALTER COLUMN %I DROP %s',
             root, attname, CASE attidentity WHEN '' THEN 'EXPRESSION' ELSE 'IDENTITY' END)
         FROM pg_attribute WHERE attrelid = c.oid AND NOT attisdropped AND (attidentity <> '' OR attgenerated <> '')
@@ -572,14 +570,13 @@ BEGIN
         FROM pg_constraint WHERE c.oid IN (conrelid, confrelid) AND (contype IN ('f', 'u', 'x')
             OR contype = 'p' AND condeferrable OR contype = 'c' AND NOT conkey <@ k.conkey)
         UNION ALL SELECT format('index "%s" is a second unique key, or covers a merged column',
-            @home@._sc_name(indexrelid)),
-            format('DROP INDEX %s', indexrelid::regclass)
+            @home@._sc_name(indexrelid)), format('DROP INDEX %s', indexrelid::regclass)
         FROM pg_index WHERE indrelid = c.oid AND NOT indisprimary AND (indisunique OR EXISTS (SELECT FROM pg_depend
             WHERE (classid, objid, refobjid) = (c.tableoid, indexrelid, c.oid) AND refobjsubid <> ALL (k.conkey || 0)))
         UNION ALL SELECT format('it has %s "%s"', lower(sort), name),
             format('DROP %s %I ON %s', sort, name, c.oid::regclass)
         FROM (SELECT 'TRIGGER', tgname FROM pg_trigger
-            WHERE tgrelid = c.oid AND NOT tgisinternal AND tgname <> 'sc_fold'
+              WHERE tgrelid = c.oid AND NOT tgisinternal AND tgname <> 'sc_fold'
               UNION ALL SELECT 'RULE', rulename FROM pg_rewrite WHERE ev_class = c.oid
               UNION ALL SELECT 'POLICY', polname FROM pg_policy WHERE polrelid = c.oid) o (sort, name)
         UNION ALL SELECT format('publication "%s" has only part of it', pubname),
@@ -636,7 +633,7 @@ BEGIN
             name, counters, rel.relowner::regrole, obj_description(counters, 'pg_class'))
         || string_agg(format('COMMENT ON COLUMN %s.%I IS %L; ALTER VIEW %1$s ALTER %2$I %4$s;', name, attname,
             col_description(counters, attnum),
-                coalesce('SET DEFAULT ' || pg_get_expr(adbin, adrelid), 'DROP DEFAULT')), ' ')
+            coalesce('SET DEFAULT ' || pg_get_expr(adbin, adrelid), 'DROP DEFAULT')), ' ')
     INTO steps FROM pg_attribute LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
     WHERE attrelid = counters AND attnum > 0 AND NOT attisdropped;
     EXECUTE steps;
@@ -651,10 +648,9 @@ BEGIN
          JOIN pg_tablespace s ON s.oid = reltablespace WHERE i.oid = conindid))
     INTO steps FROM pg_constraint WHERE conrelid = counters AND contype = 'p';
     -- VACUUM would lock writers out while it truncates.  A replica identity goes with its index.
-    EXECUTE steps || coalesce((SELECT string_agg(format('ALTER TABLE %s SET (vacuum_truncate = off,'
-        ' toast.vacuum_truncate = off)%s;', oid::regclass,
-            CASE relreplident WHEN 'i' THEN ', REPLICA IDENTITY DEFAULT' END), ' ')
-        FROM pg_class WHERE oid = ANY (parts) AND relkind = 'r'), '');
+    EXECUTE concat(steps, string_agg(format('ALTER TABLE %s SET (vacuum_truncate = off, toast.vacuum_truncate = off)',
+        oid::regclass) || CASE relreplident WHEN 'i' THEN ', REPLICA IDENTITY DEFAULT;' ELSE ';' END, ' '))
+    FROM pg_class WHERE oid = ANY (parts) AND relkind = 'r';
     PERFORM @home@._sc_equip(name::regclass, counters);
 END $$;
 

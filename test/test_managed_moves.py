@@ -163,6 +163,7 @@ def as_extension_on_disk(new_database, installation, request):
         pytest.skip("would add files to your PostgreSQL")
     directory = installation.sharedir / "extension"
     (directory / "sharded_counter_sql.control").write_text("superuser = false")
+    request.addfinalizer((directory / "sharded_counter_sql.control").unlink)
     for versions in ("1", "1--2"):
         (directory / f"sharded_counter_sql--{versions}.sql").write_text(SCRIPT)
     return empty_database(new_database, owner="keeper")
