@@ -124,6 +124,19 @@ def test_a_natural_key_replaces_a_surrogate(session, surrogate, natural):
     assert session.run("TABLE {t}").fetchall() == [(1, "/", 2)]
 
 
+@pytest.mark.parametrize(
+    "keys", ['id serial PRIMARY KEY, UNIQUE (day, "M"),', "PRIMARY KEY (day),", ""]
+)
+def test_a_null_is_replaced_before_its_column_joins_the_key(session, keys):
+    session.run(f"""CREATE TABLE {{t}} (day date, "M" text, {keys} n {{sc}}.sc_count);
+                    INSERT INTO {{t}} (day, n) VALUES ('2030-01-01', 5)""")
+    update = re.search("first run: (.*?;)", session.hint(SHARD))[1]
+    session.connection.execute(update.replace("<value>", "'none'"))
+    session.follow(SHARD)
+    session.run(SHARD)
+    assert session.run('SELECT "M", n FROM {t}').fetchall() == [("none", 5)]
+
+
 # The set-up, the statement, and how many hints it takes
 CURES = {
     "no key": ('CREATE TABLE {t} ("K" int, n {sc}.sc_count)', SHARD, 1),

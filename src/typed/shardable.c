@@ -118,6 +118,38 @@ key_column_list(Oid index_oid)
 	return columns.data;
 }
 
+/*
+ * What the user has to decide before these columns can be in a primary key, or NULL
+ * if no row has a null in them.
+ */
+static const char *
+advice_on_nulls(Relation rel, const Bitmapset *columns)
+{
+	Oid relid = RelationGetRelid(rel);
+	int attnum = -1;
+
+	while ((attnum = bms_next_member(columns, attnum)) >= 0)
+	{
+		const char *column =
+			quote_identifier(get_attname(relid, (AttrNumber) attnum, false));
+		SavedRole saved;
+
+		if (TupleDescAttr(RelationGetDescr(rel), attnum - 1)->attnotnull)
+			continue;
+		become_owner_of_rows(rel->rd_rel->relowner, &saved);
+		spi_read_latest(psprintf("SELECT FROM %s WHERE num_nulls(%s) > 0 LIMIT 1",
+								 qualified_name(relid), column));
+		restore_role(&saved);
+		if (SPI_processed > 0)
+			return psprintf(
+				"A key cannot be null, so choose a value that stands for NULL in "
+				"column %s, and first run: UPDATE %s SET %s = <value> WHERE %s "
+				"IS NOT DISTINCT FROM NULL;",
+				column, qualified_name(relid), column, column);
+	}
+	return NULL;
+}
+
 /* Only the user knows whether an integer is an amount, or names a tenant. */
 static void
 check_mergeable(Relation rel, Oid key_index, Form_pg_attribute attribute)
@@ -125,12 +157,17 @@ check_mergeable(Relation rel, Oid key_index, Form_pg_attribute attribute)
 	const char *table = qualified_name(RelationGetRelid(rel));
 	const char *column = quote_identifier(NameStr(attribute->attname));
 	const char *nearest = nearest_counter_type(attribute->atttypid);
+	const char *on_nulls;
 	StringInfoData hint;
 
 	if (is_mergeable(rel, attribute->atttypid))
 		return;
 	initStringInfo(&hint);
-	if (can_be_key(attribute->atttypid))
+	if (can_be_key(attribute->atttypid) &&
+		(on_nulls = advice_on_nulls(rel, bms_make_singleton(attribute->attnum))) !=
+			NULL)
+		appendStringInfo(&hint, "It could be part of the key. %s ", on_nulls);
+	else if (can_be_key(attribute->atttypid))
 		appendStringInfo(
 			&hint,
 			"To make it part of the key, run: "
@@ -199,6 +236,8 @@ static void
 report_no_key(Relation rel)
 {
 	TupleDesc tupdesc = RelationGetDescr(rel);
+	Bitmapset *attnums = NULL;
+	const char *on_nulls;
 	StringInfoData columns;
 
 	initStringInfo(&columns);
@@ -206,19 +245,24 @@ report_no_key(Relation rel)
 	{
 		Form_pg_attribute attribute = TupleDescAttr(tupdesc, i);
 
-		if (!attribute->attisdropped && !is_mergeable(rel, attribute->atttypid) &&
-			can_be_key(attribute->atttypid))
-			appendStringInfo(&columns, "%s%s", columns.len > 0 ? ", " : "",
-							 quote_identifier(NameStr(attribute->attname)));
+		if (attribute->attisdropped || is_mergeable(rel, attribute->atttypid) ||
+			!can_be_key(attribute->atttypid))
+			continue;
+		attnums = bms_add_member(attnums, attribute->attnum);
+		appendStringInfo(&columns, "%s%s", columns.len > 0 ? ", " : "",
+						 quote_identifier(NameStr(attribute->attname)));
 	}
+	on_nulls = advice_on_nulls(rel, attnums);
 	ereport(ERROR, errcode(ERRCODE_INVALID_TABLE_DEFINITION),
 			errmsg("table \"%s\" has no primary key", RelationGetRelationName(rel)),
-			errhint("To say what is counted, run: ALTER TABLE %s ADD %s;",
-					qualified_name(RelationGetRelid(rel)),
-					columns.len > 0
-						? psprintf("PRIMARY KEY (%s)", columns.data)
-						: psprintf("COLUMN %s integer DEFAULT 1 PRIMARY KEY",
-								   unused_column_name(rel, "id"))));
+			on_nulls != NULL
+				? errhint("%s", on_nulls)
+				: errhint("To say what is counted, run: ALTER TABLE %s ADD %s;",
+						  qualified_name(RelationGetRelid(rel)),
+						  columns.len > 0
+							  ? psprintf("PRIMARY KEY (%s)", columns.data)
+							  : psprintf("COLUMN %s integer DEFAULT 1 PRIMARY KEY",
+										 unused_column_name(rel, "id"))));
 }
 
 /* Found by query, since the relation cache hides one that is deferrable. */
@@ -283,23 +327,28 @@ refuse_surrogate_key(Relation rel, Oid key_index)
 		Oid index = lfirst_oid(cell);
 		char *column = get_attname(relid, surrogate, false);
 		char *table = qualified_name(relid);
+		const char *on_nulls;
 
-		if (is_natural_key(rel, index, surrogate))
-			ereport(
-				ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-				errmsg(
-					"table \"%s\" cannot hold counters: \"%s\" is a second unique key",
-					RelationGetRelationName(rel), get_rel_name(index)),
-				errdetail(
-					"Rows are merged by the primary key, whose column \"%s\" gets a new value in each.",
-					column),
-				errhint("To make it the primary key, run: %s; "
-						"ALTER TABLE %s DROP COLUMN %s, ADD PRIMARY KEY (%s);",
-						OidIsValid(get_index_constraint(index))
-							? psprintf("ALTER TABLE %s DROP CONSTRAINT %s", table,
-									   quote_identifier(get_rel_name(index)))
-							: psprintf("DROP INDEX %s", qualified_name(index)),
-						table, quote_identifier(column), key_column_list(index)));
+		if (!is_natural_key(rel, index, surrogate))
+			continue;
+		on_nulls = advice_on_nulls(rel, index_key_columns(index));
+		/* The old key goes last, so that a step that fails leaves it in place. */
+		ereport(
+			ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+			errmsg("table \"%s\" cannot hold counters: \"%s\" is a second unique key",
+				   RelationGetRelationName(rel), get_rel_name(index)),
+			errdetail(
+				"Rows are merged by the primary key, whose column \"%s\" gets a new value in each.",
+				column),
+			on_nulls != NULL
+				? errhint("%s", on_nulls)
+				: errhint("To make it the primary key, run: "
+						  "ALTER TABLE %s DROP COLUMN %s, ADD PRIMARY KEY (%s); %s;",
+						  table, quote_identifier(column), key_column_list(index),
+						  OidIsValid(get_index_constraint(index))
+							  ? psprintf("ALTER TABLE %s DROP CONSTRAINT %s", table,
+										 quote_identifier(get_rel_name(index)))
+							  : psprintf("DROP INDEX %s", qualified_name(index))));
 	}
 }
 
