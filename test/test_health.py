@@ -422,7 +422,9 @@ def test_a_monitor_sees_every_counter_and_no_count(db):
     assert [row[0] for row in watcher.rows(example("docs/operations.md", "FROM sc_health"))] == [
         "v"
     ]
-    assert watcher.rows("TABLE sc_status") == app.rows("TABLE sc_health") == []
+    sizes = "SELECT counters::text, kind, state, bucket_rows, bytes FROM sc_status ORDER BY 1"
+    assert watcher.rows(sizes) == db.rows(sizes) != []
+    assert app.rows("TABLE sc_status") == app.rows("TABLE sc_health") == []
     assert app.rows("SELECT * FROM _sc_diagnose('v')") == []
     db.execute("GRANT SELECT ON v TO app")
     assert app.rows("SELECT counters FROM sc_health") == [("v",)]

@@ -102,6 +102,7 @@ extern PGDLLEXPORT Datum sc_before_ddl(PG_FUNCTION_ARGS);
 extern void note_problem(Diagnosis *diagnosis, const char *state, const char *problem,
 						 const char *remedy);
 extern char *call_sql(const char *verb, const char *function, Oid view);
+extern bool may_see_health(Oid view);
 extern Diagnosis diagnose(Oid view, bool for_health);
 
 /* policies.c */

@@ -128,7 +128,8 @@ diagnose(Oid view, bool for_health)
 					   statement_in(failure)};
 }
 
-static bool
+/* Its rows in sc_health and sc_status */
+bool
 may_see_health(Oid view)
 {
 	bool dropped = false;

@@ -8,6 +8,7 @@
 #include "miscadmin.h"
 #include "utils/array.h"
 #include "utils/builtins.h"
+#include "utils/lsyscache.h"
 
 #include "admin/admin.h"
 #include "table/kind.h"
@@ -37,12 +38,11 @@ sc_kinds(PG_FUNCTION_ARGS)
 static bool
 check_may_read_status(Oid view)
 {
-	bool dropped = false;
-
-	if (pg_class_aclcheck_ext(view, GetUserId(), ACL_SELECT, &dropped) != ACLCHECK_OK &&
-		!dropped)
+	if (may_see_health(view))
+		return true;
+	if (get_rel_name(view) != NULL)
 		counter_check_privilege(view, ACL_SELECT);
-	return !dropped;
+	return false;
 }
 
 /* The state of a counter of any kind, or NULL if it has just been dropped */

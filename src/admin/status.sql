@@ -23,9 +23,10 @@ FROM (SELECT tgconstrrelid::regclass AS counters,
              ARRAY(SELECT tgrelid UNION SELECT relid::oid FROM pg_partition_tree(tgrelid)) AS parts
       FROM pg_trigger
       WHERE tgname = 'sc_counter' AND tgparentid = 0 AND tgconstrrelid <> 0) links
-WHERE kind = ANY (@extschema@._sc_kinds()) AND has_table_privilege(counters, 'SELECT');
+WHERE kind = ANY (@extschema@._sc_kinds())
+  AND (has_table_privilege(counters, 'SELECT') OR pg_has_role('pg_monitor', 'USAGE'));
 SET LOCAL search_path = @extschema@, pg_temp;
-COMMENT ON VIEW sc_status IS 'the counters that the caller may read, with their state and size';
+COMMENT ON VIEW sc_status IS 'each counter''s state and size, for its readers and for pg_monitor';
 COMMENT ON COLUMN sc_status.counters IS 'the counter''s view';
 COMMENT ON COLUMN sc_status.kind IS 'named, typed, tracked, stock or quota';
 COMMENT ON COLUMN sc_status.state IS 'ready or broken; for a tracked count also backfilling or stale';
