@@ -30,6 +30,7 @@
 #include "transaction/transaction.h"
 #include "typed/typed.h"
 #include "upkeep/upkeep.h"
+#include "write/cursors.h"
 #include "write/pending.h"
 #include "write/spread.h"
 #include "write/write.h"
@@ -58,6 +59,7 @@ _PG_init(void)
 	table_cache_init();
 	node_init();
 	pending_init();
+	cursors_init();
 	spread_init();
 	merge_plan_init();
 	ddl_hooks_init();

@@ -7,6 +7,7 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "executor/executor.h"
 #include "fmgr.h"
 #include "miscadmin.h"
 #include "storage/lock.h"
@@ -19,6 +20,8 @@ PG_FUNCTION_INFO_V1(fail_at_commit);
 PGDLLEXPORT void _PG_init(void);
 
 static int gate;
+static int write_gate;
+static int notice_bytes;
 static bool always_fails;
 static bool fails_once;
 
@@ -30,20 +33,37 @@ fail_at_commit(PG_FUNCTION_ARGS)
 	return (Datum) 0;
 }
 
+/* As pg_advisory_xact_lock_shared(number) would */
 static void
-on_xact_event(XactEvent event, void *arg)
+pass_gate(int number)
 {
 	LOCKTAG tag;
 
+	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, 0, number, 1);
+	if (number != 0)
+		(void) LockAcquire(&tag, ShareLock, false, false);
+}
+
+/* Only the extension's own statements run as a table's owner. */
+static void
+on_executor_start(QueryDesc *query, int flags)
+{
+	if (InSecurityRestrictedOperation())
+		pass_gate(write_gate);
+	standard_ExecutorStart(query, flags);
+}
+
+static void
+on_xact_event(XactEvent event, void *arg)
+{
 	if (event == XACT_EVENT_ABORT)
 		fails_once = false;
 	if (event != XACT_EVENT_PRE_COMMIT)
 		return;
 
-	/* As pg_advisory_xact_lock_shared(gate) would */
-	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, 0, gate, 1);
-	if (gate != 0)
-		(void) LockAcquire(&tag, ShareLock, false, false);
+	if (notice_bytes > 0 && IsTransactionBlock())
+		ereport(NOTICE, errmsg("%*s", notice_bytes, ""));
+	pass_gate(gate);
 
 	CHECK_FOR_INTERRUPTS();
 	if (fails_once || (always_fails && IsTransactionBlock()))
@@ -57,8 +77,16 @@ _PG_init(void)
 	DefineCustomIntVariable("commit_hook.gate",
 							"An advisory lock that commits wait for.", NULL, &gate, 0,
 							0, PG_INT32_MAX, PGC_USERSET, 0, NULL, NULL, NULL);
+	DefineCustomIntVariable(
+		"commit_hook.write_gate", "One that a counter's rows are not written without.",
+		NULL, &write_gate, 0, 0, PG_INT32_MAX, PGC_USERSET, 0, NULL, NULL, NULL);
+	DefineCustomIntVariable("commit_hook.notice_bytes",
+							"The size of a notice that every COMMIT statement sends.",
+							NULL, &notice_bytes, 0, 0, PG_INT32_MAX, PGC_USERSET, 0,
+							NULL, NULL, NULL);
 	DefineCustomBoolVariable("commit_hook.always_fails",
 							 "Fails every COMMIT statement.", NULL, &always_fails,
 							 false, PGC_USERSET, 0, NULL, NULL, NULL);
+	ExecutorStart_hook = on_executor_start;
 	RegisterXactCallback(on_xact_event, NULL);
 }

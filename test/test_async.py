@@ -325,6 +325,59 @@ def test_an_overflowing_key_holds_up_no_other(fast):
     assert "dropped asynchronous increments of 40 for key 'it''s full'" in fast.log()
 
 
+def refuse(db, condition, sqlstate):
+    """Gives sc_buckets an index whose expression fails."""
+    db.execute(f"""
+        CREATE OR REPLACE FUNCTION vet(key text) RETURNS text IMMUTABLE LANGUAGE plpgsql AS $$
+        BEGIN
+            IF {condition} THEN RAISE 'refused' USING ERRCODE = '{sqlstate}'; END IF;
+            RETURN key;
+        END $$""")
+    db.execute("CREATE INDEX IF NOT EXISTS vetted ON sc_buckets (vet(key))")
+
+
+HUNDRED_KEYS = "SELECT sc_increment_async(i::text, i) FROM generate_series(1, 100) i"
+ALL_BUT_SEVENS = {str(i): i for i in range(1, 101) if "7" not in str(i)}
+
+
+@pytest.mark.parametrize("sqlstate", ["42601", "22P02", "XX000", "42501", "ZZ999"])
+@pytest.mark.parametrize("empty_key_too", [False, True])
+def test_a_key_that_is_refused_costs_that_key_alone(fast, sqlstate, empty_key_too):
+    flushed(fast)
+    fast.execute("TRUNCATE sc_buckets")
+    refuse(fast, f"key ~ '7' OR key = '' AND {empty_key_too}", sqlstate)
+    fast.execute("SELECT sc_increment_async('7 first')")
+    fast.wait_until("SELECT errors > 0 FROM sc_async_status")
+    fast.execute(HUNDRED_KEYS)
+    assert flushed(fast) == ALL_BUT_SEVENS
+    assert fast.log().count("dropped asynchronous increments") == 20
+
+
+@pytest.mark.parametrize("sqlstate", ["53100", "55P03", "40001", "57014", "58030", "XX001"])
+def test_a_key_whose_failure_may_pass_waits_alone(fast, sqlstate):
+    refuse(fast, "key ~ '7'", sqlstate)
+    fast.execute(HUNDRED_KEYS)
+    fast.wait_until("SELECT pending_keys = 19 FROM sc_async_status")
+    assert stored(fast) == ALL_BUT_SEVENS
+    fast.execute("SELECT sc_increment_async('1', 1000)")
+    fast.wait_until("SELECT sc_total('1') = 1001")
+    refuse(fast, "false", sqlstate)
+    assert flushed(fast) == {str(i): i for i in range(2, 101)} | {"1": 1001}
+
+
+@pytest.mark.parametrize("sqlstate", ["P0001", "22012", "23514"])
+def test_an_error_for_every_new_key_is_blamed_on_none(fast, sqlstate):
+    """The update of a stored key evaluates no index, and so proves nothing."""
+    fast.execute("SELECT sc_increment_async('stored')")
+    flushed(fast)
+    refuse(fast, "false", sqlstate)
+    refuse(fast, "true", sqlstate)
+    fast.execute(f"SELECT sc_increment_async('stored'); {HUNDRED_KEYS}")
+    fast.wait_until("SELECT errors >= 2 FROM sc_async_status")
+    refuse(fast, "false", sqlstate)
+    assert flushed(fast) == {str(i): i for i in range(1, 101)} | {"stored": 2}
+
+
 def test_waiting_amounts_never_wrap(fast):
     session = fast.connect(settings={"lock_timeout": "1ms"})
     with locked(fast):

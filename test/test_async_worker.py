@@ -4,6 +4,7 @@ import time
 from contextlib import suppress
 
 import psycopg
+import pytest
 
 from async_support import (
     PRELOADED,
@@ -19,6 +20,7 @@ from async_support import (
     wait_until_gone,
     workers,
 )
+from harness import HarnessError
 from support import Database, concurrently, raises_sqlstate
 
 HUNDRED_KEYS = "SELECT sc_increment_async(i::text, i) FROM generate_series(1, 100) i"
@@ -133,13 +135,82 @@ def test_the_worker_waits_for_a_commit_that_is_under_way(new_server):
     assert stored(db) == {"a": 1}
 
 
-def test_a_prepared_lock_does_not_prevent_a_shutdown(new_server):
+def test_what_a_shutdown_cannot_write_is_stored_afterwards_once(new_server):
+    db = new_server(PRELOADED)
+    with other_database(db, "second") as second:
+        for each in db, second:
+            start_worker(each)
+            flushed(each)
+            each.execute(f"BEGIN; LOCK sc_buckets; PREPARE TRANSACTION '{each.name}'")
+            each.execute(HUNDRED_KEYS)
+        second.execute(
+            "SELECT sc_increment_async(rpad(i::text, 2000)) FROM generate_series(1, 9) i"
+        )
+        for mode in "fast", "smart":
+            second.disconnect()
+            db.disconnect()
+            restart(db, mode)
+            assert (status(db, "pending_keys"), status(second, "pending_keys")) == (100, 109)
+
+        # Nothing is dropped for want of room.
+        second.disconnect()
+        db.cluster.stop()
+        db.cluster.configure({"max_worker_processes": 1})
+        with pytest.raises(HarnessError, match="Increase max_worker_processes"):
+            db.cluster.start()
+        db.cluster.configure({"max_worker_processes": 8})
+        restart(db)
+
+        for each in db, second:
+            each.execute(f"ROLLBACK PREPARED '{each.name}'")
+        assert flushed(db) == HUNDRED_TOTALS
+        assert flushed(second) == HUNDRED_TOTALS | {str(i).ljust(2000): 1 for i in range(1, 10)}
+    for mode in "immediate", "fast":
+        restart(db, mode)
+        assert flushed(db) == HUNDRED_TOTALS
+    assert "dropped" not in db.cluster.log()
+
+
+def test_a_copy_of_the_server_leaves_saved_increments_to_the_original(new_server):
     db = new_server(PRELOADED)
     start_worker(db)
     db.execute("BEGIN; LOCK sc_buckets; PREPARE TRANSACTION 'p'")
     db.execute("SELECT sc_increment_async('a', 7)")
-    db.cluster.stop("fast")
-    assert "dropped asynchronous increments of 7 for key 'a'" in db.cluster.log()
+    db.cluster.configure({"shared_preload_libraries": ""})
+    restart(db)
+    db.execute("ROLLBACK PREPARED 'p'")
+    copy = new_server(PRELOADED, standby_of=db.cluster)
+    db.cluster.configure(PRELOADED)
+    restart(db)
+    assert flushed(db) == {"a": 7}
+    copy.cluster.wait_for_replay(db.cluster)
+    copy.cluster.promote()
+    assert flushed(copy) == {"a": 7}
+
+
+def test_a_worker_that_cannot_connect_keeps_its_queue(new_server):
+    db = new_server(PRELOADED)
+    with other_database(db, "second") as second:
+        start_worker(second)
+        version = db.cluster.datadir / second.value(
+            "SELECT 'base/' || oid || '/PG_VERSION' FROM pg_database WHERE datname = 'second'"
+        )
+        on_worker_write(
+            second,
+            """IF NOT pg_try_advisory_xact_lock_shared(1) THEN
+                   PERFORM set_config('exit_on_error', 'on', true);
+                   RAISE 'doomed';
+               END IF""",
+        )
+        second.execute("SELECT pg_advisory_lock(1)")
+        version.rename(version.with_name("away"))
+        second.execute("SELECT sc_increment_async('a', 7)")
+        while db.cluster.log().count("is not a valid data directory") < 4:
+            assert status(second, "pending_keys") > 0
+            time.sleep(0.05)
+        version.with_name("away").rename(version)
+        second.execute("SELECT pg_advisory_unlock(1)")
+        assert flushed(second) == {"a": 7}
 
 
 def test_signals_and_failures_count_everything_once(new_server):

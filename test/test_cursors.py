@@ -2,6 +2,7 @@
 
 import pytest
 
+from spills import LEAST_MEMORY, SPILL_AND_UNDO
 from support import raises_sqlstate
 
 # A SQL function's query starts at its first row, and so inside the savepoint of that FETCH.
@@ -67,7 +68,7 @@ def test_a_scan_after_its_savepoint_is_rolled_back(hundreds, descending, inside,
 def test_a_scan_that_caught_up_sees_no_later_write(hundreds):
     hundreds.execute("""
         BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT sc_increment('d', 5);
-        DECLARE c CURSOR FOR SELECT scan(false); SELECT sc_reset('a')
+        DECLARE c CURSOR FOR SELECT scan(false) WHERE sc_reset('a') > 0
     """)
     assert fetch(hundreds, 1) == ["b100"]
     hundreds.execute(f"{WRITE_EARLY}; SELECT sc_increment('d', 1000)")
@@ -109,3 +110,64 @@ def test_a_failed_fetch_leaves_pending_deltas_their_locks(db, write, tables, adv
     assert db.value(LOCKS, [tables]) == len(tables) + advisory
     db.execute("COMMIT")
     assert db.value(read) == 1
+
+
+READERS = """
+    CREATE FUNCTION by_query(k text) RETURNS bigint STABLE LANGUAGE plpgsql
+        AS 'BEGIN RETURN (SELECT total FROM sc_counters WHERE key = k); END';
+    CREATE FUNCTION by_loop(k text) RETURNS bigint STABLE LANGUAGE plpgsql AS
+        'DECLARE n bigint; BEGIN FOR n IN SELECT sc_total(k) LOOP RETURN n; END LOOP; END';
+    CREATE FUNCTION afresh(k text) RETURNS bigint VOLATILE LANGUAGE plpgsql
+        AS 'BEGIN RETURN sc_total(k); END'
+"""
+
+
+@pytest.mark.parametrize("before", [0, 5])
+@pytest.mark.parametrize(
+    ("meanwhile", "now"),
+    [
+        ("SELECT sc_increment('a', 10)", 110),
+        (f"SELECT sc_increment('a', 10); {WRITE_EARLY}", 110),
+        (f"SELECT sc_increment('a', 10); {SPILL_AND_UNDO}", 110),
+        ("SELECT sc_reset('a')", None),
+    ],
+    ids=["increment", "early write", "spill", "reset"],
+)
+def test_a_function_sees_its_cursors_moment(hundreds, level, before, meanwhile, now):
+    hundreds.execute(READERS)
+    reader = hundreds.connect(level=level, settings=LEAST_MEMORY)
+    reader.execute("BEGIN")
+    if before:  # or else the library is not even loaded
+        reader.execute("SELECT sc_increment('a', %s)", [before])
+    reader.execute("""DECLARE c CURSOR FOR SELECT by_query('a'), by_loop('a'), afresh('a')
+                      FROM generate_series(1, 2)""")
+    reader.execute("DECLARE held CURSOR WITH HOLD FOR SELECT sc_total('a')")
+    reader.execute(meanwhile)
+    then = 100 + before
+    assert reader.rows("FETCH c") == [(then, then, now + before if now else 0)]
+    reader.execute("SELECT sc_increment('a', 1000)")
+    assert reader.rows("FETCH c")[0][:2] == (then, then)
+    reader.execute("COMMIT")
+    assert reader.value("FETCH held") == then
+
+
+def test_a_cursor_is_older_than_the_library(hundreds):
+    hundreds.execute(READERS)
+    reader = hundreds.connect()
+    reader.execute("BEGIN; DECLARE c CURSOR FOR SELECT by_query('a'), by_loop('a')")
+    reader.execute("SELECT sc_increment('a', 10)")
+    assert reader.rows("FETCH c") == [(100, 100)]
+
+
+def test_a_cursor_sees_its_own_increments_as_any_statement_does(hundreds):
+    query = "SELECT sc_increment('a'), sc_total('a') FROM generate_series(1, 2)"
+    hundreds.execute(f"BEGIN; DECLARE c CURSOR FOR {query}")
+    assert [hundreds.rows("FETCH c")[0][1] for _ in range(2)] == [101, 102]
+
+
+def test_a_take_in_a_cursor_acts_on_the_present(db, level):
+    taker = db.connect(level=level)
+    taker.execute("SELECT sc_stock_add('a', 1)")
+    taker.execute("BEGIN; DECLARE c CURSOR FOR SELECT sc_stock_left('a'), sc_stock_take('a')")
+    assert taker.value("SELECT sc_stock_take('a')")
+    assert taker.rows("FETCH c") == [(1, False)]

@@ -257,26 +257,22 @@ def test_a_leader_waits_for_no_index_while_it_has_members(db, lane):
     assert totals(db) == {"a": 1}
 
 
-def test_any_other_lock_holds_a_group_up_for_a_limited_time(db, lane):
+def test_another_librarys_lock_holds_a_group_up_for_a_limited_time(db, lane):
     lane.fill()
-    leader = lane.lead(add("a"), settings={"deadlock_timeout": "20ms"})
-    member = lane.join(add("b"))
-    lane.drain()
+    leader = lane.lead(add("a"))
+    member = lane.start(lane.connect(settings={"deadlock_timeout": "500ms"}), add("b"))
     with raises_sqlstate("55P03"):
         leader.result()
     member.result()
     assert totals(db) == {"b": 1}
 
-    # Alone, it waits for as long as its own lock_timeout says.
-    alone = lane.start(leader.connection, add("a"))
-    time.sleep(0.4)
     lane.open_gate(LEADER)
-    alone.result()
+    assert leader.connection.value("SHOW lock_timeout") == "0"
 
 
 def test_a_stuck_commit_holds_up_its_own_group_alone(db, lane):
     lane.fill()
-    leader, member = lane.lead(add("a"), settings={"deadlock_timeout": "10s"}), lane.join(add("a"))
+    leader, member = lane.lead(add("a")), lane.join(add("a"))
     lane.let_write(leader)
     committed = pgbench(db, add("a") + ";", clients=20, transactions=50)
     assert totals(db) == {"a": committed}
@@ -380,20 +376,22 @@ def test_those_who_wait_for_a_standby_write_alone(new_server):
         leader.result()
 
 
-def test_a_leaders_cancel_releases_no_member_from_a_new_standby(new_server):
+def test_each_of_a_group_waits_for_a_new_standby_by_its_own_setting(new_server):
     db = new_server()
     with Lane(db) as lane:
         lane.fill(settings={"synchronous_commit": "local"})
         leader, member = lane.join(add("a")), lane.join(add("b"))
+        local = lane.join(add("c"), lane.connect(settings={"synchronous_commit": "local"}))
         name_standby(db, "absent")
         # The checkpointer is the one to tell running transactions of it.
         db.execute("CHECKPOINT")
         db.execute("CHECKPOINT")
         lane.drain()
         lane.wait_until(leader, "SyncRep")
+        local.result()
         db.execute("SELECT pg_cancel_backend(%s)", [leader.pid])
         leader.result()
         lane.wait_until(member, "SyncRep")
         name_standby(db, "")
         member.result()
-    assert totals(db) == {"a": 1, "b": 1}
+    assert totals(db) == {"a": 1, "b": 1, "c": 1}

@@ -281,18 +281,37 @@ def test_a_cursor_outlives_savepoints_that_it_does_not_depend_on(db):
     assert reader.value("FETCH c") == 98
 
 
-@pytest.mark.parametrize("change", ["DELETE FROM t WHERE k = 1", "INSERT INTO t VALUES (99, 5)"])
-def test_a_query_does_not_outlive_a_change_that_it_saw(db, need_version, change):
+@pytest.mark.parametrize("order", ["ORDER BY n DESC", "WHERE n > 0"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "DELETE FROM t WHERE k = 1",
+        "INSERT INTO t VALUES (99, 5)",
+        "INSERT INTO t VALUES (1, 1000), (2, 1000), (50, -20)",
+        "INSERT INTO t SELECT k, 0 FROM t",
+    ],
+)
+def test_a_query_outlives_a_change_that_it_saw(db, need_version, change, order):
     need_version(18)  # before that, PostgreSQL starts the function again
     create(db)
+    db.execute("INSERT INTO t SELECT k, -n % 10 FROM t")  # for ties
+    db.execute("INSERT INTO t SELECT k, 10 FROM t")
     db.execute("CALL sc_create_index('t', 'n')")
-    db.execute("""CREATE FUNCTION ranked() RETURNS SETOF int STABLE LANGUAGE sql
-                  AS 'SELECT k FROM t ORDER BY n DESC'""")
+    db.execute(f"""CREATE FUNCTION ranked() RETURNS SETOF t STABLE LANGUAGE sql
+                   AS 'SELECT * FROM t {order}'""")
+    totals = dict(db.rows("TABLE t"))
+    assert uses_index(db, f"SELECT * FROM t {order}")
     reader = db.connect()
-    reader.execute(f"{WITH_INDEX}; BEGIN; DECLARE c CURSOR FOR SELECT ranked()")
-    reader.execute(f"SAVEPOINT s; {change}; FETCH c; ROLLBACK TO s")
-    with raises_sqlstate("55000", "cannot continue"):
-        reader.execute("FETCH c")
+    reader.execute(
+        f"{WITH_INDEX}; BEGIN; DECLARE c CURSOR FOR SELECT (r).* FROM (SELECT ranked() r) s"
+    )
+    reader.execute(f"SAVEPOINT s; {change}")
+    before = dict(reader.rows("FETCH 7 c"))
+    reader.execute("ROLLBACK TO s")
+    after = reader.rows("FETCH ALL c")
+    assert sorted(after) == sorted(row for row in totals.items() if row[0] not in before)
+    if "ORDER" in order:
+        assert [n for _, n in after] == sorted((n for _, n in after), reverse=True)
 
 
 @pytest.mark.parametrize(

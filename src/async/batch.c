@@ -15,7 +15,6 @@
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "common/hashfn.h"
 #include "common/int.h"
 #include "miscadmin.h"
 #include "storage/latch.h"
@@ -119,8 +118,7 @@ batch_add(Oid view, const text *key, int64 amount)
 
 		SET_VARSIZE(copy, VARHDRSZ + length);
 		memcpy(VARDATA(copy), VARDATA_ANY(key), length);
-		if (put(hash_bytes_extended((unsigned char *) VARDATA(copy), length, 0), amount,
-				1, GetCurrentSubTransactionId()))
+		if (put(hash_of_key(copy), amount, 1, GetCurrentSubTransactionId()))
 			return true;
 	}
 	fallbacks++;

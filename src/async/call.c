@@ -51,6 +51,7 @@ async_init(void)
 	if (!process_shared_preload_libraries_in_progress)
 		return;
 	queue_init();
+	register_workers_for_saved_queues();
 	CacheRegisterRelcacheCallback(relation_changed, 0);
 }
 

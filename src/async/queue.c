@@ -126,19 +126,23 @@ set_up_memory(void)
 	lay_out((char *) directory);
 	if (!found)
 	{
-		dsa_area *created;
-
 		memset(directory, 0, (char *) shared.area - (char *) directory);
 		directory->locks = GetNamedLWLockTranche(SHARED_NAME);
-		created = dsa_create_in_place(shared.area, memory,
-									  directory->locks->lock.tranche, NULL);
-		dsa_pin(created);
+		area = dsa_create_in_place(shared.area, memory, directory->locks->lock.tranche,
+								   NULL);
+		dsa_pin(area);
 		/* It never grows, so its addresses are the same in every process. */
-		dsa_set_size_limit(created, memory);
-		dsa_detach(created);
+		dsa_set_size_limit(area, memory);
 	}
 	shared.locks = directory->locks;
 	LWLockRelease(AddinShmemInitLock);
+
+	if (!found)
+	{
+		load_saved_queues();
+		dsa_detach(area);
+		area = NULL;
+	}
 }
 
 /* Only while the library is being preloaded */
@@ -231,7 +235,7 @@ queue_request_worker(Oid view)
 		worker_register((int) (last_queue - shared.queues), now))
 	{
 		last_queue->launched_at = now;
-		last_queue->starts_without_connection = 0;
+		last_queue->failed_to_connect = false;
 	}
 	launched_at = last_queue->launched_at;
 	LWLockRelease(directory_lock());
@@ -287,12 +291,42 @@ find_or_add_key(Queue *queue, int stripe, const Increment *increment)
 	*key = (QueuedKey){.self = allocated,
 					   .hash = increment->hash,
 					   .queue_number = queue_number,
-					   .stripe = stripe};
+					   .stripe = (int16) stripe};
 	memcpy(key->key, increment->key, size);
 	slist_push_head(chain, &key->in_chain);
 	slist_push_head(&queue->lanes[stripe].keys, &key->in_lane);
 	queue->lanes[stripe].nkeys++;
 	return key;
+}
+
+Queue *
+queue_by_number(int number)
+{
+	Assert(number >= 0 && number < shared.nqueues);
+	return &shared.queues[number];
+}
+
+List *
+queues_with_keys(void)
+{
+	List *queues = NIL;
+
+	for (int i = 0; i < shared.nqueues; i++)
+		if (queue_size(&shared.queues[i]) > 0)
+			queues = lappend(queues, &shared.queues[i]);
+	return queues;
+}
+
+/* NULL if the memory is full */
+QueuedKey *
+queue_restore_key(Queue *queue, int stripe, const text *key)
+{
+	QueuedKey *restored;
+
+	LWLockAcquire(stripe_lock(stripe), LW_EXCLUSIVE);
+	restored = find_or_add_key(queue, stripe, &(Increment){key, hash_of_key(key)});
+	LWLockRelease(stripe_lock(stripe));
+	return restored;
 }
 
 static inline uint64
@@ -454,7 +488,10 @@ queue_clear_taken(QueuedKey **keys, int count)
 
 		LWLockAcquire(stripe_lock(stripe), LW_EXCLUSIVE);
 		for (; i < count && keys[i]->stripe == stripe; i++)
+		{
 			keys[i]->taken = (Delta){0};
+			keys[i]->failures = 0;
+		}
 		LWLockRelease(stripe_lock(stripe));
 	}
 }

@@ -5,8 +5,10 @@
 #ifndef SC_QUEUE_H
 #define SC_QUEUE_H
 
+#include "common/hashfn.h"
 #include "datatype/timestamp.h"
 #include "lib/ilist.h"
+#include "nodes/pg_list.h"
 #include "utils/dsa.h"
 
 #include "compat.h"
@@ -33,7 +35,8 @@ typedef struct QueuedKey
 	uint64 reserved; /* how far committing transactions may yet move the amount */
 	int reservations;
 	int queue_number;
-	int stripe;
+	int16 stripe;
+	uint16 failures;				 /* of the taken delta, when written alone */
 	char key[FLEXIBLE_ARRAY_MEMBER]; /* a text value */
 } QueuedKey;
 
@@ -55,7 +58,7 @@ typedef struct Queue
 	TimestampTz flushed_at;
 	int64 fallbacks;
 	int64 errors;
-	int starts_without_connection; /* the worker's own */
+	bool failed_to_connect; /* the worker's own */
 	Lane lanes[NUM_STRIPES];
 } Queue;
 
@@ -87,6 +90,11 @@ extern void queue_resolve(Increment *increments, int count, bool committed);
 extern TimestampTz queue_request_worker(Oid view);
 extern void queue_note_fallbacks(Oid view, int64 calls);
 
+/* For the postmaster, while it is alone */
+extern List *queues_with_keys(void);
+extern Queue *queue_by_number(int number);
+extern QueuedKey *queue_restore_key(Queue *queue, int stripe, const text *key);
+
 /* For the worker */
 extern Queue *queue_attach(int number, TimestampTz launched_at);
 extern void queue_detach(Queue *queue);
@@ -97,5 +105,12 @@ extern void queue_clear_taken(QueuedKey **keys, int count);
 extern void queue_sweep(Queue *queue);
 extern void queue_note_flush(Queue *queue);
 extern void queue_note_error(Queue *queue);
+
+static inline uint64
+hash_of_key(const text *key)
+{
+	return hash_bytes_extended((const unsigned char *) VARDATA(key),
+							   (int) (VARSIZE(key) - VARHDRSZ), 0);
+}
 
 #endif /* SC_QUEUE_H */

@@ -10,10 +10,14 @@
  *
  * While the deltas cannot be written it stays, unless that would hold up a
  * shutdown or a command such as DROP DATABASE for good.  After any exit but
- * the orderly one the postmaster starts it again, and it carries on.
+ * the orderly one the postmaster starts it again, and it carries on, if need be
+ * after the next start of the server.  It gives up only when its database has gone.
  */
 #include "postgres.h"
 
+#include "access/heapam.h"
+#include "access/xact.h"
+#include "catalog/pg_database.h"
 #include "miscadmin.h"
 #include "pgstat.h"
 #include "postmaster/interrupt.h"
@@ -21,8 +25,10 @@
 #include "storage/ipc.h"
 #include "storage/lwlock.h"
 #include "storage/procarray.h"
+#include "utils/fmgroids.h"
 #include "utils/guc.h"
 #include "utils/pidfile.h"
+#include "utils/snapmgr.h"
 #include "utils/timeout.h"
 #include "utils/timestamp.h"
 
@@ -31,17 +37,12 @@
 
 #define WORKER_NAME "sharded_counter worker"
 
-#define RETRY_AFTER_ERROR_MS 1000
-
 #define LEAVING_POLL_MS 10
 
 /* How long failing writes may delay DROP DATABASE and its like, or a shutdown */
 #define PATIENCE_ALONE_MS 1500
 #define PATIENCE_MS 30000
 #define SLOWEST_KEYS_PER_SECOND 1000
-
-/* After this many, the database is taken to be gone. */
-#define MAX_FAILED_CONNECTIONS 3
 
 static int flush_interval = 200;
 
@@ -57,16 +58,32 @@ worker_init(void)
 							GUC_UNIT_MS | SETTING_FLAGS, NULL, NULL, NULL);
 }
 
-/* False if max_worker_processes leaves no room. */
-bool
-worker_register(int queue_number, TimestampTz launched_at)
+static BackgroundWorker
+worker_for_queue(int queue_number, TimestampTz launched_at)
 {
 	BackgroundWorker worker =
 		describe_worker(WORKER_NAME, "sc_async_worker", Int32GetDatum(queue_number));
 
 	worker.bgw_restart_time = 1;
 	memcpy(worker.bgw_extra, &launched_at, sizeof(launched_at));
+	return worker;
+}
+
+/* False if max_worker_processes leaves no room. */
+bool
+worker_register(int queue_number, TimestampTz launched_at)
+{
+	BackgroundWorker worker = worker_for_queue(queue_number, launched_at);
+
 	return RegisterDynamicBackgroundWorker(&worker, NULL);
+}
+
+void
+worker_register_at_start(int queue_number, TimestampTz launched_at)
+{
+	BackgroundWorker worker = worker_for_queue(queue_number, launched_at);
+
+	RegisterBackgroundWorker(&worker);
 }
 
 /* SIGTERM does not say who sent it, so ask the postmaster as pg_ctl does. */
@@ -89,7 +106,7 @@ server_is_stopping(void)
 }
 
 /* Has this long passed?  A clock that was set back must not stop the flushes. */
-static bool
+bool
 has_passed(TimestampTz since, int milliseconds)
 {
 	TimestampTz now = GetCurrentTimestamp();
@@ -189,20 +206,37 @@ finish(Queue *queue)
 	return true;
 }
 
-/* What is left goes to a successor, or to the log if there will be none. */
+/* Until a successor has connected, calls write for themselves. */
 static void
 at_early_exit(int code, Datum argument)
 {
-	Queue *queue = (Queue *) DatumGetPointer(argument);
-
 	if (code == 0) /* the queue may be another worker's by now */
 		return;
 	LWLockReleaseAll(); /* an interrupted transaction has yet to be aborted */
-	queue_set_open(queue, false);
-	if (server_is_stopping())
-		abandon(
-			queue,
-			"The server is shutting down, and the counter is locked or cannot be written.");
+	queue_set_open((Queue *) DatumGetPointer(argument), false);
+}
+
+/* This connects to no database, and a process can connect only once. */
+static bool
+database_is_gone(Oid database)
+{
+	Relation catalog;
+	TableScanDesc scan;
+	ScanKeyData key;
+	bool is_gone;
+
+	BackgroundWorkerInitializeConnectionByOid(InvalidOid, InvalidOid, 0);
+	StartTransactionCommand();
+	(void) GetTransactionSnapshot();
+	catalog = table_open(DatabaseRelationId, AccessShareLock);
+	ScanKeyInit(&key, Anum_pg_database_oid, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(database));
+	scan = table_beginscan_catalog(catalog, 1, &key);
+	is_gone = heap_getnext(scan, ForwardScanDirection) == NULL;
+	table_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	CommitTransactionCommand();
+	return is_gone;
 }
 
 /* Exit code 0 ends the worker for good, and 1 has it restarted. */
@@ -222,16 +256,22 @@ sc_async_worker(Datum queue_number)
 	if (queue == NULL)
 		proc_exit(0);
 
-	if (queue->starts_without_connection++ >= MAX_FAILED_CONNECTIONS)
+	/* A failure to connect is fatal, so it takes another start to find out why. */
+	if (queue->failed_to_connect)
 	{
-		abandon(queue, "The database is gone, or cannot be connected to.");
+		queue->failed_to_connect = false;
+		if (!database_is_gone(queue->database))
+			proc_exit(1);
+		abandon(queue, "The database has been dropped.");
+		queue_sweep(queue);
 		if (queue_size(queue) > 0)
 			proc_exit(1);
 	}
 	else
 	{
+		queue->failed_to_connect = true;
 		worker_connect(queue->database);
-		queue->starts_without_connection = 0;
+		queue->failed_to_connect = false;
 		drain_init();
 		watchdog = RegisterTimeout(USER_TIMEOUT, watch_flush);
 

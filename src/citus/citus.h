@@ -10,6 +10,7 @@
 #define SC_CITUS_H
 
 #include "nodes/parsenodes.h"
+#include "utils/tuplestore.h"
 
 #include "remove/remove.h"
 #include "table/storage.h"
@@ -32,7 +33,7 @@ extern void remote_delete(const CounterTable *table, const NullableDatum *key,
 extern void remote_upsert(const CounterTable *table, NullableDatum **rows,
 						  const int32 *buckets, int count);
 extern int64 remote_count(const CounterTable *table);
-extern int64 remote_list_wide_keys(const CounterTable *table, Tuplestorestate *keys);
+extern void remote_find_wide_keys(const CounterTable *table, Tuplestorestate *keys);
 
 /* write.c */
 extern void citus_at_xact_end(void);

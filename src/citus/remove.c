@@ -39,11 +39,22 @@ remote_reset_key(CounterTable *table, const NullableDatum *key)
 void
 remote_list_keys(Compaction *compaction, CounterTable *table)
 {
+	Tuplestorestate *keys = tuplestore_begin_heap(false, false, work_mem);
+	TupleTableSlot *slot =
+		MakeSingleTupleTableSlot(key_descriptor(table), &TTSOpsMinimalTuple);
+	NullableDatum key[INDEX_MAX_KEYS];
+
 	if (compaction->mode != COMPACT_COMMITTING)
 		refuse_distributed(table, "compaction inside a transaction block");
 	PushActiveSnapshot(GetTransactionSnapshot());
-	compaction->keys_listed = remote_list_wide_keys(table, compaction->keys);
+	remote_find_wide_keys(table, keys);
 	PopActiveSnapshot();
+	while (tuplestore_gettupleslot(keys, true, false, slot))
+	{
+		row_from_slot(slot, key, table->nkeys);
+		list_key(compaction, table, key);
+	}
+	tuplestore_end(keys);
 }
 
 /* Writers may wait for these rows.  With one key a transaction, none deadlocks with us. */

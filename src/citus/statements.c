@@ -242,9 +242,9 @@ remote_count(const CounterTable *table)
 	return rows;
 }
 
-/* Stores the keys that have more than one row, and returns how many. */
-int64
-remote_list_wide_keys(const CounterTable *table, Tuplestorestate *keys)
+/* Stores the keys that have more than one row. */
+void
+remote_find_wide_keys(const CounterTable *table, Tuplestorestate *keys)
 {
 	char *columns = column_list(table, table->nkeys);
 	Statement statement;
@@ -259,5 +259,4 @@ remote_list_wide_keys(const CounterTable *table, Tuplestorestate *keys)
 	spi_connect();
 	execute(&statement);
 	spi_finish();
-	return tuplestore_tuple_count(keys);
 }

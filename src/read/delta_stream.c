@@ -20,6 +20,7 @@
 #include "utils/tuplesort.h"
 
 #include "read/read.h"
+#include "table/keys.h"
 
 #define FIRST_CHUNK_ROWS 4
 #define MAX_CHUNK_ROWS 1024
@@ -144,7 +145,8 @@ prepare_search(List *planned, bool by_index)
 /* The descriptor is that of the node's input: a row, then a bucket number. */
 DeltaStream *
 delta_stream_begin(CustomScanState *node, CounterTable *table,
-				   const PendingSnapshot *snapshot, TupleDesc row_descriptor)
+				   const PendingSnapshot *snapshot, IndexConditions *operands,
+				   TupleDesc row_descriptor)
 {
 	DeltaStream *stream = palloc0(sizeof(DeltaStream));
 	EState *estate = node->ss.ps.state;
@@ -156,8 +158,9 @@ delta_stream_begin(CustomScanState *node, CounterTable *table,
 							? BackwardScanDirection
 							: ForwardScanDirection;
 	stream->unused = merge_plan_item(node, MERGE_PLAN_UNUSED);
-	stream->values =
-		ExecInitExprList(((CustomScan *) node->ss.ps.plan)->custom_exprs, &node->ss.ps);
+	foreach(cell, merge_plan_expressions(node, MERGE_SEARCH_VALUES))
+		stream->values =
+			lappend(stream->values, shared_operand(operands, lfirst(cell)));
 	stream->econtext = node->ss.ps.ps_ExprContext;
 	foreach(cell, (List *) merge_plan_item(node, MERGE_PLAN_ARMS))
 	{
@@ -200,7 +203,6 @@ delta_stream_rewind(DeltaStream *stream)
 static void
 evaluate_steps(DeltaStream *stream, Search *search)
 {
-	MemoryContext caller = MemoryContextSwitchTo(stream->pass_context);
 	int equalities = 0;
 	int nlower = 0;
 	int nupper = 0;
@@ -228,7 +230,6 @@ evaluate_steps(DeltaStream *stream, Search *search)
 		if (kind == STEP_EQUAL || kind == STEP_EQUAL_ANY)
 			equalities++;
 	}
-	MemoryContextSwitchTo(caller);
 }
 
 static void
@@ -345,13 +346,16 @@ static bool
 add_to_sort(DeltaStream *stream, const NullableDatum *delta)
 {
 	TupleTableSlot *slot = ExecStoreAllNullTuple(stream->unsorted);
+	KeyGuard guard;
 
 	for (int i = 0; i < stream->table->ncolumns; i++)
 	{
 		slot->tts_values[i] = delta[i].value;
 		slot->tts_isnull[i] = delta[i].isnull;
 	}
+	guard = guard_keys(stream->table);
 	tuplesort_puttupleslot(stream->sort, slot);
+	unguard_keys(guard);
 	return true;
 }
 

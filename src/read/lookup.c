@@ -7,7 +7,8 @@
  * This transaction's own count up to the moment of the call.
  *
  * Once the statement has itself changed the counter's rows, it gives up its
- * snapshot for the transaction's present one; see changes.c.
+ * snapshot for the transaction's present one; see changes.c.  In a cursor that
+ * other statements have overtaken, both are as at its start; see cursors.c.
  */
 #include "postgres.h"
 
@@ -20,7 +21,7 @@
 #include "table/merge.h"
 #include "table/storage.h"
 #include "write/changes.h"
-#include "write/pending.h"
+#include "write/cursors.h"
 
 /* Pending deltas are in the leader's memory only. */
 void
@@ -54,7 +55,9 @@ void
 read_local_key(CounterTable *table, const NullableDatum *key, Fold *fold)
 {
 	NullableDatum *row = row_alloc(table);
-	SnapshotData snapshot = with_own_changes(GetActiveSnapshot());
+	SnapshotData snapshot = deltas_of_cursor(GetActiveSnapshot()) != NULL
+								? *GetActiveSnapshot()
+								: with_own_changes(GetActiveSnapshot());
 	BucketScan scan;
 
 	bucket_scan_begin(&scan, table, &snapshot, SCAN_KEY);
@@ -76,7 +79,8 @@ NullableDatum *
 read_key(CounterTable *root, const NullableDatum *key)
 {
 	CounterTable *table = table_for_key(root, key, AccessShareLock);
-	bool catching_up = must_catch_up(root, GetActiveSnapshot());
+	const PendingSnapshot *deltas = deltas_of_cursor(GetActiveSnapshot());
+	bool catching_up = deltas == NULL && must_catch_up(root, GetActiveSnapshot());
 	NullableDatum *row;
 	Fold fold;
 
@@ -91,7 +95,19 @@ read_key(CounterTable *root, const NullableDatum *key)
 	if (catching_up)
 		PopActiveSnapshot();
 
-	if ((row = pending_find(table, key, NULL)) != NULL)
+	if ((row = pending_find_as_of(table, key, deltas, NULL)) != NULL)
 		fold_add(&fold, row);
 	return fold_result(&fold);
+}
+
+/* The same for a caller that is about to change the key, even from within a cursor */
+NullableDatum *
+read_key_now(CounterTable *root, const NullableDatum *key)
+{
+	NullableDatum *row;
+
+	PushCopiedSnapshot(GetActiveSnapshot());
+	row = read_key(root, key);
+	PopActiveSnapshot();
+	return row;
 }

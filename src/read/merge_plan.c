@@ -13,8 +13,9 @@
  * pending deltas come with the scan of the table, so they need no function of
  * their own and PostgreSQL's privilege checks cover them.
  *
- * The merge node tests all conditions, on merged rows.  The scan below keeps
- * only those that take or leave a key's rows all together.
+ * The scan below keeps only the conditions that take or leave a key's rows all
+ * together.  The merge node tests all on merged rows, but those of an index only
+ * on keys that the index did not return (index_conditions.c).
  */
 #include "postgres.h"
 
@@ -296,17 +297,22 @@ totals_path(PlannerInfo *root, CounterTable *table, Path *settled,
 	return path;
 }
 
-/* The clauses as bare expressions, less _sc_per_key */
 static List *
-real_conditions(List *clauses)
+without_per_key_call(List *conditions)
 {
-	List *conditions = extract_actual_clauses(clauses, false);
 	ListCell *cell;
 
 	foreach(cell, conditions)
 		if (is_per_key_call(lfirst(cell)))
 			conditions = foreach_delete_current(conditions, cell);
 	return conditions;
+}
+
+/* The clauses as bare expressions */
+static List *
+real_conditions(List *clauses)
+{
+	return without_per_key_call(extract_actual_clauses(clauses, false));
 }
 
 static bool
@@ -429,16 +435,34 @@ sort_by_key_and_bucket(const CounterTable *table, Plan *input, const Path *costs
 	return &sort->plan;
 }
 
-/* Makes the planner's scan return bucket rows, in the form that the merge node wants. */
+/* Would testing it on each row cost more than an index scan of a plain table does? */
+static bool
+is_slow_as_filter(Node *condition, void *unused)
+{
+	if (condition == NULL || IsA(condition, Const) || IsA(condition, Param))
+		return false;
+	if (IsA(condition, ScalarArrayOpExpr) ||
+		(!IsA(condition, List) && !contain_var_clause(condition)))
+		return true;
+	return expression_tree_walker(condition, is_slow_as_filter, NULL);
+}
+
+/*
+ * Makes the planner's scan return bucket rows, in the form that the merge node wants.
+ * Beside an index on totals, the scan of unsettled keys has that index's conditions
+ * as filters, so one that is not among those tested on every key is kept only if quick.
+ */
 static Plan *
 adapt_input(const PlannerInfo *root, const CounterTable *table, Index rti,
-			CustomPath *path, Plan *scan)
+			CustomPath *path, Plan *scan, List *tested_on_every_key)
 {
 	List *filter = NIL;
 	ListCell *cell;
 
 	foreach(cell, scan->qual)
-		if (can_test_before_merging(root, table, rti, lfirst(cell)))
+		if (can_test_before_merging(root, table, rti, lfirst(cell)) &&
+			(list_member(tested_on_every_key, lfirst(cell)) ||
+			 !is_slow_as_filter(lfirst(cell), NULL)))
 			filter = lappend(filter, lfirst(cell));
 	scan->qual = filter;
 	scan->targetlist = input_targets(table, rti, linitial(path->custom_private));
@@ -448,15 +472,42 @@ adapt_input(const PlannerInfo *root, const CounterTable *table, Index rti,
 	return sort_by_key_and_bucket(table, scan, &path->path);
 }
 
-/* They include what the planner has derived, such as a range from a LIKE. */
+/* What every row of the scan is known to meet */
 static List *
 index_conditions(const Plan *scan)
 {
 	if (IsA(scan, IndexScan))
 		return ((const IndexScan *) scan)->indexqualorig;
+	return IsA(scan, BitmapHeapScan) ? ((const BitmapHeapScan *) scan)->bitmapqualorig
+									 : NIL;
+}
+
+/* They include what the planner has derived, such as a range from a LIKE. */
+static List *
+derived_conditions(const Plan *scan)
+{
 	if (IsA(scan, BitmapHeapScan) && IsA(scan->lefttree, BitmapIndexScan))
 		return ((const BitmapIndexScan *) scan->lefttree)->indexqualorig;
-	return NIL;
+	return index_conditions(scan);
+}
+
+/*
+ * The conditions that index_conditions() leaves open.  Those that a partial index
+ * implies are in neither list of an IndexScan, but a pending key is in no index.
+ */
+static List *
+other_conditions(const Path *path, const Plan *scan, List *clauses)
+{
+	List *others = NIL;
+	ListCell *cell;
+
+	if (!IsA(path, IndexPath) || ((const IndexPath *) path)->indexinfo->indpred == NIL)
+		return without_per_key_call(copyObject(scan->qual));
+	foreach(cell, clauses)
+		if (!is_redundant_with_indexclauses(lfirst(cell),
+											((const IndexPath *) path)->indexclauses))
+			others = lappend(others, lfirst(cell));
+	return real_conditions(others);
 }
 
 /* A one-time filter is planned above the merge node too. */
@@ -476,35 +527,45 @@ plan_merge(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tlist,
 	CustomScan *merge = makeNode(CustomScan);
 	bool by_totals = list_length(custom_plans) > 1;
 	Plan *scan = without_gates(linitial(custom_plans));
-	Plan *input = adapt_input(root, table, rel->relid, path, scan);
-	List *totals = NIL;
+	/* Most keys come from this one. */
+	Plan *main_scan = without_gates(llast(custom_plans));
+	Path *main_path = llast(path->custom_paths);
+	List *indexed = copyObject(index_conditions(main_scan));
+	List *filtered = copyObject(main_scan->qual);
+	int first_param = assign_special_exec_param(root);
+	List *search_values = NIL;
 	List *searches;
+	Plan *input;
 	bool backward;
 
-	backward = IsA(input, IndexScan) &&
-			   ScanDirectionIsBackward(((IndexScan *) input)->indexorderdir);
+	for (int operands = count_operands(indexed); operands > 0; operands--)
+		(void) assign_special_exec_param(root);
 
 	merge->scan.scanrelid = rel->relid;
 	merge->scan.plan.targetlist = tlist;
-	merge->scan.plan.qual = real_conditions(clauses);
+	merge->scan.plan.qual = other_conditions(main_path, main_scan, clauses);
 	merge->flags = path->flags;
+
+	input = adapt_input(root, table, rel->relid, path, scan, filtered);
+	backward = IsA(input, IndexScan) &&
+			   ScanDirectionIsBackward(((IndexScan *) input)->indexorderdir);
 	merge->custom_plans = list_make1(input);
+	if (by_totals)
+		merge->custom_plans =
+			lappend(merge->custom_plans,
+					adapt_input(root, table, rel->relid, path, main_scan, filtered));
+
 	searches = plan_delta_searches(
 		root, table, rel->relid,
-		list_concat_copy(merge->scan.plan.qual, index_conditions(scan)),
+		list_concat(real_conditions(clauses), derived_conditions(scan)),
 		!by_totals && path->path.pathkeys != NIL && root->tuple_fraction > 0,
-		&merge->custom_exprs);
-	if (by_totals)
-	{
-		merge->custom_plans = lappend(
-			merge->custom_plans, adapt_input(root, table, rel->relid, path,
-											 without_gates(lsecond(custom_plans))));
-		totals =
-			plan_totals_scan(table, lsecond(path->custom_paths), &merge->custom_exprs);
-	}
-	merge->custom_private =
-		list_make5(makeBoolean(backward), linitial(path->custom_private),
-				   makeInteger(assign_special_exec_param(root)), searches, totals);
+		&search_values);
+	merge->custom_exprs =
+		list_make3(indexed, search_values,
+				   by_totals ? copyObject(columns_sorted_by(main_path)) : NIL);
+	merge->custom_private = list_make5(
+		makeBoolean(backward), linitial(path->custom_private), makeInteger(first_param),
+		searches, by_totals ? plan_totals_scan(table, main_path) : NIL);
 	merge->custom_private =
 		lappend(merge->custom_private, makeBoolean(root->glob->parallelModeOK));
 	merge->methods = &merge_scan_methods;

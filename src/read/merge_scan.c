@@ -12,6 +12,8 @@
  *
  * A query in a STABLE function starts later than its snapshot.  If the statement
  * has changed the counter in between, the rows are read afresh; see changes.c.
+ * That holds for the plan below alone, not for subqueries in its conditions.  If
+ * a cursor calls the function, see write/cursors.c.
  * An EvalPlanQual recheck starts later too, but is part of its query, and takes
  * over both snapshots of the scan that it repeats.
  *
@@ -37,7 +39,7 @@
 #include "table/merge.h"
 #include "table/storage.h"
 #include "write/changes.h"
-#include "write/pending.h"
+#include "write/cursors.h"
 
 static PlanState *
 input_of(const MergeScanState *state)
@@ -72,8 +74,9 @@ take_snapshots(MergeScanState *state, EState *estate)
 	ParamExecData *first = &estate->es_param_exec_vals[intVal(
 		merge_plan_item(&state->base, MERGE_PLAN_PARAM))];
 	Snapshot rows = estate->es_snapshot;
-	bool catching_up =
-		estate->es_epq_active == NULL && must_catch_up(state->table, rows);
+	const PendingSnapshot *of_cursor = deltas_of_cursor(rows);
+	bool catching_up = estate->es_epq_active == NULL && of_cursor == NULL &&
+					   must_catch_up(state->table, rows);
 
 	/* The transaction's own snapshot would go on to see its later commands. */
 	if (catching_up)
@@ -83,7 +86,8 @@ take_snapshots(MergeScanState *state, EState *estate)
 	}
 	if (estate->es_epq_active == NULL)
 	{
-		state->deltas_snapshot = pending_snapshot(state->table->relid);
+		state->deltas_snapshot =
+			of_cursor != NULL ? of_cursor : pending_snapshot(state->table->relid);
 		first->value = PointerGetDatum(state);
 	}
 	else if (DatumGetPointer(first->value) != NULL)
@@ -102,23 +106,74 @@ take_snapshots(MergeScanState *state, EState *estate)
 								 : TopSubTransactionId;
 }
 
-static void
-begin_merge(CustomScanState *node, EState *estate, int flags)
+/* Like planstate_tree_walker, but for a merge node and its inputs, and not their subqueries */
+bool
+walk_input_nodes(PlanState *node, bool (*visit)(PlanState *, void *), void *arg)
 {
-	MergeScanState *state = (MergeScanState *) node;
-	List *inputs = ((CustomScan *) node->ss.ps.plan)->custom_plans;
+	PlanState **members = NULL;
+	int nmembers = 0;
+	ListCell *cell;
+
+	if (IsA(node, BitmapAndState))
+	{
+		members = ((BitmapAndState *) node)->bitmapplans;
+		nmembers = ((BitmapAndState *) node)->nplans;
+	}
+	else if (IsA(node, BitmapOrState))
+	{
+		members = ((BitmapOrState *) node)->bitmapplans;
+		nmembers = ((BitmapOrState *) node)->nplans;
+	}
+	for (int i = 0; i < nmembers; i++)
+		(void) visit(members[i], arg);
+	foreach(cell,
+			IsA(node, CustomScanState) ? ((CustomScanState *) node)->custom_ps : NIL)
+		(void) visit(lfirst(cell), arg);
+	return outerPlanState(node) != NULL && visit(outerPlanState(node), arg);
+}
+
+static bool
+give_estate(PlanState *node, void *estate)
+{
+	node->state = estate;
+	return walk_input_nodes(node, give_estate, estate);
+}
+
+/*
+ * A scan takes es_snapshot as it is initialized, or else when it is first run.  For
+ * that it gets a copy of the EState, since running it may run a subquery too.
+ */
+static void
+begin_inputs(MergeScanState *state, List *inputs, int flags)
+{
+	CustomScanState *node = &state->base;
+	EState *estate = node->ss.ps.state;
 	Snapshot query_snapshot = estate->es_snapshot;
 	ListCell *cell;
 
-	state->table = table_get(RelationGetRelid(node->ss.ss_currentRelation));
-	check_input_columns(state->table, linitial(inputs));
-	take_snapshots(state, estate);
 	estate->es_snapshot = state->rows_snapshot;
 	foreach(cell, inputs)
 		node->custom_ps =
 			lappend(node->custom_ps,
 					ExecInitNode(lfirst(cell), estate, flags & ~EXEC_FLAG_REWIND));
+	if (state->rows_snapshot != query_snapshot)
+		(void) walk_input_nodes(&node->ss.ps, give_estate,
+								memcpy(palloc(sizeof(EState)), estate, sizeof(EState)));
 	estate->es_snapshot = query_snapshot;
+}
+
+static void
+begin_merge(CustomScanState *node, EState *estate, int flags)
+{
+	MergeScanState *state = (MergeScanState *) node;
+	List *inputs = ((CustomScan *) node->ss.ps.plan)->custom_plans;
+
+	state->table = table_get(RelationGetRelid(node->ss.ss_currentRelation));
+	/* A merged row has no TID, so WHERE CURRENT OF must not take this for a scan of the table. */
+	node->ss.ss_currentRelation = NULL;
+	check_input_columns(state->table, linitial(inputs));
+	take_snapshots(state, estate);
+	begin_inputs(state, inputs, flags);
 	if (flags & EXEC_FLAG_EXPLAIN_ONLY)
 		return;
 
@@ -135,25 +190,15 @@ begin_merge(CustomScanState *node, EState *estate, int flags)
 	fold_init(&state->fold, state->table);
 	state->stored = (Stream){.row = row_alloc(state->table), .used = true};
 	state->pending = (Stream){.used = true};
+	if (state->deltas_snapshot != NULL || list_length(inputs) > 1 ||
+		estate->es_epq_active != NULL)
+		state->index_conditions = index_conditions_begin(node);
 	if (state->deltas_snapshot != NULL)
 		state->deltas = delta_stream_begin(node, state->table, state->deltas_snapshot,
+										   state->index_conditions,
 										   ExecGetResultType(input_of(state)));
 	if (list_length(inputs) > 1)
 		state->totals = totals_scan_begin(state);
-}
-
-/* A scan picks up the query's snapshot when it is first run. */
-TupleTableSlot *
-next_input_row(MergeScanState *state, PlanState *input)
-{
-	EState *estate = state->base.ss.ps.state;
-	Snapshot query_snapshot = estate->es_snapshot;
-	TupleTableSlot *slot;
-
-	estate->es_snapshot = state->rows_snapshot;
-	slot = ExecProcNode(input);
-	estate->es_snapshot = query_snapshot;
-	return slot;
 }
 
 static void
@@ -164,7 +209,7 @@ read_ahead(MergeScanState *state)
 	if (state->stored.used)
 	{
 		const CounterTable *table = state->table;
-		TupleTableSlot *slot = next_input_row(state, input_of(state));
+		TupleTableSlot *slot = ExecProcNode(input_of(state));
 		bool isnull;
 
 		state->stored.has_row = !TupIsNull(slot);
@@ -207,6 +252,7 @@ fold_next_key(MergeScanState *state)
 {
 	int order = order_of_streams(state);
 
+	state->key_is_from_index = order <= 0 && state->totals == NULL;
 	if (state->totals != NULL)
 		totals_scan_add_settled_row(state->totals, order <= 0 ? state->stored.row
 															  : state->pending.row);
@@ -246,16 +292,17 @@ store_row(MergeScanState *state, const NullableDatum *row)
 	return slot;
 }
 
-static void
-rewind_streams(MergeScanState *state)
+/* Starts both streams of the merge again, and any scan of an index on totals. */
+void
+rewind_inputs(MergeScanState *state)
 {
 	ListCell *cell;
 
+	if (state->index_conditions != NULL)
+		index_conditions_rewind(state->index_conditions);
 	foreach(cell, state->base.custom_ps)
 		if (((PlanState *) lfirst(cell))->chgParam == NULL)
 			ExecReScan(lfirst(cell));
-	if (state->totals != NULL)
-		totals_scan_rewind(state->totals);
 	if (state->deltas != NULL)
 		delta_stream_rewind(state->deltas);
 	state->stored.used = state->pending.used = true;
@@ -275,7 +322,7 @@ read_again(MergeScanState *state)
 		state->resume_after = row_alloc(state->table);
 		row_copy(state->table, state->resume_after, state->fold.row,
 				 state->table->nkeys);
-		rewind_streams(state);
+		rewind_inputs(state);
 	}
 	MemoryContextSwitchTo(caller);
 }
@@ -290,7 +337,9 @@ is_passed_over(MergeScanState *state, const NullableDatum *row)
 			return true;
 		state->resume_after = NULL;
 	}
-	return row_is_hidden(state->table, row);
+	return row_is_hidden(state->table, row) ||
+		   (!state->key_is_from_index &&
+			!index_conditions_hold(state->index_conditions, store_row(state, row)));
 }
 
 /* The next key of the two streams, valid until the next call, or NULL */
@@ -368,9 +417,8 @@ repeat_marked_row(MergeScanState *state, EPQState *recheck, Index rti)
 
 	(void) read_stored_row(root, state->recheck_slot, state->stored.row);
 	slot = store_row(state, state->stored.row);
-	ResetExprContext(node->ps_ExprContext);
-	node->ps_ExprContext->ecxt_scantuple = slot;
-	if (!ExecQual(node->qual, node->ps_ExprContext))
+	if (!index_conditions_hold(state->index_conditions, slot) ||
+		!ExecQual(node->qual, node->ps_ExprContext))
 		return NULL;
 	return node->ps_ProjInfo != NULL ? ExecProject(node->ps_ProjInfo) : slot;
 }
@@ -405,7 +453,9 @@ rescan_merge(CustomScanState *node)
 		if (node->ss.ps.chgParam != NULL)
 			UpdateChangedParamSet(lfirst(cell), node->ss.ps.chgParam);
 	ExecScanReScan(&node->ss);
-	rewind_streams(state);
+	rewind_inputs(state);
+	if (state->totals != NULL)
+		totals_scan_rewind(state->totals);
 	fold_reset(&state->fold);
 	state->resume_after = NULL;
 }

@@ -26,7 +26,9 @@ typedef struct MergeScanState
 	Stream pending;
 	Snapshot rows_snapshot; /* what the plan below runs under */
 	const PendingSnapshot *deltas_snapshot;
-	DeltaStream *deltas; /* NULL if nothing was pending */
+	DeltaStream *deltas;			   /* NULL if nothing was pending */
+	IndexConditions *index_conditions; /* NULL if every key comes from the index */
+	bool key_is_from_index;
 
 	/* The innermost subtransaction whose rollback could undo a change that we see */
 	SubTransactionId sees_changes_of;
@@ -40,9 +42,21 @@ typedef struct MergeScanState
 } MergeScanState;
 
 /* merge_scan.c */
-extern TupleTableSlot *next_input_row(MergeScanState *state, PlanState *input);
+extern bool walk_input_nodes(PlanState *node, bool (*visit)(PlanState *, void *),
+							 void *arg);
+extern void rewind_inputs(MergeScanState *state);
 extern NullableDatum *next_merged_key(MergeScanState *state);
 extern TupleTableSlot *store_row(MergeScanState *state, const NullableDatum *row);
+
+/* returned_keys.c */
+typedef struct ReturnedKeys ReturnedKeys;
+
+extern ReturnedKeys *returned_keys_begin(const CounterTable *table, EState *estate);
+extern void returned_keys_add(ReturnedKeys *keys, const NullableDatum *key);
+extern void returned_keys_index(ReturnedKeys *keys);
+extern bool returned_keys_hold(const ReturnedKeys *keys, const NullableDatum *key);
+extern void returned_keys_clear(ReturnedKeys *keys);
+extern void returned_keys_end(ReturnedKeys *keys);
 
 /* totals_scan.c */
 extern struct TotalsScan *totals_scan_begin(MergeScanState *merge);

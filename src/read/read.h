@@ -16,11 +16,20 @@ typedef enum MergePlanItem
 {
 	MERGE_PLAN_BACKWARD, /* Boolean: does the input come in descending order? */
 	MERGE_PLAN_UNUSED,	 /* integer list: positions in a row that nothing reads */
-	MERGE_PLAN_PARAM, /* Integer: the parameter that leads a recheck to the first scan */
+	/* Integer: the parameter that leads a recheck to the first scan.  Operands' follow it. */
+	MERGE_PLAN_PARAM,
 	MERGE_PLAN_ARMS, /* for each arm of an OR, or for the whole WHERE, a list of searches */
 	MERGE_PLAN_TOTALS, /* a list of the items below, if an index on totals is used */
 	MERGE_PLAN_PARALLEL_OK /* Boolean: does all that the planner saw allow parallel mode? */
 } MergePlanItem;
+
+/* The lists that make up its custom_exprs */
+typedef enum MergeExpressions
+{
+	MERGE_INDEX_CONDITIONS, /* what the index scan below tests, and the node's qual lacks */
+	MERGE_SEARCH_VALUES, /* what the searches' steps compare with */
+	MERGE_SORT_VALUES	 /* what an index on totals sorts by, if the order matters */
+} MergeExpressions;
 
 /* The lists have an element for each column of the index, or none if order does not matter. */
 typedef enum TotalsPlanItem
@@ -28,7 +37,7 @@ typedef enum TotalsPlanItem
 	TOTALS_SETTLED_BUCKET, /* Integer */
 	TOTALS_OPERATORS,	   /* OID list: what the rows are sorted by */
 	TOTALS_COLLATIONS,	   /* OID list */
-	TOTALS_NULLS_FIRST	   /* integer list; the values to sort end custom_exprs */
+	TOTALS_NULLS_FIRST	   /* integer list */
 } TotalsPlanItem;
 
 /* An arm has a search of the deltas in key order, and perhaps one by key index.  Each lists: */
@@ -44,7 +53,7 @@ typedef enum StepItem
 	STEP_KIND,
 	STEP_EXCLUSIVE,
 	STEP_ORDER_PROC, /* compares the column with the value; invalid for the same type */
-	STEP_VALUE		 /* its position in custom_exprs */
+	STEP_VALUE		 /* its position in MERGE_SEARCH_VALUES */
 } StepItem;
 
 typedef enum StepKind
@@ -56,6 +65,7 @@ typedef enum StepKind
 } StepKind;
 
 typedef struct DeltaStream DeltaStream;
+typedef struct IndexConditions IndexConditions;
 
 /* lookup.c */
 extern void check_can_read(void);
@@ -63,6 +73,7 @@ extern SnapshotData with_own_changes(Snapshot snapshot);
 extern bool must_catch_up(const CounterTable *table, Snapshot snapshot);
 extern void read_local_key(CounterTable *table, const NullableDatum *key, Fold *fold);
 extern NullableDatum *read_key(CounterTable *root, const NullableDatum *key);
+extern NullableDatum *read_key_now(CounterTable *root, const NullableDatum *key);
 
 /* merge_plan.c */
 extern void merge_plan_init(void);
@@ -78,8 +89,7 @@ extern double estimate_pending_keys(PlannerInfo *root, CounterTable *table);
 extern Cost cost_of_unsettled_keys(const IndexOptInfo *unsettled, double rows,
 								   bool sorted);
 extern List *columns_sorted_by(const Path *settled);
-extern List *plan_totals_scan(const CounterTable *table, const Path *settled,
-							  List **values);
+extern List *plan_totals_scan(const CounterTable *table, const Path *settled);
 
 /* delta_search.c */
 extern bool can_evaluate_twice(Node *expression);
@@ -87,12 +97,20 @@ extern List *plan_delta_searches(PlannerInfo *root, const CounterTable *table,
 								 Index rti, List *conditions, bool stops_early,
 								 List **values);
 
+/* index_conditions.c */
+extern int count_operands(List *conditions);
+extern IndexConditions *index_conditions_begin(CustomScanState *node);
+extern ExprState *shared_operand(IndexConditions *conditions, Expr *expression);
+extern bool index_conditions_hold(IndexConditions *conditions, TupleTableSlot *row);
+extern void index_conditions_rewind(IndexConditions *conditions);
+
 /* merge_scan.c */
 extern const CustomScanMethods merge_scan_methods;
 
 /* delta_stream.c */
 extern DeltaStream *delta_stream_begin(CustomScanState *node, CounterTable *table,
 									   const PendingSnapshot *snapshot,
+									   IndexConditions *operands,
 									   TupleDesc row_descriptor);
 extern NullableDatum *delta_stream_next(DeltaStream *stream);
 extern void delta_stream_rewind(DeltaStream *stream);
@@ -101,6 +119,12 @@ static inline void *
 merge_plan_item(const CustomScanState *node, MergePlanItem item)
 {
 	return list_nth(((CustomScan *) node->ss.ps.plan)->custom_private, item);
+}
+
+static inline List *
+merge_plan_expressions(const CustomScanState *node, MergeExpressions which)
+{
+	return list_nth(((CustomScan *) node->ss.ps.plan)->custom_exprs, which);
 }
 
 #endif /* SC_READ_H */

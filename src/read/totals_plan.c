@@ -148,9 +148,9 @@ columns_sorted_by(const Path *settled)
 	return columns;
 }
 
-/* Returns MERGE_PLAN_TOTALS, and appends to *values what the rows are sorted by. */
+/* Returns MERGE_PLAN_TOTALS. */
 List *
-plan_totals_scan(const CounterTable *table, const Path *settled, List **values)
+plan_totals_scan(const CounterTable *table, const Path *settled)
 {
 	List *columns = columns_sorted_by(settled);
 	List *operators = NIL;
@@ -172,7 +172,6 @@ plan_totals_scan(const CounterTable *table, const Path *settled, List **values)
 		collations = lappend_oid(collations, index->indexcollations[i]);
 		nulls_first = lappend_int(nulls_first, index->nulls_first[i] != backward);
 	}
-	*values = list_concat(*values, copyObject(columns));
 	return list_make4(makeInteger(table->settled_bucket), operators, collations,
 					  nulls_first);
 }

@@ -17,6 +17,11 @@
  * keys leaves out some whose key fails the query's conditions.  Their settled rows
  * may then pass for values here, but fail the same conditions afterwards.
  *
+ * A function's query can outlive the subtransaction that it started in, and
+ * rolling that back may move a key from one stream to the other.  Such a scan
+ * lists the keys that it returns.  After the rollback it starts again, and passes
+ * over those, and over any key that now sorts before the place that it had reached.
+ *
  * At SERIALIZABLE the scan of the unsettled keys' index locks all of it, and so
  * conflicts with any write outside the settled bucket.  A write inside it meets
  * the locks on the index on totals, or on a key that we have read.
@@ -45,7 +50,13 @@ typedef struct TotalsScan
 	BucketScan settled_rows;
 	BucketScan unsettled_rows;
 	NullableDatum *stored_row;
+
+	/* For a scan that a rollback could undo something for; changes is NULL otherwise. */
 	const ChangeWatch *changes;
+	ReturnedKeys *returned;
+	MemoryContext place_context;
+	NullableDatum *place; /* the last row returned, if the order matters */
+	bool has_restarted;
 
 	int nsorted; /* 0 if the order does not matter */
 	List *sort_values;
@@ -71,10 +82,9 @@ static void
 prepare_order(TotalsScan *scan)
 {
 	PlanState *node = &scan->merge->base.ss.ps;
-	List *all_values = ((CustomScan *) node->plan)->custom_exprs;
-	List *values = list_copy_tail(all_values, list_length(all_values) - scan->nsorted);
 
-	scan->sort_values = ExecInitExprList(values, node);
+	scan->sort_values = ExecInitExprList(
+		merge_plan_expressions(&scan->merge->base, MERGE_SORT_VALUES), node);
 	scan->order = palloc0(scan->nsorted * sizeof(SortSupportData));
 	for (int i = 0; i < scan->nsorted; i++)
 	{
@@ -104,6 +114,12 @@ totals_scan_begin(MergeScanState *merge)
 	/* A recheck sees nothing that has changed since its query began. */
 	if (merge->base.ss.ps.state->es_epq_active == NULL)
 		scan->changes = watch_changes(table, merge->deltas_snapshot != NULL);
+	if (scan->changes != NULL)
+	{
+		scan->returned = returned_keys_begin(table, merge->base.ss.ps.state);
+		scan->place_context = AllocSetContextCreate(
+			CurrentMemoryContext, "sharded_counter totals place", ALLOCSET_SMALL_SIZES);
+	}
 
 	bucket_scan_begin(&scan->settled_rows, table, merge->rows_snapshot, SCAN_BUCKET);
 	bucket_scan_begin(&scan->unsettled_rows, table, merge->rows_snapshot, SCAN_KEY);
@@ -119,8 +135,8 @@ totals_scan_begin(MergeScanState *merge)
 	return scan;
 }
 
-void
-totals_scan_rewind(TotalsScan *scan)
+static void
+rewind_streams(TotalsScan *scan)
 {
 	if (scan->sort != NULL)
 	{
@@ -133,9 +149,21 @@ totals_scan_rewind(TotalsScan *scan)
 }
 
 void
+totals_scan_rewind(TotalsScan *scan)
+{
+	rewind_streams(scan);
+	if (scan->returned != NULL)
+		returned_keys_clear(scan->returned);
+	scan->place = NULL;
+	scan->has_restarted = false;
+}
+
+void
 totals_scan_end(TotalsScan *scan)
 {
-	totals_scan_rewind(scan);
+	rewind_streams(scan);
+	if (scan->returned != NULL)
+		returned_keys_end(scan->returned);
 	bucket_scan_end(&scan->settled_rows);
 	bucket_scan_end(&scan->unsettled_rows);
 }
@@ -167,10 +195,11 @@ totals_scan_add_settled_row(TotalsScan *scan, const NullableDatum *key)
 	fold_add(&merge->fold, scan->stored_row);
 }
 
+/* Puts them after the row's columns. */
 static void
-evaluate_sort_values(const TotalsScan *scan, const NullableDatum *row,
-					 NullableDatum *values)
+evaluate_sort_values(const TotalsScan *scan, NullableDatum *row)
 {
+	NullableDatum *values = row + scan->table->ncolumns;
 	ExprContext *econtext = scan->merge->base.ss.ps.ps_ExprContext;
 	ListCell *cell;
 
@@ -239,7 +268,7 @@ sort_changed_keys(TotalsScan *scan)
 		if (scan->sort == NULL)
 			begin_sort(scan);
 		memcpy(sortable, row, ncolumns * sizeof(NullableDatum));
-		evaluate_sort_values(scan, row, sortable + ncolumns);
+		evaluate_sort_values(scan, sortable);
 
 		slot = ExecClearTuple(scan->unsorted);
 		for (int i = 0; i < ncolumns + scan->nsorted; i++)
@@ -260,7 +289,8 @@ is_changed(TotalsScan *scan, const NullableDatum *key)
 
 	return scan->any_changed &&
 		   (finds_row(scan, &scan->unsettled_rows, key) ||
-			(deltas != NULL && pending_has(scan->table, key, deltas)));
+			(deltas != NULL &&
+			 pending_find_as_of(scan->table, key, deltas, NULL) != NULL));
 }
 
 /* Call when all changed keys have been read.  False if there are no more. */
@@ -271,7 +301,7 @@ read_settled_key(TotalsScan *scan, NullableDatum *row)
 	MergeScanState *merge = scan->merge;
 	TupleTableSlot *slot;
 
-	while (slot = next_input_row(merge, scan->index_scan), !TupIsNull(slot))
+	while (slot = ExecProcNode(scan->index_scan), !TupIsNull(slot))
 	{
 		MemoryContext caller;
 		bool isnull;
@@ -296,27 +326,31 @@ read_settled_key(TotalsScan *scan, NullableDatum *row)
 	return false;
 }
 
+/* For two rows that are followed by their sort values */
+static int
+compare_sort_values(const TotalsScan *scan, const NullableDatum *a,
+					const NullableDatum *b)
+{
+	a += scan->table->ncolumns;
+	b += scan->table->ncolumns;
+	for (int i = 0; i < scan->nsorted; i++)
+	{
+		int order = ApplySortComparator(a[i].value, a[i].isnull, b[i].value,
+										b[i].isnull, &scan->order[i]);
+
+		if (order != 0)
+			return order;
+	}
+	return 0;
+}
+
 static bool
 settled_key_is_first(const TotalsScan *scan)
 {
-	const NullableDatum *settled = scan->settled.row + scan->table->ncolumns;
-	const NullableDatum *changed = scan->changed.row + scan->table->ncolumns;
-
 	if (!scan->settled.has_row || !scan->changed.has_row)
 		return scan->settled.has_row;
-
-	evaluate_sort_values(scan, scan->settled.row,
-						 scan->settled.row + scan->table->ncolumns);
-	for (int i = 0; i < scan->nsorted; i++)
-	{
-		int order =
-			ApplySortComparator(settled[i].value, settled[i].isnull, changed[i].value,
-								changed[i].isnull, &scan->order[i]);
-
-		if (order != 0)
-			return order < 0;
-	}
-	return true;
+	evaluate_sort_values(scan, scan->settled.row);
+	return compare_sort_values(scan, scan->settled.row, scan->changed.row) <= 0;
 }
 
 static NullableDatum *
@@ -346,24 +380,73 @@ next_in_order(TotalsScan *scan)
 	return first->has_row ? first->row : NULL;
 }
 
-/* The next key's row, valid until the next call, or NULL */
-NullableDatum *
-totals_scan_next(TotalsScan *scan)
+static NullableDatum *
+next_of_both_streams(TotalsScan *scan)
 {
 	NullableDatum *row;
-
-	/* The rollback may have moved a key from one stream to the other, to be lost or repeated. */
-	if (unlikely(scan->changes != NULL) && scan->changes->undone)
-		ereport(
-			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-			errmsg("cannot continue to read an index on counter \"%s\"",
-				   get_rel_name(scan->table->view)),
-			errdetail("The query began inside a savepoint that had changed a counter, "
-					  "and has been rolled back."));
 
 	if (scan->nsorted > 0)
 		return next_in_order(scan);
 	if ((row = next_merged_key(scan->merge)) != NULL)
 		return row;
 	return read_settled_key(scan, scan->settled.row) ? scan->settled.row : NULL;
+}
+
+static void
+start_again(TotalsScan *scan)
+{
+	MergeScanState *merge = scan->merge;
+	MemoryContext caller = MemoryContextSwitchTo(merge->base.ss.ps.state->es_query_cxt);
+
+	returned_keys_index(scan->returned);
+	rewind_inputs(merge);
+	rewind_streams(scan);
+	scan->has_restarted = true;
+	scan->changes = watch_changes(scan->table, merge->deltas_snapshot != NULL);
+	MemoryContextSwitchTo(caller);
+}
+
+/* For a scan that has started again */
+static bool
+is_behind_us(const TotalsScan *scan, NullableDatum *row)
+{
+	if (returned_keys_hold(scan->returned, row))
+		return true;
+	if (scan->place == NULL)
+		return false;
+	evaluate_sort_values(scan, scan->place);
+	evaluate_sort_values(scan, row);
+	return compare_sort_values(scan, row, scan->place) < 0;
+}
+
+static void
+note_returned(TotalsScan *scan, const NullableDatum *row)
+{
+	int ncolumns = scan->table->ncolumns;
+	MemoryContext caller = MemoryContextSwitchTo(scan->place_context);
+
+	MemoryContextReset(scan->place_context);
+	returned_keys_add(scan->returned, row);
+	if (scan->nsorted > 0)
+	{
+		scan->place = palloc((ncolumns + scan->nsorted) * sizeof(NullableDatum));
+		row_copy(scan->table, scan->place, row, ncolumns);
+	}
+	MemoryContextSwitchTo(caller);
+}
+
+/* The next key's row, valid until the next call, or NULL */
+NullableDatum *
+totals_scan_next(TotalsScan *scan)
+{
+	NullableDatum *row;
+
+	if (unlikely(scan->changes != NULL) && scan->changes->undone)
+		start_again(scan);
+	do
+		row = next_of_both_streams(scan);
+	while (unlikely(scan->has_restarted) && row != NULL && is_behind_us(scan, row));
+	if (unlikely(scan->changes != NULL) && row != NULL)
+		note_returned(scan, row);
+	return row;
 }

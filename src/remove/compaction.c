@@ -25,7 +25,6 @@
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
-#include "utils/tuplestore.h"
 
 #include "clock.h"
 #include "remove/remove.h"
@@ -61,20 +60,6 @@ open_leaf(const Compaction *compaction, LOCKMODE lockmode)
 	lock_relation_until_end(compaction->leaf, lockmode);
 	table = table_lookup(compaction->leaf);
 	return table != NULL && table->view == compaction->view ? table : NULL;
-}
-
-/* Does the table still have the key that the listed keys are values of? */
-static bool
-has_listed_key(const Compaction *compaction, const CounterTable *table)
-{
-	TupleDesc listed = compaction->key_slot->tts_tupleDescriptor;
-
-	if (table->nkeys != listed->natts)
-		return false;
-	for (int i = 0; i < table->nkeys; i++)
-		if (table->columns[i].type != TupleDescAttr(listed, i)->atttypid)
-			return false;
-	return true;
 }
 
 /* Would no reader, now or after later deltas, miss this row? */
@@ -118,16 +103,7 @@ is_due(const Compaction *compaction, TupleTableSlot *stored)
 void
 list_key(Compaction *compaction, const CounterTable *table, const NullableDatum *key)
 {
-	Datum values[INDEX_MAX_KEYS];
-	bool isnull[INDEX_MAX_KEYS];
-
-	for (int i = 0; i < table->nkeys; i++)
-	{
-		values[i] = key[i].value;
-		isnull[i] = key[i].isnull;
-	}
-	tuplestore_putvalues(compaction->keys, compaction->key_slot->tts_tupleDescriptor,
-						 values, isnull);
+	key_list_add(compaction->keys, table, key);
 	compaction->keys_listed++;
 }
 
@@ -160,7 +136,7 @@ list_local_keys(Compaction *compaction, CounterTable *table)
 		{
 			MemoryContextReset(compaction->scratch);
 			row_copy(table, last_listed, row, table->nkeys);
-			list_key(compaction, table, row);
+			list_key(compaction, table, last_listed);
 		}
 		MemoryContextSwitchTo(caller);
 		if (++rows_read % ROWS_BETWEEN_CLOCK_READS != 0)
@@ -177,19 +153,12 @@ list_local_keys(Compaction *compaction, CounterTable *table)
 	PopActiveSnapshot();
 }
 
-/* The key is valid until the next call. */
+/* The key is in the current memory context. */
 bool
 next_listed_key(Compaction *compaction, NullableDatum *key)
 {
-	TupleTableSlot *slot = compaction->key_slot;
-	/* The slot frees this key when it gets the next, which may be in another batch. */
-	MemoryContext batch = MemoryContextSwitchTo(slot->tts_mcxt);
-	bool found = tuplestore_gettupleslot(compaction->keys, true, false, slot);
-
-	MemoryContextSwitchTo(batch);
-	if (!found)
+	if (!key_list_next(compaction->keys, key))
 		return false;
-	row_from_slot(slot, key, slot->tts_tupleDescriptor->natts);
 	compaction->keys_done++;
 	return true;
 }
@@ -306,18 +275,6 @@ compact_local_batch(Compaction *compaction, CounterTable *table)
 	CommandCounterIncrement();
 }
 
-static void
-list_keys(Compaction *compaction, CounterTable *table)
-{
-	TupleDesc tupdesc = CreateTemplateTupleDesc(table->nkeys);
-
-	for (int i = 0; i < table->nkeys; i++)
-		TupleDescInitEntry(tupdesc, (AttrNumber) (i + 1), NULL, table->columns[i].type,
-						   -1, 0);
-	compaction->key_slot = MakeSingleTupleTableSlot(tupdesc, &TTSOpsMinimalTuple);
-	table->storage->list_keys_to_compact(compaction, table);
-}
-
 /*
  * A publisher's rows are not ours to change.  And unasked, we must not touch a
  * distributed table's, which its writers would wait for.
@@ -391,7 +348,7 @@ run_compaction(Compaction *compaction)
 	CounterTable *table = open_leaf(compaction, AccessShareLock);
 
 	if (table != NULL && has_work(compaction, table))
-		list_keys(compaction, table);
+		table->storage->list_keys_to_compact(compaction, table);
 
 	for (;;)
 	{
@@ -402,7 +359,7 @@ run_compaction(Compaction *compaction)
 		if (compaction->keys_done == compaction->keys_listed ||
 			progress_must_stop(compaction->progress) ||
 			(table = open_leaf(compaction, RowExclusiveLock)) == NULL ||
-			!has_listed_key(compaction, table))
+			!key_list_fits(compaction->keys, table))
 			return;
 		MemoryContextReset(compaction->scratch);
 		caller = MemoryContextSwitchTo(compaction->scratch);
@@ -428,15 +385,14 @@ compact_leaf(Compaction compaction)
 
 	compaction.scratch = AllocSetContextCreate(
 		context, "sharded_counter compaction batch", ALLOCSET_DEFAULT_SIZES);
-	/* Its file outlasts transactions, so nothing else would close it on error. */
-	compaction.keys = tuplestore_begin_heap(false, true, work_mem);
+	compaction.keys = key_list_begin();
 	PG_TRY();
 	{
 		run_compaction(&compaction);
 	}
 	PG_FINALLY();
 	{
-		tuplestore_end(compaction.keys);
+		key_list_end(compaction.keys);
 	}
 	PG_END_TRY();
 	MemoryContextSwitchTo(caller);

@@ -5,9 +5,8 @@
 #ifndef SC_REMOVE_H
 #define SC_REMOVE_H
 
-#include "utils/tuplestore.h"
-
 #include "progress.h"
+#include "remove/key_list.h"
 #include "table/merge.h"
 
 /* The stored rows of a key that a snapshot sees */
@@ -63,8 +62,7 @@ typedef struct Compaction
 	Tidying *tidying; /* for TIDY_IN_BACKGROUND */
 	Progress *progress;
 	MemoryContext scratch;
-	Tuplestorestate *keys; /* those worth compacting */
-	TupleTableSlot *key_slot;
+	KeyList *keys; /* those worth compacting */
 	int64 keys_listed;
 	int64 keys_done;
 } Compaction;

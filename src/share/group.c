@@ -6,27 +6,34 @@
  * leader commits has no write left to do, and can no longer fail.  Any other
  * member is dismissed with its deltas still pending, and writes them itself.
  *
- * A leader must not fail for what a member brought.  On a table with plain writes
- * (table/writable.c) that leaves overflow, so every merge is tried before any row
- * is written.  If one fails, the members are dismissed, and whoever is at fault
- * meets the error alone.
+ * A leader must not fail for what a member brought, so its write is tentative
+ * (write/tentative.c).  If that does not go through, the members are dismissed, and
+ * whoever is at fault meets the error alone.
  *
  * Locking rules: members cannot be cancelled, and the deadlock detector does not
- * know that they wait.  So a leader with members waits for no lock that it can
- * foresee.  It has had the table's since its call, and dismisses them if it cannot
- * have the indexes' at once.  What remains, such as a catalog under VACUUM FULL or
- * a row that was updated by hand, gets a time limit.
+ * know that they wait.  So nothing may keep their leader for long.  It waits for
+ * no index's lock, no client (client.c) and no standby.  If its write takes longer
+ * than anybody's deadlock_timeout, a timer dismisses the members, and the leader
+ * takes their deltas out again when it can.  After the write only another library
+ * could make it wait for a lock, and that wait gets a time limit.
  *
  * Every member holds the table's lock too, so all agree on its columns.
  */
 #include "postgres.h"
 
+#include "access/xact.h"
+#include "access/xlog.h"
+#include "access/xloginsert.h"
+#include "catalog/pg_control.h"
 #include "miscadmin.h"
+#include "postmaster/interrupt.h"
 #include "replication/syncrep.h"
+#include "replication/walsender.h"
 #include "storage/lmgr.h"
 #include "storage/proc.h"
 #include "tcop/tcopprot.h"
 #include "utils/datum.h"
+#include "utils/timeout.h"
 
 #include "share/share.h"
 #include "table/kind.h"
@@ -35,7 +42,7 @@
 #include "write/pending.h"
 #include "write/write.h"
 
-/* How long a leader may wait for a lock, in units of deadlock_timeout */
+/* How long a leader may wait for a lock after its write, in units of deadlock_timeout */
 #define LEADER_LOCK_TIMEOUTS 10
 
 /* From a member's outcome until its transaction has ended */
@@ -43,9 +50,13 @@ static bool committed_by_leader;
 static bool session_exits_on_error;
 static CommandDest session_output;
 
-/* While a leader has members */
-static bool limits_lock_waits;
+/* From a leader's write for its members until its transaction has ended */
+static bool commits_for_members;
 static int session_lock_timeout;
+static int session_synchronous_commit;
+
+/* Runs during that write */
+static TimeoutId write_timer = MAX_TIMEOUTS;
 
 /* False if they do not fit */
 static bool
@@ -121,64 +132,96 @@ try_lock_indexes(const CounterTable *table)
 	return table_is_current(table);
 }
 
-/* Until the transaction ends.  SET LOCAL would cost more than the rest of the write. */
 static void
-limit_lock_waits(void)
+start_write_timer(int milliseconds)
 {
-	int limit = (int) Min((int64) DeadlockTimeout * LEADER_LOCK_TIMEOUTS, PG_INT32_MAX);
-
-	limits_lock_waits = true;
-	session_lock_timeout = LockTimeout;
-	if (LockTimeout == 0 || LockTimeout > limit)
-		LockTimeout = limit;
+	if (write_timer == MAX_TIMEOUTS)
+		write_timer = RegisterTimeout(USER_TIMEOUT, lane_dismiss_members);
+	enable_timeout_after(write_timer, milliseconds);
 }
 
 static void
-restore_lock_waits(void)
+stop_write_timer(void)
 {
-	if (limits_lock_waits)
-		LockTimeout = session_lock_timeout;
-	limits_lock_waits = false;
+	if (write_timer != MAX_TIMEOUTS && get_timeout_active(write_timer))
+		disable_timeout(write_timer, false);
+}
+
+/* Until the transaction ends.  SET LOCAL would cost more than the rest of the write. */
+static void
+hasten_commit(int deadlock_timeout)
+{
+	int limit =
+		(int) Min((int64) deadlock_timeout * LEADER_LOCK_TIMEOUTS, PG_INT32_MAX);
+
+	commits_for_members = true;
+	session_lock_timeout = LockTimeout;
+	session_synchronous_commit = synchronous_commit;
+	if (LockTimeout == 0 || LockTimeout > limit)
+		LockTimeout = limit;
+	synchronous_commit = SYNCHRONOUS_COMMIT_LOCAL_FLUSH;
 }
 
 /* False, with nothing written, if the leader is to write alone after all */
 static bool
 lead(CounterTable *table)
 {
-	List *parcels = lane_close_group();
+	int deadlock_timeout;
+	List *parcels = lane_close_group(&deadlock_timeout);
+	TentativeWrite *write = NULL;
 	NullableDatum **deltas;
 	int count;
 
 	if (parcels == NIL)
 		return false;
 
-	limit_lock_waits();
-	if (try_lock_indexes(table) &&
-		(deltas = unpack_deltas(table, lappend(parcels, my_parcel()), &count)) !=
-			NULL &&
-		try_write_together(table, deltas, count))
-		return true;
+	/* Once the timer runs, the parcels can go back to their owners at any moment. */
+	deltas = unpack_deltas(table, lappend(parcels, my_parcel()), &count);
+	withhold_notices(true);
+	start_write_timer(deadlock_timeout);
+	if (deltas != NULL && try_lock_indexes(table))
+		write = write_tentatively(table, deltas, count);
+	stop_write_timer();
 
-	lane_dismiss_members();
-	restore_lock_waits();
-	return false;
+	if (write != NULL && lane_has_members())
+		hasten_commit(deadlock_timeout);
+	else
+	{
+		lane_dismiss_members();
+		if (write != NULL)
+			undo_tentative_write(write);
+	}
+	withhold_notices(false);
+	return commits_for_members;
+}
+
+/*
+ * After the group's commit.  We saw no synchronous standby, but a reload that we have
+ * yet to process may have named one.  No two may wait for one LSN, so each logs its own.
+ */
+static void
+wait_for_new_standby(void)
+{
+	char nothing = 0;
+	XLogRecPtr end;
+
+	if (likely(!ConfigReloadPending) || !SyncRepRequested())
+		return;
+	XLogBeginInsert();
+	XLogRegisterData(&nothing, sizeof(nothing));
+	end = XLogInsert(RM_XLOG_ID, XLOG_NOOP);
+	XLogFlush(end);
+	SyncRepWaitForLSN(end, true);
 }
 
 /* False if the member was dismissed.  Interrupts are held. */
 static bool
 follow(void)
 {
-	XLogRecPtr commit_end;
-
-	if (!lane_await_leader(&commit_end))
+	if (!lane_await_leader())
 		return false;
 	committed_by_leader = true;
-
-	/*
-	 * We saw no synchronous standby, but one may have been named since.  The
-	 * leader's wait for it is no help: that can be cancelled, or be left out.
-	 */
-	SyncRepWaitForLSN(commit_end, true);
+	wait_for_new_standby();
 
 	/*
 	 * Some library's callback may fail even a transaction that has not used it.
@@ -231,6 +274,8 @@ share_before_commit(bool preparing, bool *ran_user_code)
 	role = lane_enter(table->relid, first_bucket);
 	if (role == IS_MEMBER && follow())
 		return true;
+	if (role == LEADS)
+		never_wait_for_client();
 	RESUME_INTERRUPTS();
 	CHECK_FOR_INTERRUPTS();
 
@@ -245,9 +290,19 @@ share_before_commit(bool preparing, bool *ran_user_code)
 void
 share_at_xact_end(bool committed)
 {
+	stop_write_timer();
 	lane_leave(committed);
-	restore_lock_waits();
+	release_client();
 	eligible_at_xact_end();
+
+	if (commits_for_members)
+	{
+		commits_for_members = false;
+		LockTimeout = session_lock_timeout;
+		synchronous_commit = session_synchronous_commit;
+		if (committed)
+			wait_for_new_standby();
+	}
 
 	if (!committed_by_leader)
 		return;

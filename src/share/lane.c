@@ -14,9 +14,9 @@
  * "Committed" is given only after the leader's commit is flushed and visible.  A
  * leader that dies aborts first, or else takes the server down with it.
  *
- * No stuck process may hold up another group.  So a commit that has been in flight
- * for longer than our patience loses its place, and a leader that is as late
- * in taking that place gets no more members.
+ * No stuck process may hold up another group, and each session's patience is its
+ * own.  So a commit in flight loses its place once anybody in the open group has run
+ * out of patience, and a leader that is as late in taking it gets no more members.
  *
  * A member sleeps on its semaphore, as in ProcArrayGroupClearXid, which is much
  * cheaper to wake than a latch.  That wait has no time limit, ignores cancels and
@@ -28,7 +28,6 @@
  */
 #include "postgres.h"
 
-#include "access/xlog.h"
 #include "common/hashfn.h"
 #include "miscadmin.h"
 #include "pgstat.h"
@@ -60,8 +59,8 @@ typedef struct Seat
 {
 	int first_member; /* of the group that it leads */
 	int next_member;  /* of the group that it is in */
+	int deadlock_timeout;
 	volatile Outcome outcome;
-	XLogRecPtr commit_end; /* of the leader's commit record */
 	Parcel parcel;
 } Seat;
 
@@ -75,7 +74,8 @@ typedef struct Lane
 	int leader; /* of the open group */
 	int64 last_crowded;
 	int in_flight;
-	int64 flight_ends; /* when that commit ended, or will be overdue */
+	int64 flight_began;
+	int64 leader_due; /* when the open group's leader is to take that place */
 } Lane;
 
 typedef struct Lanes
@@ -90,7 +90,7 @@ typedef struct Lanes
 
 static Lanes *shared;
 static Lane *my_lane; /* NULL unless this transaction is counted in one */
-static bool has_group;
+static volatile sig_atomic_t has_group;
 
 static inline int
 my_seat(void)
@@ -130,19 +130,17 @@ my_parcel(void)
 	return shared != NULL ? &shared->seats[my_seat()].parcel : NULL;
 }
 
-/* False if the place in flight is neither free nor overdue */
-static bool
+static void
 take_flight(Lane *lane, int64 now)
 {
-	if (lane->in_flight != NOBODY && now < lane->flight_ends)
-		return false;
+	lane->leader = NOBODY;
 	lane->in_flight = my_seat();
-	lane->flight_ends = now + patience();
-	return true;
+	lane->flight_began = now;
 }
 
+/* Sets *hurried to a leader that has to be woken, because it is now due sooner. */
 static GroupRole
-choose_role(Lane *lane, int64 now)
+choose_role(Lane *lane, int64 now, int *hurried)
 {
 	Seat *seat = &shared->seats[my_seat()];
 
@@ -152,23 +150,39 @@ choose_role(Lane *lane, int64 now)
 		now > lane->last_crowded + PATIENCES_OF_CROWDING * patience())
 		return WRITES_ALONE;
 
-	if (lane->leader != NOBODY && now < lane->flight_ends + patience())
+	if (lane->leader != NOBODY && now < lane->leader_due + patience())
 	{
 		seat->outcome = AWAITED;
+		seat->deadlock_timeout = DeadlockTimeout;
 		seat->next_member = shared->seats[lane->leader].first_member;
 		shared->seats[lane->leader].first_member = my_seat();
+		if (lane->leader_due > now + patience())
+		{
+			lane->leader_due = now + patience();
+			*hurried = lane->leader;
+		}
 		return IS_MEMBER;
 	}
 
 	/* Any leader has missed its turn, so its group takes nobody else. */
-	lane->leader = NOBODY;
-	if (take_flight(lane, now))
+	if (lane->in_flight == NOBODY || now >= lane->flight_began + patience())
+	{
+		take_flight(lane, now);
 		return WRITES_ALONE;
+	}
 
 	seat->first_member = NOBODY;
 	lane->leader = my_seat();
+	lane->leader_due = Min(lane->flight_began, now) + patience();
 	has_group = true;
 	return LEADS;
+}
+
+static void
+wake(int seat)
+{
+	if (seat != NOBODY)
+		SetLatch(&ProcGlobal->allProcs[seat].procLatch);
 }
 
 /* A member must go straight on to lane_await_leader, with interrupts held. */
@@ -181,6 +195,7 @@ lane_enter(Oid relid, int32 first_bucket)
 			 .lane;
 	int64 now = monotonic_time();
 	GroupRole role = WRITES_ALONE;
+	int hurried = NOBODY;
 	bool is_ours;
 
 	Assert(my_lane == NULL && !has_group);
@@ -199,15 +214,19 @@ lane_enter(Oid relid, int32 first_bucket)
 	{
 		my_lane = lane;
 		lane->committing++;
-		role = choose_role(lane, now);
+		role = choose_role(lane, now, &hurried);
 	}
 	SpinLockRelease(&lane->mutex);
+	wake(hurried);
 	return role;
 }
 
-/* Waits for the place in flight, closes the group, and returns the members' Parcels. */
+/*
+ * Waits for the place in flight, closes the group, and returns the members' Parcels.
+ * Also gives the shortest deadlock_timeout in the group.
+ */
 List *
-lane_close_group(void)
+lane_close_group(int *deadlock_timeout)
 {
 	List *parcels = NIL;
 
@@ -220,10 +239,10 @@ lane_close_group(void)
 		SpinLockAcquire(&my_lane->mutex);
 		if (my_lane->leader == my_seat())
 		{
-			if (take_flight(my_lane, now))
-				my_lane->leader = NOBODY;
+			if (my_lane->in_flight == NOBODY || now >= my_lane->leader_due)
+				take_flight(my_lane, now);
 			else
-				wait_until = my_lane->flight_ends;
+				wait_until = my_lane->leader_due;
 		}
 		SpinLockRelease(&my_lane->mutex);
 		if (wait_until == 0)
@@ -235,15 +254,20 @@ lane_close_group(void)
 		CHECK_FOR_INTERRUPTS();
 	}
 
+	*deadlock_timeout = DeadlockTimeout;
 	for (int member = shared->seats[my_seat()].first_member; member != NOBODY;
 		 member = shared->seats[member].next_member)
+	{
 		parcels = lappend(parcels, &shared->seats[member].parcel);
+		*deadlock_timeout =
+			Min(*deadlock_timeout, shared->seats[member].deadlock_timeout);
+	}
 	return parcels;
 }
 
 /* True if the leader has committed our parcel; false if nobody has, or will. */
 bool
-lane_await_leader(XLogRecPtr *commit_end)
+lane_await_leader(void)
 {
 	const Seat *seat = &shared->seats[my_seat()];
 	int other_wakeups = -1;
@@ -260,7 +284,6 @@ lane_await_leader(XLogRecPtr *commit_end)
 		PGSemaphoreUnlock(MyProc->sem);
 
 	pg_read_barrier();
-	*commit_end = seat->commit_end;
 	return seat->outcome == COMMITTED;
 }
 
@@ -278,18 +301,27 @@ release_members(Outcome outcome)
 
 		/* Once it has its outcome, the member may join another group. */
 		member = seat->next_member;
-		seat->commit_end = XactLastCommitEnd;
 		pg_memory_barrier();
 		seat->outcome = outcome;
 		PGSemaphoreUnlock(proc->sem);
 	}
 }
 
-/* For a leader that has closed its group, and has written nothing for it */
+/*
+ * For a leader that has closed its group, and will commit nothing for it.  A signal
+ * handler may call this, so long as it interrupts no other function of this file.
+ */
 void
 lane_dismiss_members(void)
 {
-	release_members(DISMISSED);
+	if (has_group)
+		release_members(DISMISSED);
+}
+
+bool
+lane_has_members(void)
+{
+	return has_group;
 }
 
 /* When the transaction has ended.  Cannot fail. */
@@ -313,14 +345,13 @@ lane_leave(bool committed)
 	if (my_lane->in_flight == my_seat())
 	{
 		my_lane->in_flight = NOBODY;
-		my_lane->flight_ends = now;
+		my_lane->leader_due = Min(my_lane->leader_due, now);
 		next_leader = my_lane->leader;
 	}
 	SpinLockRelease(&my_lane->mutex);
 	my_lane = NULL;
 
-	if (next_leader != NOBODY)
-		SetLatch(&ProcGlobal->allProcs[next_leader].procLatch);
+	wake(next_leader);
 	if (has_group)
 		release_members(committed ? COMMITTED : DISMISSED);
 }

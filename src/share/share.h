@@ -9,8 +9,6 @@
 #ifndef SC_SHARE_H
 #define SC_SHARE_H
 
-#include "access/xlogdefs.h"
-
 #include "table/table.h"
 
 /* What one transaction may bring to a group */
@@ -40,11 +38,17 @@ extern void share_init(void);
 extern bool transaction_may_share(void);
 extern void eligible_at_xact_end(void);
 
+/* client.c */
+extern void never_wait_for_client(void);
+extern void withhold_notices(bool withhold);
+extern void release_client(void);
+
 /* lane.c */
 extern Parcel *my_parcel(void);
 extern GroupRole lane_enter(Oid relid, int32 first_bucket);
-extern List *lane_close_group(void);
-extern bool lane_await_leader(XLogRecPtr *commit_end);
+extern List *lane_close_group(int *deadlock_timeout);
+extern bool lane_has_members(void);
+extern bool lane_await_leader(void);
 extern void lane_dismiss_members(void);
 extern void lane_leave(bool committed);
 

@@ -155,7 +155,7 @@ survey_finds_enough(Take *take)
 	/* At SERIALIZABLE this read is also what makes a later add conflict with us. */
 	if (take->reader != NULL &&
 		(take->survey.units >= take->lacking ||
-		 units_of(read_key(item->table, &item->key)) >= take->amount))
+		 units_of(read_key_now(item->table, &item->key)) >= take->amount))
 		report_concurrent_change(item->table, &item->key);
 	return false;
 }

@@ -20,6 +20,7 @@
 #include "utils/rel.h"
 
 #include "table/buckets.h"
+#include "table/keys.h"
 #include "table/storage.h"
 
 #define VISITS_PER_PRUNE 16
@@ -116,6 +117,17 @@ note_found_row(BucketScan *scan, ItemPointerData root)
 	}
 }
 
+/* False at the end.  This is where the index compares keys. */
+bool
+bucket_scan_next_entry(BucketScan *scan)
+{
+	KeyGuard guard = guard_keys(scan->table);
+	bool found = index_getnext_tid(scan->scan, direction_of(scan)) != NULL;
+
+	unguard_keys(guard);
+	return found;
+}
+
 bool
 bucket_scan_next(BucketScan *scan)
 {
@@ -127,7 +139,7 @@ bucket_scan_next(BucketScan *scan)
 		/* A snapshot that is not MVCC may see several versions under one entry. */
 		if (!scan->scan->xs_heap_continue)
 		{
-			if (index_getnext_tid(scan->scan, direction_of(scan)) == NULL)
+			if (!bucket_scan_next_entry(scan))
 				return false;
 			root = scan->scan->xs_heaptid;
 		}

@@ -42,6 +42,7 @@ typedef struct BucketScan
 extern void bucket_scan_begin(BucketScan *scan, CounterTable *table, Snapshot snapshot,
 							  ScanScope scope);
 extern void bucket_scan_seek(BucketScan *scan, const NullableDatum *key, int32 bucket);
+extern bool bucket_scan_next_entry(BucketScan *scan);
 extern bool bucket_scan_next(BucketScan *scan);
 extern bool bucket_scan_revisit(BucketScan *scan, RowPlace place,
 								const NullableDatum *key, int32 bucket);

@@ -71,6 +71,17 @@ is_extension_function(Oid function, const char *name)
 	return matches;
 }
 
+/* Such a function needs no snapshot, and runs no SQL.  True of no function at all. */
+bool
+is_written_in_c(Oid function)
+{
+	Oid language =
+		GetSysCacheOid1(PROCOID, Anum_pg_proc_prolang, ObjectIdGetDatum(function));
+
+	return !OidIsValid(language) || language == ClanguageId ||
+		   language == INTERNALlanguageId;
+}
+
 bool
 is_call_of(const Node *node, const char *function)
 {

@@ -30,8 +30,8 @@
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
-#include "utils/typcache.h"
 
+#include "table/keys.h"
 #include "table/kind.h"
 #include "table/merge.h"
 #include "table/storage.h"
@@ -137,35 +137,6 @@ describe_column(Column *column, TupleDesc tupdesc, AttrNumber attnum,
 	}
 }
 
-static void
-describe_key(KeyOps *ops, Relation index, int position, const Column *column)
-{
-	Oid family = index->rd_opfamily[position];
-	Oid input = index->rd_opcintype[position];
-	Oid equal = get_opfamily_member(family, input, input, BTEqualStrategyNumber);
-	Oid equal_image = get_opfamily_proc(family, input, input, BTEQUALIMAGE_PROC);
-	TypeCacheEntry *defaults =
-		lookup_type_cache(column->type, TYPECACHE_EQ_OPR | TYPECACHE_HASH_PROC);
-
-	ops->opfamily = family;
-	ops->opcintype = input;
-	ops->collation = index->rd_indcollation[position];
-	ops->less = get_opfamily_member(family, input, input, BTLessStrategyNumber);
-	fmgr_info(get_opcode(equal), &ops->equal);
-	if (defaults->eq_opr == equal && OidIsValid(defaults->hash_proc))
-		fmgr_info(defaults->hash_proc, &ops->hash);
-	ops->equal_is_image = OidIsValid(equal_image) &&
-						  DatumGetBool(OidFunctionCall1Coll(equal_image, ops->collation,
-															ObjectIdGetDatum(input)));
-	/* Its operator class overlooks that a bpchar of no fixed length keeps trailing blanks. */
-	if (input == BPCHAROID && column->typmod < 0)
-		ops->equal_is_image = false;
-
-	ops->sort.ssup_cxt = CurrentMemoryContext;
-	ops->sort.ssup_collation = ops->collation;
-	PrepareSortSupportFromOrderingOp(ops->less, &ops->sort);
-}
-
 static bool
 is_key_index(Relation index, AttrNumber bucket)
 {
@@ -243,6 +214,7 @@ describe_root(CounterTable *table, Relation rel, const ViewShape *shape)
 
 		describe_column(&table->columns[i], tupdesc, attnum, shape);
 		describe_key(&table->keys[i], index, i, &table->columns[i]);
+		table->keys_run_user_code |= table->keys[i].runs_user_code;
 		unmerged = bms_add_member(unmerged, attnum);
 	}
 	index_close(index, AccessShareLock);
@@ -294,6 +266,7 @@ describe_partition(CounterTable *table, Relation rel, CounterTable *root)
 	table->nvalues = root->nvalues;
 	table->ncolumns = root->ncolumns;
 	table->keys = root->keys;
+	table->keys_run_user_code = root->keys_run_user_code;
 	table->merges = root->merges;
 	table->columns = palloc(root->ncolumns * sizeof(Column));
 	for (int i = 0; i < root->ncolumns; i++)

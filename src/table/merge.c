@@ -113,6 +113,15 @@ is_closed_over(Oid function, int nargs, Oid type)
 	return getBaseType(result) == getBaseType(declared[0]);
 }
 
+/* The built-in functions that pass repeated_function's other tests, but fail if called alone */
+static bool
+runs_only_in_aggregate(Oid function)
+{
+	return function == F_RANGE_INTERSECT_AGG_TRANSFN ||
+		   function == F_MULTIRANGE_INTERSECT_AGG_TRANSFN ||
+		   function == F_INT4_AVG_COMBINE;
+}
+
 /* The harmless built-in function that an aggregate merely repeats, if any */
 static Oid
 repeated_function(Oid aggregate, Oid type)
@@ -136,6 +145,7 @@ repeated_function(Oid aggregate, Oid type)
 	ReleaseSysCache(tuple);
 
 	if (OidIsValid(function) && function < FirstGenbkiObjectId &&
+		is_written_in_c(function) && !runs_only_in_aggregate(function) &&
 		func_strict(function) && func_volatile(function) == PROVOLATILE_IMMUTABLE &&
 		is_closed_over(function, 2, type))
 		return function;

@@ -31,14 +31,35 @@ inside_counter(void)
 	return (security_context & SECURITY_INSIDE_COUNTER) != 0;
 }
 
-static void
-switch_role(Oid role, int security_bits, bool pin_settings, SavedRole *saved)
+/*
+ * For a user's function that runs as the caller, as a comparison does on any table.
+ * It gets what become_owner gives, but for the role and the settings.
+ */
+void
+enter_counter(SavedRole *saved)
 {
 	/* A function needs a snapshot, and there is none in COMMIT or just after one. */
 	saved->pushed_snapshot = !ActiveSnapshotSet();
 	if (saved->pushed_snapshot)
 		PushActiveSnapshot(GetTransactionSnapshot());
 	GetUserIdAndSecContext(&saved->role, &saved->security_context);
+	SetUserIdAndSecContext(saved->role, saved->security_context |
+											SECURITY_LOCAL_USERID_CHANGE |
+											SECURITY_INSIDE_COUNTER);
+}
+
+void
+leave_counter(const SavedRole *saved)
+{
+	SetUserIdAndSecContext(saved->role, saved->security_context);
+	if (saved->pushed_snapshot)
+		PopActiveSnapshot();
+}
+
+static void
+switch_role(Oid role, int security_bits, bool pin_settings, SavedRole *saved)
+{
+	enter_counter(saved);
 	SetUserIdAndSecContext(role, saved->security_context |
 									 SECURITY_LOCAL_USERID_CHANGE |
 									 SECURITY_RESTRICTED_OPERATION | security_bits);
@@ -73,7 +94,5 @@ void
 restore_role(const SavedRole *saved)
 {
 	AtEOXact_GUC(false, saved->guc_level);
-	SetUserIdAndSecContext(saved->role, saved->security_context);
-	if (saved->pushed_snapshot)
-		PopActiveSnapshot();
+	leave_counter(saved);
 }

@@ -14,6 +14,8 @@ typedef struct SavedRole
 } SavedRole;
 
 extern bool inside_counter(void);
+extern void enter_counter(SavedRole *saved);
+extern void leave_counter(const SavedRole *saved);
 extern void become_owner(Oid owner, bool pin_settings, SavedRole *saved);
 extern void become_owner_of_rows(Oid owner, SavedRole *saved);
 extern void become_owner_for_ddl(Oid owner, SavedRole *saved);

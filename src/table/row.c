@@ -1,10 +1,9 @@
 /*
  * row.c
- *		Copying, hashing and printing rows and keys.
+ *		Copying and printing rows and keys.
  */
 #include "postgres.h"
 
-#include "common/hashfn.h"
 #include "lib/stringinfo.h"
 #include "utils/builtins.h"
 #include "utils/datum.h"
@@ -13,30 +12,6 @@
 #include "table/policy.h"
 #include "table/privileges.h"
 #include "table/table.h"
-
-/* The same for equal keys, in every backend. */
-uint32
-key_hash(const CounterTable *table, const NullableDatum *key)
-{
-	uint32 hash = 0;
-
-	for (int i = 0; i < table->nkeys; i++)
-	{
-		KeyOps *ops = &table->keys[i];
-		const Column *column = &table->columns[i];
-		uint32 part = 0;
-
-		if (key[i].isnull)
-			continue;
-		if (OidIsValid(ops->hash.fn_oid))
-			part = DatumGetUInt32(
-				FunctionCall1Coll(&ops->hash, ops->collation, key[i].value));
-		else if (ops->equal_is_image)
-			part = datum_image_hash(key[i].value, column->byval, column->len);
-		hash = hash_combine(hash, part);
-	}
-	return hash;
-}
 
 /* A WHERE condition that selects the key, for messages. */
 char *
@@ -91,6 +66,18 @@ value_copy(const Column *column, NullableDatum value)
 	else
 		value.value = datumCopy(value.value, false, column->len);
 	return value;
+}
+
+/* For a slot that holds a key alone */
+TupleDesc
+key_descriptor(const CounterTable *table)
+{
+	TupleDesc tupdesc = CreateTemplateTupleDesc(table->nkeys);
+
+	for (int i = 0; i < table->nkeys; i++)
+		TupleDescInitEntry(tupdesc, (AttrNumber) (i + 1), NULL, table->columns[i].type,
+						   -1, 0);
+	return tupdesc;
 }
 
 NullableDatum *

@@ -67,7 +67,7 @@ serializable_note_read(CounterTable *table, const NullableDatum *key, Snapshot s
 	/* The read may have used another index.  This scan locks the key's own. */
 	bucket_scan_begin(&scan, table, snapshot, SCAN_KEY);
 	bucket_scan_seek(&scan, key, 0);
-	while (index_getnext_tid(scan.scan, ForwardScanDirection) != NULL)
+	while (bucket_scan_next_entry(&scan))
 		;
 	bucket_scan_end(&scan);
 
@@ -91,7 +91,7 @@ serializable_note_write(CounterTable *table, const NullableDatum *key)
 	/* A reader locked every page that the key is on, so any one will do. */
 	bucket_scan_begin(&scan, table, SnapshotAny, SCAN_KEY);
 	bucket_scan_seek(&scan, key, 0);
-	if (index_getnext_tid(scan.scan, ForwardScanDirection) != NULL)
+	if (bucket_scan_next_entry(&scan))
 		CheckForSerializableConflictIn(
 			scan.index, NULL, ((BTScanOpaque) scan.scan->opaque)->currPos.currPage);
 	bucket_scan_end(&scan);

@@ -44,6 +44,7 @@ typedef struct KeyOps
 	FmgrInfo equal;
 	FmgrInfo hash;		 /* fn_oid is invalid if the type has none */
 	bool equal_is_image; /* equal values are the same bytes */
+	bool runs_user_code;
 	SortSupportData sort;
 } KeyOps;
 
@@ -51,6 +52,8 @@ typedef enum TableStatement
 {
 	INSERT_ONE,
 	INSERT_MANY,
+	TRY_INSERT_ONE, /* these two pass over a bucket that has a row after all */
+	TRY_INSERT_MANY,
 	UPDATE_ONE,
 	UPDATE_MANY,
 	DELETE_MANY,
@@ -71,6 +74,7 @@ typedef struct CounterTable
 	bool partitioned;
 	bool is_shard;
 	bool has_row_security;
+	bool keys_run_user_code; /* see keys.c */
 
 	int nkeys;
 	int nvalues;
@@ -124,6 +128,7 @@ table_is_current(const CounterTable *table)
 /* catalog.c */
 extern Oid extension_schema(void);
 extern bool is_extension_function(Oid function, const char *name);
+extern bool is_written_in_c(Oid function);
 extern bool is_call_of(const Node *node, const char *function);
 extern char *qualified_name(Oid relid);
 extern char *qualified_function_name(Oid function);
@@ -141,6 +146,11 @@ extern List *dependents_of(Oid class, Oid object, Oid dependent_class,
 /* describe.c */
 extern Oid bucket_table_of(Oid view);
 extern bool describe_table(CounterTable *table, bool missing_index_ok);
+
+/* keys.c */
+extern uint32 key_hash(const CounterTable *table, const NullableDatum *key);
+extern int guarded_key_compare(const CounterTable *table, const NullableDatum *a,
+							   const NullableDatum *b);
 
 /* lock.c */
 extern void lock_relation_until_end(Oid relid, LOCKMODE lockmode);
@@ -171,17 +181,18 @@ extern CounterTable *table_for_key(CounterTable *root, const NullableDatum *key,
 								   LOCKMODE lockmode);
 
 /* row.c */
-extern uint32 key_hash(const CounterTable *table, const NullableDatum *key);
 extern char *key_as_condition(const CounterTable *table, const NullableDatum *key);
 extern char *key_for_reader(const CounterTable *table, const NullableDatum *key);
 extern NullableDatum value_copy(const Column *column, NullableDatum value);
+extern TupleDesc key_descriptor(const CounterTable *table);
 extern NullableDatum *row_alloc(const CounterTable *table);
 extern void row_copy(const CounterTable *table, NullableDatum *to,
 					 const NullableDatum *from, int ncolumns);
 extern void row_from_slot(TupleTableSlot *slot, NullableDatum *row, int ncolumns);
 
 static inline int
-key_compare(const CounterTable *table, const NullableDatum *a, const NullableDatum *b)
+unguarded_key_compare(const CounterTable *table, const NullableDatum *a,
+					  const NullableDatum *b)
 {
 	for (int i = 0; i < table->nkeys; i++)
 	{
@@ -192,6 +203,13 @@ key_compare(const CounterTable *table, const NullableDatum *a, const NullableDat
 			return order;
 	}
 	return 0;
+}
+
+static inline int
+key_compare(const CounterTable *table, const NullableDatum *a, const NullableDatum *b)
+{
+	return unlikely(table->keys_run_user_code) ? guarded_key_compare(table, a, b)
+											   : unguarded_key_compare(table, a, b);
 }
 
 #endif /* SC_TABLE_H */

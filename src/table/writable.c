@@ -168,9 +168,9 @@ table_prepare_for_writes(CounterTable *table)
 	table->pin_settings = has_expressions || table->has_write_triggers ||
 						  schema_aclcheck(RelationGetNamespace(rel), table->owner,
 										  ACL_USAGE) != ACLCHECK_OK;
-	table->has_plain_writes = !has_expressions && !table->has_write_triggers &&
-							  merges_without_user_code(table) &&
-							  !has_bounded_values(table);
+	table->has_plain_writes =
+		!has_expressions && !table->has_write_triggers && !table->keys_run_user_code &&
+		merges_without_user_code(table) && !has_bounded_values(table);
 	foreach(cell, table->indexes)
 		if (lfirst_oid(cell) != table->index)
 			allow_for_index(table, lfirst_oid(cell));

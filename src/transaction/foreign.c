@@ -15,6 +15,7 @@
  */
 #include "postgres.h"
 
+#include "catalog/namespace.h"
 #include "catalog/pg_class.h"
 #include "catalog/pg_inherits.h"
 #include "executor/executor.h"
@@ -60,10 +61,18 @@ before_planning(PlannerInfo *root, Oid relid, bool is_parent, RelOptInfo *rel)
 
 /* A row can be routed to a partition that the plan does not name. */
 static void
+check_partitions_at_commit(Oid relid)
+{
+	ListCell *cell;
+
+	foreach(cell, find_all_inheritors(relid, NoLock, NULL))
+		check_use_at_commit(lfirst_oid(cell));
+}
+
+static void
 check_tables_at_commit(const PlannedStmt *statement)
 {
 	ListCell *cell;
-	ListCell *table;
 
 	foreach(cell, statement->rtable)
 	{
@@ -71,8 +80,7 @@ check_tables_at_commit(const PlannedStmt *statement)
 
 		if (entry->relkind == RELKIND_FOREIGN_TABLE ||
 			entry->relkind == RELKIND_PARTITIONED_TABLE)
-			foreach(table, find_all_inheritors(entry->relid, NoLock, NULL))
-				check_use_at_commit(lfirst_oid(table));
+			check_partitions_at_commit(entry->relid);
 	}
 }
 
@@ -131,10 +139,16 @@ on_utility(PlannedStmt *planned, const char *text, bool read_only_tree,
 		   QueryEnvironment *environment, DestReceiver *dest,
 		   QueryCompletion *completion)
 {
+	const CopyStmt *copy = (CopyStmt *) planned->utilityStmt;
+
 	/* Only these write to a foreign table without the executor. */
 	bool may_write_remotely =
 		IsA(planned->utilityStmt, CopyStmt) || IsA(planned->utilityStmt, TruncateStmt);
 
+	/* No function that a counter calls may run TRUNCATE. */
+	if (commit_has_begun() && IsA(copy, CopyStmt) && copy->is_from)
+		check_partitions_at_commit(
+			RangeVarGetRelid(copy->relation, RowExclusiveLock, false));
 	next_utility_hook(planned, text, read_only_tree, context, params, environment, dest,
 					  completion);
 	if (may_write_remotely)

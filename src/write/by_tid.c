@@ -103,10 +103,12 @@ execute_by_tid(SPIPlanPtr plan, Oid relid, Datum *values, const char *nulls,
 {
 	PlannerSettings session;
 	SnapshotData copy;
+	int guc_level;
 
 	/* Or PostgreSQL would parse it again, as the owner; see table/kept_plan.c. */
 	Assert(inside_counter() && SPI_plan_is_valid(plan));
 	session = swap_planner_settings(for_tid_scans);
+	guc_level = NewGUCNestLevel();
 	PG_TRY();
 	{
 		int result = SPI_execute_snapshot(plan, values, nulls,
@@ -119,6 +121,8 @@ execute_by_tid(SPIPlanPtr plan, Oid relid, Datum *values, const char *nulls,
 	}
 	PG_FINALLY();
 	{
+		/* A function's SET has saved our values as the ones to go back to, so undo it first. */
+		AtEOXact_GUC(false, guc_level);
 		(void) swap_planner_settings(session);
 	}
 	PG_END_TRY();

@@ -14,7 +14,7 @@
 #include "utils/memutils.h"
 
 #include "write/changes.h"
-#include "write/pending.h"
+#include "write/cursors.h"
 
 typedef struct Change
 {
@@ -73,6 +73,7 @@ note_change(const CounterTable *table)
 {
 	Change *change = find_change(table);
 
+	overtake_cursors();
 	if (change == NULL)
 	{
 		change = MemoryContextAlloc(TopTransactionContext, sizeof(Change));
@@ -90,6 +91,15 @@ changed_since(const CounterTable *table, CommandId command)
 	const Change *change = find_change(table);
 
 	return change != NULL && change->command >= command;
+}
+
+bool
+any_counter_changed_since(CommandId command)
+{
+	for (const Change *change = changes; change != NULL; change = change->next)
+		if (change->command >= command)
+			return true;
+	return false;
 }
 
 static void

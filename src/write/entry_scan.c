@@ -12,6 +12,7 @@
 #include "miscadmin.h"
 #include "utils/memutils.h"
 
+#include "table/keys.h"
 #include "write/pending_store.h"
 
 /* A run, or the tree */
@@ -62,8 +63,10 @@ compare_with_bound(const CounterTable *table, const NullableDatum *key,
 bool
 is_before_start(const Start *start, const NullableDatum *key)
 {
+	KeyGuard guard = guard_keys(start->table);
 	int order = compare_with_bound(start->table, key, start->bound);
 
+	unguard_keys(guard);
 	if (order == 0)
 		return start->bound->exclusive;
 	return (order < 0) == ScanDirectionIsForward(start->direction);

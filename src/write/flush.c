@@ -74,8 +74,8 @@ write_pending(Oid relid, WriteMode mode)
 		write_by_kind(table, store, mode);
 	else
 		write_by_clock(table, store, mode);
-	return table->pin_settings || !table_is_current(table) ||
-		   !merges_without_user_code(table);
+	return table->pin_settings || table->keys_run_user_code ||
+		   !table_is_current(table) || !merges_without_user_code(table);
 }
 
 /* At commit.  Returns whether a user's function may have run. */

@@ -55,6 +55,7 @@ describe_index(const PendingStore *store, const int *order)
 	CounterTable *table = MemoryContextAllocZero(store->context, sizeof(CounterTable));
 
 	table->kind = &keys_only;
+	table->keys_run_user_code = store->table->keys_run_user_code;
 	table->nkeys = table->ncolumns = nkeys;
 	table->columns = MemoryContextAlloc(store->context, nkeys * sizeof(Column));
 	table->keys = MemoryContextAlloc(store->context, nkeys * sizeof(KeyOps));

@@ -25,6 +25,7 @@
 #include "table/merge.h"
 #include "table/role.h"
 #include "table/storage.h"
+#include "write/cursors.h"
 #include "write/pending_store.h"
 
 /* A subtransaction that has changed a store */
@@ -87,6 +88,7 @@ begin_change(void)
 	if (unlikely(closed))
 		ereport(ERROR, errcode(ERRCODE_INVALID_TRANSACTION_STATE),
 				errmsg("cannot change a counter while the transaction is committing"));
+	overtake_cursors();
 	if (subxact == (savepoints != NULL ? savepoints->subxact : TopSubTransactionId))
 		return;
 
@@ -355,28 +357,40 @@ release_snapshot(void *arg)
 	dlist_delete(&((PendingSnapshot *) arg)->link);
 }
 
-/*
- * The snapshot of the query that is starting, whose es_query_cxt is the current
- * memory context.  NULL if nothing was ever pending for the table.
- */
+/* The snapshot of the query that is starting, which is known by its es_query_cxt */
+const PendingSnapshot *
+pending_snapshot_for(MemoryContext query)
+{
+	const PendingSnapshot *taken = pending_snapshot_of(query);
+	PendingSnapshot *snapshot;
+
+	if (taken != NULL)
+		return taken;
+	snapshot = MemoryContextAlloc(query, sizeof(PendingSnapshot));
+	snapshot->epoch = ++epoch;
+	snapshot->query = query;
+	snapshot->release.func = release_snapshot;
+	snapshot->release.arg = snapshot;
+	MemoryContextRegisterResetCallback(query, &snapshot->release);
+	dlist_push_head(&snapshots, &snapshot->link);
+	return snapshot;
+}
+
+/* The same for the current memory context, but NULL if nothing was ever pending for the table */
 const PendingSnapshot *
 pending_snapshot(Oid relid)
 {
-	const PendingSnapshot *taken = pending_snapshot_of(CurrentMemoryContext);
-	PendingSnapshot *snapshot;
+	return newest_store(relid) != NULL ? pending_snapshot_for(CurrentMemoryContext)
+									   : NULL;
+}
 
-	if (newest_store(relid) == NULL)
-		return NULL;
-	if (taken != NULL)
-		return taken;
-	snapshot = palloc(sizeof(PendingSnapshot));
-	snapshot->epoch = ++epoch;
-	snapshot->query = CurrentMemoryContext;
-	snapshot->release.func = release_snapshot;
-	snapshot->release.arg = snapshot;
-	MemoryContextRegisterResetCallback(CurrentMemoryContext, &snapshot->release);
-	dlist_push_head(&snapshots, &snapshot->link);
-	return snapshot;
+/* One from before every store */
+const PendingSnapshot *
+pending_snapshot_of_nothing(void)
+{
+	static const PendingSnapshot first = {.epoch = 0};
+
+	return &first;
 }
 
 /* The innermost subtransaction whose rollback would change any table's deltas */

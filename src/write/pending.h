@@ -55,6 +55,8 @@ extern PendingStore *pending_store(CounterTable *table,
 								   const PendingSnapshot *snapshot);
 extern Oid pending_added_by(const PendingStore *store);
 extern const PendingSnapshot *pending_snapshot(Oid relid);
+extern const PendingSnapshot *pending_snapshot_for(MemoryContext query);
+extern const PendingSnapshot *pending_snapshot_of_nothing(void);
 extern SubTransactionId pending_changed_in(void);
 extern const PendingSnapshot *pending_snapshot_of(MemoryContext query);
 
@@ -69,10 +71,9 @@ extern NullableDatum *pending_scan_next(PendingScan *scan);
 extern int64 pending_scan_keys_read(const PendingScan *scan);
 extern void pending_scan_end(PendingScan *scan);
 extern int pending_list(const PendingStore *store, NullableDatum **deltas, int most);
-extern NullableDatum *pending_find(CounterTable *table, const NullableDatum *key,
-								   CommandId *erased_by);
-extern bool pending_has(CounterTable *table, const NullableDatum *key,
-						const PendingSnapshot *snapshot);
+extern NullableDatum *pending_find_as_of(CounterTable *table, const NullableDatum *key,
+										 const PendingSnapshot *snapshot,
+										 CommandId *erased_by);
 extern DeltaAge pending_age(CounterTable *table, const NullableDatum *key,
 							MemoryContext query);
 
@@ -87,6 +88,13 @@ range_of_key(const CounterTable *table, const NullableDatum *key)
 	KeyBound bound = {.ncolumns = table->nkeys, .values = key};
 
 	return (KeyRange){bound, bound, true};
+}
+
+/* The key's delta as it is now */
+static inline NullableDatum *
+pending_find(CounterTable *table, const NullableDatum *key, CommandId *erased_by)
+{
+	return pending_find_as_of(table, key, NULL, erased_by);
 }
 
 #endif /* SC_PENDING_H */

@@ -140,9 +140,10 @@ pending_list(const PendingStore *store, NullableDatum **deltas, int most)
  * command that erased the key, or InvalidCommandId.
  */
 NullableDatum *
-pending_find(CounterTable *table, const NullableDatum *key, CommandId *erased_by)
+pending_find_as_of(CounterTable *table, const NullableDatum *key,
+				   const PendingSnapshot *snapshot, CommandId *erased_by)
 {
-	PendingStore *store = pending_store(table, NULL);
+	PendingStore *store = pending_store(table, snapshot);
 	KeyRange range = range_of_key(table, key);
 	NullableDatum *found = NULL;
 	NullableDatum *delta;
@@ -153,7 +154,7 @@ pending_find(CounterTable *table, const NullableDatum *key, CommandId *erased_by
 	if (store == NULL)
 		return NULL;
 
-	scan = pending_scan_begin(store, NULL, &range, ForwardScanDirection);
+	scan = pending_scan_begin(store, snapshot, &range, ForwardScanDirection);
 	if ((delta = pending_scan_next(scan)) != NULL)
 	{
 		found = row_alloc(table);
@@ -161,24 +162,6 @@ pending_find(CounterTable *table, const NullableDatum *key, CommandId *erased_by
 	}
 	if (erased_by != NULL)
 		*erased_by = scan->erased_by;
-	pending_scan_end(scan);
-	return found;
-}
-
-/* Does the snapshot see a delta for the key? */
-bool
-pending_has(CounterTable *table, const NullableDatum *key,
-			const PendingSnapshot *snapshot)
-{
-	PendingStore *store = pending_store(table, snapshot);
-	KeyRange range = range_of_key(table, key);
-	PendingScan *scan;
-	bool found;
-
-	if (store == NULL)
-		return false;
-	scan = pending_scan_begin(store, snapshot, &range, ForwardScanDirection);
-	found = pending_scan_next(scan) != NULL;
 	pending_scan_end(scan);
 	return found;
 }

@@ -11,20 +11,16 @@
  * first.
  *
  * All runs share one temporary file, which lasts until the transaction ends.
- * A BufFile would not do: after a failed write it cannot even be closed, and
- * the transaction may carry on from a savepoint.
  */
 #include "postgres.h"
 
 #include "commands/tablespace.h"
 #include "common/hashfn.h"
 #include "miscadmin.h"
-#include "storage/fd.h"
-#include "utils/datum.h"
 #include "utils/resowner.h"
-#include "utils/wait_event.h"
 
 #include "write/pending_store.h"
+#include "write/temp_file.h"
 
 /* A block ends after this many bytes, if it has the entries to be worth its key. */
 #define BLOCK_BYTES 7168
@@ -111,24 +107,6 @@ run_may_hold(const Run *run, uint32 key_hash)
 }
 
 static void
-put_values(StringInfo out, const Column *columns, const NullableDatum *values,
-		   int count)
-{
-	for (int i = 0; i < count; i++)
-	{
-		char *end;
-
-		enlargeStringInfo(out,
-						  (int) datumEstimateSpace(values[i].value, values[i].isnull,
-												   columns[i].byval, columns[i].len));
-		end = out->data + out->len;
-		datumSerialize(values[i].value, values[i].isnull, columns[i].byval,
-					   columns[i].len, &end);
-		out->len = (int) (end - out->data);
-	}
-}
-
-static void
 put_versions(StringInfo out, const CounterTable *table, const Entry *entry)
 {
 	Assert(entry->newest != NULL);
@@ -194,15 +172,7 @@ end_block(RunWriter *writer)
 	CHECK_FOR_INTERRUPTS();
 	appendBinaryStringInfo(bytes, writer->offsets.data, writer->offsets.len);
 	appendBinaryStringInfo(bytes, (char *) &count, sizeof(count));
-	errno = 0;
-	if (FileWrite(file, bytes->data, bytes->len, file_size, WAIT_EVENT_BUFFILE_WRITE) !=
-		bytes->len)
-	{
-		if (errno == 0)
-			errno = ENOSPC;
-		ereport(ERROR, errcode_for_file_access(),
-				errmsg("could not write to file \"%s\": %m", FilePathName(file)));
-	}
+	temp_file_write(file, bytes, file_size);
 	block->offset = file_size;
 	block->size = bytes->len;
 	file_size += bytes->len;
@@ -267,16 +237,6 @@ run_free(Run *run, const CounterTable *table)
 	pfree(run);
 }
 
-static void
-get_values(StringInfo in, NullableDatum *values, int count)
-{
-	char *position = in->data + in->cursor;
-
-	for (int i = 0; i < count; i++)
-		values[i].value = datumRestore(&position, &values[i].isnull);
-	in->cursor = (int) (position - in->data);
-}
-
 /* One of the integers at the end of the block, counted from the last */
 static int
 trailer(const RunReader *reader, int position)
@@ -293,21 +253,8 @@ static void
 read_block(RunReader *reader, int number)
 {
 	const RunBlock *block = list_nth(reader->run->blocks, number);
-	StringInfo bytes = &reader->block;
-	int nread;
 
-	resetStringInfo(bytes);
-	enlargeStringInfo(bytes, block->size);
-	nread = FileRead(file, bytes->data, block->size, block->offset,
-					 WAIT_EVENT_BUFFILE_READ);
-	if (nread < 0)
-		ereport(ERROR, errcode_for_file_access(),
-				errmsg("could not read file \"%s\": %m", FilePathName(file)));
-	if (nread != block->size)
-		ereport(ERROR, errcode(ERRCODE_DATA_CORRUPTED),
-				errmsg("could not read file \"%s\": read %d of %d", FilePathName(file),
-					   nread, block->size));
-	bytes->len = nread;
+	temp_file_read(file, &reader->block, block->size, block->offset);
 	reader->block_number = number;
 	reader->nentries = trailer(reader, 0);
 }

@@ -130,6 +130,9 @@ statement_sql(const CounterTable *table, TableStatement statement)
 						qualified_name(table->relid));
 	if (statement == INSERT_ONE || statement == INSERT_MANY)
 		return insert_sql(table, statement == INSERT_MANY);
+	if (statement == TRY_INSERT_ONE || statement == TRY_INSERT_MANY)
+		return psprintf("%s ON CONFLICT DO NOTHING",
+						insert_sql(table, statement == TRY_INSERT_MANY));
 	return update_sql(table, statement == UPDATE_MANY);
 }
 
@@ -163,7 +166,7 @@ describe_batch(const Inputs *inputs)
 }
 
 static uint64
-execute_batch(CounterTable *table, List *writes, bool updating)
+execute_batch(CounterTable *table, List *writes, TableStatement statement)
 {
 	Tuplestorestate *rows = tuplestore_begin_heap(false, false, work_mem);
 	EphemeralNamedRelationData batch = {.md = {.name = "batch",
@@ -186,14 +189,14 @@ execute_batch(CounterTable *table, List *writes, bool updating)
 
 	if (SPI_register_relation(&batch) != SPI_OK_REL_REGISTER)
 		elog(ERROR, "SPI_register_relation failed");
-	changed = execute(table, updating ? UPDATE_MANY : INSERT_MANY, &none);
+	changed = execute(table, statement, &none);
 	SPI_unregister_relation(batch.md.name);
 	tuplestore_end(rows);
 	return changed;
 }
 
 static uint64
-execute_each(CounterTable *table, List *writes, bool updating)
+execute_each(CounterTable *table, List *writes, TableStatement statement)
 {
 	uint64 changed = 0;
 	Inputs inputs;
@@ -203,7 +206,7 @@ execute_each(CounterTable *table, List *writes, bool updating)
 	foreach(cell, writes)
 	{
 		fill_inputs(&inputs, table, lfirst(cell));
-		changed += execute(table, updating ? UPDATE_ONE : INSERT_ONE, &inputs);
+		changed += execute(table, statement, &inputs);
 	}
 	return changed;
 }
@@ -233,21 +236,15 @@ mark_missed(CounterTable *table, List *updates)
 	table_close(heap, NoLock);
 }
 
-static void
-write_rows(CounterTable *table, List *writes, bool updating)
+/* Runs whichever form of a statement is quicker.  False if it passed over some row. */
+static bool
+write_rows(CounterTable *table, List *writes, TableStatement for_one,
+		   TableStatement for_many)
 {
-	uint64 changed;
-
-	if (writes == NIL)
-		return;
-	changed = list_length(writes) < MIN_ROWS_FOR_BATCH
-				  ? execute_each(table, writes, updating)
-				  : execute_batch(table, writes, updating);
-	if (changed == (uint64) list_length(writes))
-		return;
-	if (!updating)
-		elog(ERROR, "rows inserted into %s were not stored", table->name);
-	mark_missed(table, writes);
+	return writes == NIL || (list_length(writes) < MIN_ROWS_FOR_BATCH
+								 ? execute_each(table, writes, for_one)
+								 : execute_batch(table, writes, for_many)) ==
+								(uint64) list_length(writes);
 }
 
 static Caller
@@ -287,10 +284,10 @@ release_claims(const BucketWrite *writes, int count)
 		claim_release(&writes[i].claim);
 }
 
-/* Stores each row in its claimed bucket, and releases the claims. */
-void
-upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
+static bool
+upsert(CounterTable *table, BucketWrite *writes, int count, bool tentative)
 {
+	bool written;
 	List *inserts = NIL;
 	List *updates = NIL;
 	Caller caller = begin_statements(table);
@@ -313,8 +310,13 @@ upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
 		else
 			inserts = lappend(inserts, &writes[i]);
 	}
-	write_rows(table, updates, true);
-	write_rows(table, inserts, false);
+	if (!(written = write_rows(table, updates, UPDATE_ONE, UPDATE_MANY)))
+		mark_missed(table, updates);
+	if (tentative)
+		written =
+			written && write_rows(table, inserts, TRY_INSERT_ONE, TRY_INSERT_MANY);
+	else if (!write_rows(table, inserts, INSERT_ONE, INSERT_MANY))
+		elog(ERROR, "rows inserted into %s were not stored", table->name);
 	end_statements(&caller);
 
 	for (int i = 0; i < count; i++)
@@ -323,6 +325,21 @@ upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
 		if (writes[i].claim.has_row && !writes[i].missed)
 			serializable_note_write(table, writes[i].row);
 	}
+	return written;
+}
+
+/* Stores each row in its claimed bucket, and releases the claims. */
+void
+upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
+{
+	(void) upsert(table, writes, count, false);
+}
+
+/* The same, but false, with only some rows stored, if another statement got to any bucket first */
+bool
+try_upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
+{
+	return upsert(table, writes, count, true);
 }
 
 /* Deletes rows that are claimed or that lock_scanned_row has locked, given as ItemPointers. */

@@ -11,6 +11,7 @@
 #define MAX_KEY_BYTES 2000
 
 typedef struct Writer Writer;
+typedef struct TentativeWrite TentativeWrite;
 
 typedef enum WriteMode
 {
@@ -43,7 +44,14 @@ extern Writer *writer_begin(CounterTable *table, WriteMode mode, Oid caller);
 extern void writer_add(Writer *writer, const NullableDatum *row);
 extern void writer_end(Writer *writer);
 extern void write_local_batch(CounterTable *table, const WriteBatch *batch);
-extern bool try_write_together(CounterTable *table, NullableDatum **deltas, int count);
+extern struct BucketWrite *claim_buckets(CounterTable *table, WriteMode mode,
+										 NullableDatum *const *deltas, int count);
+
+/* tentative.c */
+extern TentativeWrite *write_tentatively(CounterTable *table, NullableDatum **deltas,
+										 int count);
+extern void undo_tentative_write(const TentativeWrite *tentative);
+extern void rehearse_insert(CounterTable *root, NullableDatum *row);
 
 /* flush.c */
 extern bool write_all_pending(void);

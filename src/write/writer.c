@@ -29,79 +29,63 @@ struct Writer
 	WriteBatch batch;
 };
 
-/* Claims a bucket for the delta, and sets write->row to a copy of what it holds, if anything. */
-static void
-claim_and_read(Probe *probe, WriteMode mode, NullableDatum *delta, BucketWrite *write)
-{
-	CounterTable *table = probe->scan.table;
-
-	claim_any_bucket(probe, delta, spreading_for(mode), &write->claim);
-	write->row = delta;
-	if (write->claim.has_row)
-	{
-		write->row = row_alloc(table);
-		(void) read_stored_row(table, probe->scan.slot, write->row);
-		row_copy(table, write->row, write->row, table->ncolumns);
-	}
-}
-
-/* If tentative, a value out of range is no error: nothing is written, and this is false. */
-static bool
-write_rows(CounterTable *table, WriteMode mode, NullableDatum *const *deltas, int count,
-		   bool tentative)
+/*
+ * Claims a bucket for each delta.  A write's row is a copy of what its bucket holds,
+ * or else the delta.  The caller has pushed the transaction's snapshot.
+ */
+BucketWrite *
+claim_buckets(CounterTable *table, WriteMode mode, NullableDatum *const *deltas,
+			  int count)
 {
 	BucketWrite *writes = palloc(count * sizeof(BucketWrite));
-	bool in_range = true;
 	Probe probe;
+
+	probe_begin(&probe, table, mode == WRITE_AT_COMMIT ? NULL : GetActiveSnapshot());
+	for (int i = 0; i < count; i++)
+	{
+		BucketWrite *write = &writes[i];
+
+		claim_any_bucket(&probe, deltas[i], spreading_for(mode), &write->claim);
+		write->row = deltas[i];
+		if (write->claim.has_row)
+		{
+			write->row = row_alloc(table);
+			(void) read_stored_row(table, probe.scan.slot, write->row);
+			row_copy(table, write->row, write->row, table->ncolumns);
+		}
+	}
+	probe_end(&probe);
+	return writes;
+}
+
+static void
+write_rows(CounterTable *table, WriteMode mode, NullableDatum *const *deltas, int count)
+{
+	BucketWrite *writes;
 
 	check_stack_depth();
 
 	/* Our own earlier writes must count as done. */
 	CommandCounterIncrement();
 	PushActiveSnapshot(GetTransactionSnapshot());
-	probe_begin(&probe, table, mode == WRITE_AT_COMMIT ? NULL : GetActiveSnapshot());
+	writes = claim_buckets(table, mode, deltas, count);
 	for (int i = 0; i < count; i++)
-		claim_and_read(&probe, mode, deltas[i], &writes[i]);
-	probe_end(&probe);
-
-	for (int i = 0; in_range && i < count; i++)
-		if (writes[i].claim.has_row && tentative)
-			in_range = row_try_merge(table, writes[i].row, deltas[i]);
-		else if (writes[i].claim.has_row)
+		if (writes[i].claim.has_row)
 			row_merge(table, writes[i].row, deltas[i]);
-
-	/* A row as short as a key is sure to fit in an index on totals. */
-	for (int i = 0; in_range && tentative && table->indexes_values && i < count; i++)
-		in_range = row_bytes(table, writes[i].row, table->ncolumns) <= MAX_KEY_BYTES;
-
-	if (in_range)
-		upsert_buckets(table, writes, count);
-	else
-		release_claims(writes, count);
+	upsert_buckets(table, writes, count);
 	PopActiveSnapshot();
 
 	/* A statement run by hand, which takes no claims, may have changed a row first. */
-	for (int i = 0; in_range && i < count; i++)
+	for (int i = 0; i < count; i++)
 		if (writes[i].missed)
-			(void) write_rows(table, mode, &deltas[i], 1, false);
-	return in_range;
+			write_rows(table, mode, &deltas[i], 1);
 }
 
 /* The local storage's write */
 void
 write_local_batch(CounterTable *table, const WriteBatch *batch)
 {
-	(void) write_rows(table, batch->mode, batch->deltas, batch->count, false);
-}
-
-/*
- * Writes the deltas of several committing transactions to a local table, or none
- * if one would be out of range.  That takes no more claims than they would have.
- */
-bool
-try_write_together(CounterTable *table, NullableDatum **deltas, int count)
-{
-	return write_rows(table, WRITE_AT_COMMIT, deltas, count, true);
+	write_rows(table, batch->mode, batch->deltas, batch->count);
 }
 
 /*

@@ -1,0 +1,148 @@
+/*
+ * tentative.c
+ *		Writes that must not fail for the sake of what they write.
+ *
+ * The leader of a shared commit writes other transactions' deltas, inside COMMIT,
+ * where there is no subtransaction to roll back.  On a table with plain writes
+ * (table/writable.c) a delta can be at fault in two ways.  Its merge may be out of
+ * range or too long, which is tested before anything is written.  Or a statement
+ * run by hand, which takes no claims, may get to its bucket first.  Then the rows
+ * that were written are put back as they were; nobody else can have touched them.
+ */
+#include "postgres.h"
+
+#include "access/htup_details.h"
+#include "access/xact.h"
+#include "utils/snapmgr.h"
+
+#include "table/merge.h"
+#include "table/node.h"
+#include "write/upsert.h"
+#include "write/write.h"
+
+struct TentativeWrite
+{
+	CounterTable *table;
+	int count;
+	BucketWrite *writes;
+	NullableDatum **stored; /* what each bucket held, or NULL */
+};
+
+/* A row as short as a key is sure to fit on a page, and in an index on totals. */
+static bool
+try_merge(TentativeWrite *tentative, int position, const NullableDatum *delta)
+{
+	const CounterTable *table = tentative->table;
+	BucketWrite *write = &tentative->writes[position];
+
+	if (write->claim.has_row)
+	{
+		tentative->stored[position] = memcpy(row_alloc(table), write->row,
+											 table->ncolumns * sizeof(NullableDatum));
+		if (!row_try_merge(table, write->row, delta))
+			return false;
+	}
+	return row_bytes(table, write->row, table->ncolumns) <= MAX_KEY_BYTES;
+}
+
+/* Above READ COMMITTED, losing a row to another transaction would be an error. */
+static bool
+upsert_at_read_committed(const TentativeWrite *tentative)
+{
+	int level = XactIsoLevel;
+	bool written;
+
+	Assert(!IsolationIsSerializable());
+	XactIsoLevel = XACT_READ_COMMITTED;
+	written = try_upsert_buckets(tentative->table, tentative->writes, tentative->count);
+	XactIsoLevel = level;
+	return written;
+}
+
+/*
+ * Writes all the deltas, or else none and returns NULL.  The transaction is
+ * committing, and has written nothing before.
+ */
+TentativeWrite *
+write_tentatively(CounterTable *table, NullableDatum **deltas, int count)
+{
+	TentativeWrite *tentative = palloc(sizeof(TentativeWrite));
+	bool fits = true;
+	bool written = false;
+
+	Assert(table->has_plain_writes &&
+		   !TransactionIdIsValid(GetTopTransactionIdIfAny()));
+	PushActiveSnapshot(GetTransactionSnapshot());
+	*tentative = (TentativeWrite){table, count,
+								  claim_buckets(table, WRITE_AT_COMMIT, deltas, count),
+								  palloc0(count * sizeof(NullableDatum *))};
+	for (int i = 0; fits && i < count; i++)
+		fits = try_merge(tentative, i, deltas[i]);
+	if (!fits)
+		release_claims(tentative->writes, count);
+	else if (!(written = upsert_at_read_committed(tentative)))
+		undo_tentative_write(tentative);
+	PopActiveSnapshot();
+	return written ? tentative : NULL;
+}
+
+void
+undo_tentative_write(const TentativeWrite *tentative)
+{
+	BucketWrite *restored = palloc(tentative->count * sizeof(BucketWrite));
+	int nrestored = 0;
+	List *inserted = NIL;
+	BucketScan scan;
+
+	CommandCounterIncrement();
+	PushActiveSnapshot(GetLatestSnapshot());
+	bucket_scan_begin(&scan, tentative->table, GetActiveSnapshot(), SCAN_BUCKET);
+	for (int i = 0; i < tentative->count; i++)
+	{
+		BucketWrite *write = &tentative->writes[i];
+		TransactionId xmin;
+
+		bucket_scan_seek(&scan, write->row, write->claim.bucket);
+		if (!bucket_scan_next(&scan))
+			continue;
+		xmin = HeapTupleHeaderGetRawXmin(
+			ExecFetchSlotHeapTuple(scan.slot, false, NULL)->t_data);
+		if (!TransactionIdIsCurrentTransactionId(xmin))
+			continue;
+		claim_own_row(&write->claim, write->claim.bucket, scan.slot->tts_tid, xmin);
+		if (tentative->stored[i] != NULL)
+			restored[nrestored++] = (BucketWrite){write->claim, tentative->stored[i]};
+		else
+			inserted = lappend(inserted, &write->claim.tid);
+	}
+	bucket_scan_end(&scan);
+
+	upsert_buckets(tentative->table, restored, nrestored);
+	delete_locked_rows(tentative->table, inserted);
+	PopActiveSnapshot();
+}
+
+/*
+ * Inserts a row in an empty bucket, so that every index and constraint is put to
+ * the test.  The caller only wants to know that this works, and rolls it back.
+ */
+void
+rehearse_insert(CounterTable *root, NullableDatum *row)
+{
+	CounterTable *table = check_row(root, row);
+	uint32 hash = key_hash(table, row);
+	BucketWrite write = {.row = row};
+	Probe probe;
+
+	probe_begin(&probe, table, NULL);
+	for (int32 bucket = first_own_bucket();; bucket++)
+	{
+		if (!claim_if_free(&probe, row, hash, bucket, &write.claim))
+			continue;
+		if (!write.claim.has_row)
+			break;
+		claim_release(&write.claim);
+	}
+	probe_end(&probe);
+	upsert_buckets(table, &write, 1);
+}
