@@ -18,6 +18,8 @@ SQL_PARTS = \
 	src/track/track.sql \
 	src/stock/stock.sql \
 	src/quota/quota.sql \
+	src/slot/slot.sql \
+	src/throttle/throttle.sql \
 	src/index/index.sql \
 	src/admin/status.sql \
 	src/admin/events.sql
@@ -57,7 +59,7 @@ src/table/version.o: override CPPFLAGS += -DSC_VERSION='"$(EXTVERSION)"'
 $(INSTALL_SQL): $(SQL_PARTS)
 	cat $^ > $@
 
-$(UPGRADE_SQL): $(sort $(wildcard src/upgrade/*.sql))
+$(UPGRADE_SQL): $(sort $(wildcard src/upgrade/*.sql)) src/slot/slot.sql src/throttle/throttle.sql
 	cat $^ > $@
 
 # The install script, for a schema that has the objects of the edition in SQL already.

@@ -22,10 +22,12 @@
 #include "read/read.h"
 #include "remove/remove.h"
 #include "share/share.h"
+#include "slot/slot.h"
 #include "stock/stock.h"
 #include "table/node.h"
 #include "table/privileges.h"
 #include "table/storage.h"
+#include "throttle/throttle.h"
 #include "track/track.h"
 #include "transaction/transaction.h"
 #include "typed/typed.h"
@@ -51,6 +53,7 @@ _PG_init(void)
 	register_kind(&tracked_kind);
 	register_kind(&stock_kind);
 	register_kind(&quota_kind);
+	register_kind(&slot_kind);
 
 	register_storage(&citus_storage);
 	register_storage(&local_storage);
@@ -68,6 +71,7 @@ _PG_init(void)
 	async_init();
 	share_init();
 	upkeep_init();
+	throttle_init();
 	transaction_init();
 	foreign_init();
 

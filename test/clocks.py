@@ -55,5 +55,5 @@ def clock(module_clock):
 @pytest.fixture
 def clocked_db(clock):
     with Database(clock.cluster, "postgres") as db:
-        db.execute("TRUNCATE sc_quota_buckets, sc_quota_reservations")
+        db.execute("TRUNCATE sc_quota_buckets, sc_quota_reservations, sc_slot_buckets")
         yield db

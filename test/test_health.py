@@ -54,6 +54,7 @@ def test_sound_counters(db):
     assert db.rows("TABLE sc_health ORDER BY 1") == [
         ("sc_counters", "ready", None, None, None),
         ("sc_quotas", "ready", None, None, None),
+        ("sc_slots", "ready", None, None, None),
         ("sc_stock", "ready", None, None, None),
         ("v", "ready", "t", None, None),
     ]

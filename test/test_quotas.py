@@ -109,7 +109,8 @@ def test_what_an_open_transaction_gives_back_is_given_back_once(db):
     second.execute("ROLLBACK")
     second.execute("DELETE FROM sc_quotas")
     first.execute("COMMIT")
-    assert take(db, 100)[:2] == (True, 0)
+    assert take(db, 100).allowed
+    assert shown(db) == [(100, 0)]
 
     first.execute("BEGIN; DELETE FROM sc_quotas")
     assert refund(second, 5) == 0

@@ -82,6 +82,7 @@ def test_a_broken_counter_stops_no_other(wide):
     assert admin.rows("SELECT counters::text, state, bucket_rows FROM sc_status ORDER BY 1") == [
         ("sc_counters", "ready", 1),
         ("sc_quotas", "ready", 0),
+        ("sc_slots", "ready", 0),
         ("sc_stock", "ready", 0),
         ("t", "broken", None),
     ]

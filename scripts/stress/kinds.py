@@ -244,6 +244,7 @@ INDEXED = Kind(
 
 # Keys "q" have a limit that they reach, and are reset.  Keys "b" reserve and settle.
 # Reservations expire at once, so that compaction races with their settlements.
+# Keys "r" are refunded, and keys "s" have three slots.
 QUOTA = Kind(
     "quota",
     _ledger("quota_ledger") + "CREATE TABLE held (client integer, key text, reservation uuid)",
@@ -270,9 +271,27 @@ QUOTA = Kind(
                              RETURNING key, -used)
                INSERT INTO quota_ledger TABLE gone""",
         ),
+        Operation(
+            2,
+            "INSERT INTO quota_ledger SELECT 'r{key}', {amount}"
+            " FROM sc_quota_take('r{key}', 60, '1000 years', {amount}, true) WHERE allowed",
+        ),
+        Operation(
+            2,
+            "INSERT INTO quota_ledger"
+            " SELECT 'r{key}', -sc_quota_refund('r{key}', '1000 years', {amount})",
+        ),
+        Operation(2, "SELECT FROM sc_slot_acquire('s{key}', 3, '1 s') WHERE remaining > 2"),
+        Operation(
+            1,
+            """DELETE FROM sc_slots WHERE key = 's{key}'
+               AND ({amount} > 3 OR NOT sc_slot_renew(slot, '1 s'))""",
+        ),
     ],
     _unequal("SELECT key, used::numeric FROM sc_quotas WHERE used <> 0", _balances("quota_ledger"))
     + """ UNION ALL SELECT 'overrun', key, used FROM sc_quotas WHERE key LIKE 'q%' AND used > 60
+          UNION ALL SELECT 'below nothing', key, used FROM sc_quotas WHERE used < 0
+          UNION ALL SELECT 'slots', key, count(*) FROM sc_slots GROUP BY key HAVING count(*) > 3
           UNION ALL SELECT 'stray reserved amount', key, sum(reserved) FROM (
               SELECT key, reserved FROM sc_quota_buckets UNION ALL
               SELECT key, -amount FROM sc_quota_reservations WHERE NOT released) both_sides

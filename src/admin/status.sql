@@ -28,7 +28,7 @@ WHERE kind = ANY (@extschema@._sc_kinds())
 SET LOCAL search_path = @extschema@, pg_temp;
 COMMENT ON VIEW sc_status IS 'each counter''s state and size, for its readers and for pg_monitor';
 COMMENT ON COLUMN sc_status.counters IS 'the counter''s view';
-COMMENT ON COLUMN sc_status.kind IS 'named, typed, tracked, stock or quota';
+COMMENT ON COLUMN sc_status.kind IS 'named, typed, tracked, stock, quota or slot';
 COMMENT ON COLUMN sc_status.state IS 'ready or broken; for a tracked count also backfilling or stale';
 COMMENT ON COLUMN sc_status.bucket_rows IS 'rows in the bucket table, counted by reading it';
 COMMENT ON COLUMN sc_status.dead_rows IS 'estimated row versions waiting for VACUUM';

@@ -85,3 +85,5 @@ END
 $do$;
 SET LOCAL search_path = @extschema@, pg_temp;
 
+COMMENT ON COLUMN sc_status.kind IS 'named, typed, tracked, stock, quota or slot';
+

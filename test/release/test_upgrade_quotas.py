@@ -37,6 +37,8 @@ def test_use_and_reservations_carry_over(old_db, upgrade):
     assert db.rows("SELECT DISTINCT time_zone FROM sc_quotas") == [("UTC",)]
     assert_carries_on(db, held)
     assert (refund(db, 40), left(db), left(db, time_zone="Asia/Tokyo")) == (40, 95, 100)
+    assert db.rows("SELECT allowed FROM sc_slot_acquire('k', 1)") == [(True,)]
+    assert db.rows("SELECT allowed FROM sc_throttle('k', 1, '1 s')") == [(True,)]
 
 
 def test_a_session_takes_before_the_update_and_after(old_db, new_library):
