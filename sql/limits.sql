@@ -102,24 +102,5 @@ SELECT fault(call) FROM unnest(ARRAY[
     $$slot_release(gen_random_uuid())$$]) call;
 ROLLBACK;
 
--- Each takes UPDATE on its view, and DELETE is another privilege.
-CREATE ROLE regress_limited;
-CREATE VIEW calls AS SELECT call, fault(call) FROM unnest(ARRAY[
-    $$quota_refund('k', '1 s', 1)$$, $$throttle('k', 1, '1 s')$$, $$slot_acquire('k', 1)$$,
-    $$slot_renew(gen_random_uuid())$$, $$slot_release(gen_random_uuid())$$]) call;
-GRANT SELECT ON calls, sc_quotas, sc_slots TO regress_limited;
-SET ROLE regress_limited;
-TABLE calls;
-RESET ROLE;
-GRANT UPDATE ON sc_quotas, sc_slots TO regress_limited;
-SET ROLE regress_limited;
-TABLE calls;
-DELETE FROM sc_slots;
-TABLE sc_slot_buckets;
-RESET ROLE;
-
-DROP VIEW calls;
 DROP FUNCTION fault;
-DROP OWNED BY regress_limited;
-DROP ROLE regress_limited;
 TRUNCATE sc_quota_buckets, sc_quota_reservations, sc_slot_buckets;

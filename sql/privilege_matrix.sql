@@ -31,12 +31,13 @@ CREATE TABLE source (k int);
 CALL sc_track('tracked', 'SELECT count(*) FROM source');
 RESET ROLE;
 SELECT sc_increment('k'), sc_stock_add('k', 1), (sc_quota_take('k', 9, '1000 years')).allowed;
+SELECT allowed FROM sc_slot_acquire('k', 9, '1 day');
 
-GRANT SELECT ON sc_counters, sc_stock, sc_quotas, typed, tracked, plain, source TO regress_select;
-GRANT INSERT ON sc_counters, sc_stock, sc_quotas, typed, tracked, plain, source TO regress_insert;
-GRANT UPDATE ON sc_counters, sc_stock, sc_quotas, typed, tracked, plain, source TO regress_update;
-GRANT DELETE ON sc_counters, sc_stock, sc_quotas, typed, tracked, plain, source TO regress_delete;
-GRANT TRUNCATE, REFERENCES, TRIGGER ON sc_counters, sc_stock, sc_quotas, typed, tracked, plain, source
+GRANT SELECT ON sc_counters, sc_stock, sc_quotas, sc_slots, typed, tracked, plain, source TO regress_select;
+GRANT INSERT ON sc_counters, sc_stock, sc_quotas, sc_slots, typed, tracked, plain, source TO regress_insert;
+GRANT UPDATE ON sc_counters, sc_stock, sc_quotas, sc_slots, typed, tracked, plain, source TO regress_update;
+GRANT DELETE ON sc_counters, sc_stock, sc_quotas, sc_slots, typed, tracked, plain, source TO regress_delete;
+GRANT TRUNCATE, REFERENCES, TRIGGER ON sc_counters, sc_stock, sc_quotas, sc_slots, typed, tracked, plain, source
     TO regress_others;
 
 -- A query that finds nothing was not allowed to see anything.
@@ -58,6 +59,7 @@ CREATE TABLE attempts AS SELECT * FROM unnest(ARRAY[
     $$SELECT sc_increment('k')$$,
     $$SELECT sc_increment_async('k')$$,
     $$SELECT sc_reset('k')$$,
+    $$SELECT sc_set('k', 1)$$,
     $$SELECT * FROM sc_counters$$,
     $$INSERT INTO sc_counters VALUES ('k')$$,
     $$DELETE FROM sc_counters$$,
@@ -80,6 +82,15 @@ CREATE TABLE attempts AS SELECT * FROM unnest(ARRAY[
     $$SELECT * FROM sc_quotas$$,
     $$DELETE FROM sc_quotas$$,
     $$CALL sc_compact('sc_quotas')$$,
+    $$SELECT sc_quota_refund('k', '1 day', 1)$$,
+    $$SELECT sc_throttle('k', 9, '1 day')$$,
+    $$SELECT * FROM sc_throttle_status, _sc_throttle_status()$$,
+
+    $$SELECT sc_slot_acquire('k', 9)$$,
+    $$SELECT sc_slot_renew(gen_random_uuid())$$,
+    $$SELECT sc_slot_release(gen_random_uuid())$$,
+    $$SELECT * FROM sc_slots$$,
+    $$DELETE FROM sc_slots$$,
 
     $$SELECT sc_shard('plain')$$,
     $$SELECT * FROM typed$$,
@@ -118,6 +129,7 @@ CREATE TABLE attempts AS SELECT * FROM unnest(ARRAY[
     $$SELECT * FROM sc_stock_buckets$$,
     $$SELECT * FROM sc_quota_buckets$$,
     $$SELECT * FROM sc_quota_reservations$$,
+    $$SELECT * FROM sc_slot_buckets$$,
     $$SELECT * FROM part WHERE _sc_per_key(bucket, '{}')$$,
     $$SELECT count(*) FROM tracked_buckets$$,
     $$SELECT * FROM tracked_query$$,
@@ -148,8 +160,8 @@ RESET ROLE;
 SELECT sc_total('k'), sc_stock_left('k');
 
 DROP SCHEMA matrix CASCADE;
-REVOKE ALL ON sc_counters, sc_stock, sc_quotas
+REVOKE ALL ON sc_counters, sc_stock, sc_quotas, sc_slots
     FROM regress_select, regress_insert, regress_update, regress_delete, regress_others;
 DROP ROLE regress_none, regress_select, regress_insert, regress_update, regress_delete,
     regress_others, regress_owner;
-TRUNCATE sc_buckets, sc_stock_buckets, sc_quota_buckets;
+TRUNCATE sc_buckets, sc_stock_buckets, sc_quota_buckets, sc_slot_buckets;
