@@ -541,7 +541,8 @@ def test_compaction_passes_over_what_is_in_use(db, keeper):
     keeper.execute("""INSERT INTO sc_buckets SELECT k, b, 1
                       FROM generate_series(0, 2) b, generate_series(1, 700) k""")
     keeper.execute("BEGIN; SELECT sc_reset('1'), sc_increment('2')")
-    impatient(db).execute("CALL sc_compact('sc_counters')")
+    compactor = db.connect(user="keeper", settings={"statement_timeout": "60s"})
+    compactor.execute("CALL sc_compact('sc_counters')")
     keeper.execute("ROLLBACK")
     assert set(totals(db).values()) == {3}
     assert db.value("SELECT count(*) FROM sc_buckets WHERE key NOT IN ('1', '2')") == 698

@@ -226,6 +226,29 @@ def test_a_waiting_reset_holds_up_no_increment(db, keeper):
     assert db.rows("SELECT FROM pg_locks WHERE locktype = 'advisory'") == []
 
 
+def test_a_delete_waits_for_a_claim_whose_row_is_not_written_yet(db, keeper):
+    keeper.execute("""
+        CREATE FUNCTION gate() RETURNS boolean RETURN current_setting('application_name') <> 'slow'
+            OR pg_advisory_xact_lock_shared(1)::text = '';
+        CREATE TABLE t (k int PRIMARY KEY CHECK (k > 0 AND gate()), n sc_count);
+        INSERT INTO t VALUES (1, 100); SELECT sc_shard('t'), pg_advisory_lock(1)""")
+    writer = db.connect(user="keeper", settings={"application_name": "slow"})
+    deleter = db.connect(user="keeper")
+
+    def delete():
+        db.wait_until_blocked(writer.info.backend_pid)
+        return deleter.value("DELETE FROM t RETURNING n")
+
+    def open_gate():
+        db.wait_until_blocked(deleter.info.backend_pid)
+        keeper.execute("SELECT pg_advisory_unlock(1)")
+
+    removed, *_ = concurrently(
+        delete, open_gate, lambda: writer.execute("INSERT INTO t VALUES (1, 5)")
+    )
+    assert (removed, keeper.value("SELECT n FROM t")) == (100, 5)
+
+
 def test_the_replica_role_is_refused(db):
     db.execute("SET session_replication_role = replica")
     for call in (
