@@ -117,6 +117,7 @@ CREATE TABLE attempts AS SELECT * FROM unnest(ARRAY[
     $$CALL sc_compact('tracked')$$,
     $$SELECT sc_repair('tracked')$$,
     $$CALL sc_retrack('tracked')$$,
+    $$SELECT sc_suspend('tracked')$$,
     $$SELECT _sc_track_suspend('tracked')$$,
     $$SELECT sc_untrack('tracked')$$,
 

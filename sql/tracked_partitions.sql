@@ -60,7 +60,7 @@ TABLE state;
 SELECT sc_repair('kinds');
 TABLE counts;
 
--- DETACH.  The table is then on its own.
+-- DETACH.  The table is then on its own, but for the mark of the inserts_only count.
 ALTER TABLE events DETACH PARTITION events_3;
 TABLE state;
 SELECT sc_repair('kinds');
@@ -88,6 +88,7 @@ DROP SCHEMA elsewhere CASCADE;
 TABLE state;
 
 -- Truncating the whole table makes it exact again, and an empty partition changes nothing.
+DROP TRIGGER ever_truncate ON events_2; -- the mark that its rows have been counted
 ALTER TABLE events ATTACH PARTITION events_2 FOR VALUES FROM (20) TO (30);
 TRUNCATE events;
 ALTER TABLE events ATTACH PARTITION events_3 FOR VALUES FROM (30) TO (40);

@@ -45,12 +45,10 @@ COMMIT;
 SELECT * FROM v ORDER BY g;
 
 -- What bypasses the triggers is found and corrected.
-ALTER TABLE t DISABLE TRIGGER USER;
+ALTER TABLE t DISABLE TRIGGER v_update;
 UPDATE t SET x = 50 WHERE id = 1;
-ALTER TABLE t ENABLE TRIGGER USER;
-SET session_replication_role = replica;
 UPDATE t SET g = NULL WHERE id = 5;
-RESET session_replication_role;
+ALTER TABLE t ENABLE TRIGGER v_update;
 SELECT * FROM sc_verify('v');
 SELECT sc_repair('v');
 SELECT sc_repair('v');

@@ -121,11 +121,8 @@ def test_data_only_with_triggers_disabled(original, archive, empty):
 def test_data_only_by_the_owner(original, archive, empty):
     copy = empty()
     restore(copy, archive, "-Ukeeper", "--schema-only")
-    keeper = copy.connect(user="keeper")
-    switch = "ALTER TABLE comments {0} TRIGGER USER; ALTER TABLE votes {0} TRIGGER USER"
-    keeper.execute(switch.format("DISABLE"))
     restore(copy, archive, "-Ukeeper", "--data-only")
-    keeper.execute(switch.format("ENABLE"))
+    keeper = copy.connect(user="keeper")
     for count in ("scores", "vote_count"):
         assert keeper.rows("SELECT * FROM sc_verify(%s)", [count]) == []
     assert_same(copy, original)

@@ -4,22 +4,11 @@ import pytest
 
 from doc_examples import example
 from support import concurrently, notices, raises_sqlstate
+from tracked import QUERY, TABLES, track, unseen
 
-QUERY = "SELECT k, count(*) AS n, sum(x) AS total FROM t GROUP BY k"
-TABLES = {
-    "plain": "CREATE TABLE t (k int, x int)",
-    "partitioned": """CREATE TABLE t (k int, x int) PARTITION BY LIST (k);
-                      CREATE TABLE t1 PARTITION OF t FOR VALUES IN (1);
-                      CREATE TABLE t2 PARTITION OF t DEFAULT""",
-}
 SHARDED = "CREATE TABLE v (k int PRIMARY KEY, n sc_count); SELECT sc_shard('v')"
-FIXTURES = """ALTER TABLE t DISABLE TRIGGER ALL; INSERT INTO t VALUES (7, 1);
-              ALTER TABLE t ENABLE TRIGGER ALL"""
-
-
-def track(connection, table="plain", *, inserts_only=False):
-    connection.execute(f"{TABLES[table]}; INSERT INTO t VALUES (1, 10), (1, 20), (2, 5)")
-    connection.execute("CALL sc_track('v', %s, %s)", [QUERY, inserts_only])
+GAP = """ALTER TABLE t DISABLE TRIGGER v_insert; INSERT INTO t VALUES (7, 1);
+         ALTER TABLE t ENABLE TRIGGER v_insert"""
 
 
 def problems(db):
@@ -70,14 +59,14 @@ def test_a_trigger_that_is_off_or_gone(db, owner, table, event):
         (f"DROP TRIGGER v_{event} ON t", "missing"),
     ]:
         owner.execute(f"{change}; INSERT INTO t VALUES (1, 10), (2, 2)")
-        cure(owner, "broken", words)
+        cure(owner, "stale", words)
         assert_counts_again(db)
 
 
 def test_a_trigger_that_is_off_on_one_partition(db):
     track(db, "partitioned")
     db.execute("ALTER TABLE t1 DISABLE TRIGGER v_insert; INSERT INTO t VALUES (1, 1)")
-    cure(db, "broken", "disabled")
+    cure(db, "stale", "disabled")
     assert_counts_again(db)
 
 
@@ -85,24 +74,29 @@ def test_a_trigger_that_is_off_on_one_partition(db):
 def test_triggers_that_were_off_for_a_while(db, table):
     track(db, table)
     for _ in range(3):
-        db.execute(FIXTURES)
+        db.execute(GAP)
     assert db.value("SELECT count(*) FROM v_state") == 1
+    cure(db, "stale", "is stale")
+    assert_counts_again(db)
+
+
+def test_a_negative_group_warns(db):
+    track(db)
+    unseen(db, "INSERT INTO t VALUES (7, 1)")
     reader = db.connect()
     warnings = notices(reader)
-    assert reader.rows("SELECT n FROM v WHERE k = 1") == [(2,)]
     db.execute("DELETE FROM t WHERE k = 7")
     assert reader.rows("SELECT n FROM v WHERE k = 2") == [(1,)]
     assert warnings == []
     assert reader.rows("SELECT k FROM v WHERE k > 2") == [(7,)]
     assert warnings == ['tracked count "v" has a group with fewer than no rows']
-    cure(db, "ready", "has been disabled")
-    assert_counts_again(db)
 
 
 def test_a_negative_group_warns_once_through_an_index(db):
     track(db)
     db.execute("CALL sc_create_index('v', 'n')")
-    db.execute(f"{FIXTURES.replace('(7, 1)', '(7, 1), (8, 1)')}; DELETE FROM t WHERE k > 2")
+    unseen(db, "INSERT INTO t VALUES (7, 1), (8, 1)")
+    db.execute("DELETE FROM t WHERE k > 2")
     reader = db.connect(settings={"enable_sort": "off"})
     warnings = notices(reader)
     assert reader.rows("SELECT n FROM v ORDER BY n LIMIT 2") == [(-1,), (-1,)]
@@ -113,7 +107,7 @@ def test_a_trigger_that_was_dropped_and_made_again(db):
     track(db)
     trigger = definition_of(db, "v_insert")
     db.execute(f"DROP TRIGGER v_insert ON public.t; INSERT INTO t VALUES (1, 1); {trigger}")
-    cure(db, "ready", "disabled or missing")
+    cure(db, "stale", "is stale")
     assert_counts_again(db)
 
 
@@ -123,7 +117,7 @@ def test_truncating_does_not_hide_that_a_trigger_is_gone(db, aggregate):
     db.execute("CALL sc_track('v', %s)", [QUERY.replace("sum", aggregate)])
     trigger = definition_of(db, "v_insert")
     db.execute(f"DROP TRIGGER v_insert ON t; TRUNCATE t; INSERT INTO t VALUES (1, 1); {trigger}")
-    cure(db, "ready", "disabled or missing")
+    cure(db, "stale", "is stale")
     assert_counts_again(db)
 
 
@@ -134,7 +128,7 @@ def test_a_trigger_that_was_replaced(db):
     db.execute(f"""CREATE OR REPLACE TRIGGER v_update BEFORE UPDATE ON t FOR EACH ROW
                    EXECUTE FUNCTION suppress_redundant_updates_trigger();
                    UPDATE t SET k = 2; {trigger}""")
-    cure(db, "ready", "disabled or missing")
+    cure(db, "stale", "is stale")
     db.execute(trigger.replace("UPDATE ON", "UPDATE OF x ON"))
     cure(db, "stale", "replaced")
     db.execute("UPDATE t SET k = 4")
@@ -152,12 +146,12 @@ def test_other_triggers_raise_no_alarm(db):
 
 def test_a_repair_under_way_does_not_clear_a_later_gap(db):
     track(db)
-    db.execute(FIXTURES)
+    db.execute(GAP)
     repairer = db.connect()
     repairer.execute("BEGIN; SELECT sc_repair('v')")
-    db.execute(FIXTURES)
+    db.execute(GAP)
     repairer.execute("COMMIT")
-    cure(db, "ready", "has been disabled")
+    cure(db, "stale", "is stale")
 
 
 @pytest.mark.parametrize(("table", "written"), [("plain", "t"), ("partitioned", "t1")])
@@ -179,10 +173,8 @@ def test_a_repair_waits_for_a_writer_that_no_trigger_saw(db, table, written):
 
 
 @pytest.mark.parametrize("remedy", ["SELECT sc_repair('v')", "CALL sc_retrack('v')"])
-def test_a_restored_trigger_fires_on_a_replica_if_the_others_do(db, remedy):
+def test_a_restored_trigger_fires_on_a_replica(db, remedy):
     track(db)
-    for event in "insert", "update", "delete", "truncate":
-        db.execute(f"ALTER TABLE t ENABLE ALWAYS TRIGGER v_{event}")
     subscriber = db.connect(settings={"session_replication_role": "replica"})
     for change in "ALTER TABLE t DISABLE TRIGGER v_insert", "DROP TRIGGER v_insert ON t":
         db.execute(change)
@@ -193,25 +185,21 @@ def test_a_restored_trigger_fires_on_a_replica_if_the_others_do(db, remedy):
 
 def test_a_gap_survives_a_dump(db, new_database):
     track(db)
-    db.execute(FIXTURES)
+    db.execute(GAP)
     copy = new_database(extension=False)
     copy.run("psql", "-Xq", "-vON_ERROR_STOP=1", input=db.run("pg_dump").stdout)
-    cure(copy, "ready", "has been disabled")
+    cure(copy, "stale", "is stale")
 
 
 @pytest.mark.parametrize("table", TABLES)
 @pytest.mark.parametrize(
-    ("change", "state"),
-    [
-        ("DROP TRIGGER v_insert ON t", "broken"),
-        ("ALTER TABLE t DISABLE TRIGGER USER", "broken"),
-        (FIXTURES, "ready"),
-    ],
+    "change", ["DROP TRIGGER v_insert ON public.t", GAP.replace(" t ", " public.t ")]
 )
-def test_an_inserts_only_count_keeps_its_history(db, table, change, state):
+def test_an_inserts_only_count_that_a_restore_broke_keeps_its_history(db, table, change):
     track(db, table, inserts_only=True)
-    db.execute(f"DELETE FROM t; {change}")
-    cure(db, state, "trigger")
+    db.execute("DELETE FROM t")
+    db.connect(settings={"check_function_bodies": "off", "search_path": ""}).execute(change)
+    cure(db, "stale", "missing" if "DROP" in change else "is stale")
     db.execute("INSERT INTO t VALUES (2, 1)")
     assert db.rows("TABLE v ORDER BY 1") == [(1, 2, 30), (2, 2, 6)]
 
@@ -220,7 +208,7 @@ def test_an_inserts_only_count_keeps_its_history(db, table, change, state):
     ("change", "state", "words"),
     [
         ("TRUNCATE t1", "stale", "stale"),
-        ("SELECT _sc_track_suspend('v')", "stale", "suspended"),
+        ("SELECT sc_suspend('v')", "stale", "suspended"),
         ("INSERT INTO v_state VALUES ('backfilling')", "backfilling", "interrupted"),
         (
             "CREATE OR REPLACE VIEW v_query AS " + QUERY.replace("sum(x)", "sum(k)"),
@@ -237,7 +225,6 @@ def test_an_inserts_only_count_keeps_its_history(db, table, change, state):
         ("ALTER TABLE t ENABLE ROW LEVEL SECURITY, OWNER TO postgres", "broken", "hides"),
         ("REVOKE INSERT ON v_buckets FROM owner", "broken", "permission denied"),
         ("REVOKE TRUNCATE ON v_state FROM owner", "broken", "may not change its state table"),
-        ("ALTER TABLE v_state SET UNLOGGED", "ready", "v_state is unlogged"),
     ],
 )
 def test_a_change_to_a_tracked_table(db, owner, change, state, words):
@@ -290,13 +277,6 @@ def test_status_does_not_deadlock_with_a_cascading_drop(db):
         lambda: reader.rows("SELECT state FROM sc_status WHERE kind = 'tracked'"), drop, release
     )
     assert states == [("locked",)]
-
-
-def test_an_unlogged_count(db):
-    track(db)
-    db.execute("ALTER TABLE v_buckets SET UNLOGGED; DELETE FROM v_buckets")  # as a crash would
-    cure(db, "ready", "unlogged")
-    assert db.rows("SELECT FROM sc_verify('v')") == []
 
 
 @pytest.mark.parametrize(
@@ -417,7 +397,7 @@ def test_bloat_under_an_old_snapshot(db, hold, words):
 
 def test_a_monitor_sees_every_counter_and_no_count(db):
     track(db)
-    db.execute(f"{FIXTURES}; CREATE ROLE watcher LOGIN IN ROLE pg_monitor; CREATE ROLE app LOGIN")
+    db.execute(f"{GAP}; CREATE ROLE watcher LOGIN IN ROLE pg_monitor; CREATE ROLE app LOGIN")
     watcher, app = db.connect(user="watcher"), db.connect(user="app")
     assert watcher.rows("TABLE sc_health") == db.rows("TABLE sc_health")
     assert [row[0] for row in watcher.rows(example("docs/operations.md", "FROM sc_health"))] == [

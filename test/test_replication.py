@@ -88,37 +88,6 @@ def test_publishing_all_tables(pair):
     assert subscriber.rows(PROBLEMS) == []
 
 
-def test_publishing_only_the_source(new_server):
-    publisher = new_server({"wal_level": "logical"})
-    subscriber = new_server({"wal_retrieve_retry_interval": "10ms"})
-    for db in (publisher, subscriber):
-        db.execute("CREATE TABLE orders (id int PRIMARY KEY, amount int)")
-    publisher.execute("INSERT INTO orders VALUES (1, 1), (2, 2)")
-    publisher.execute("CALL sc_track('order_count', 'SELECT count(*) FROM orders')")
-    subscriber.cluster.psql(example("docs/tracked-counts.md", "ENABLE ALWAYS"))
-    subscribe(publisher, subscriber, "TABLE orders")
-    assert subscriber.value("TABLE order_count") == 2
-
-    for change, rows in (
-        ("INSERT INTO orders VALUES (3, 3), (4, 4); DELETE FROM orders WHERE id = 1", 3),
-        ("TRUNCATE orders; INSERT INTO orders VALUES (5, 5)", 1),
-    ):
-        publisher.execute(change)
-        subscriber.wait_until("SELECT count(*) = %s FROM orders", [rows])
-        assert subscriber.value("TABLE order_count") == publisher.value("TABLE order_count") == rows
-
-    assert subscriber.rows(PROBLEMS) == []
-    subscriber.execute("ALTER TABLE orders ENABLE TRIGGER USER")
-    publisher.execute("INSERT INTO orders VALUES (6, 6)")
-    subscriber.wait_until("SELECT count(*) = 2 FROM orders")
-    ((problem, remedy),) = subscriber.rows(PROBLEMS)
-    assert "subscription" in problem
-    subscriber.execute(remedy)
-    publisher.execute("INSERT INTO orders VALUES (7, 7)")
-    subscriber.wait_until("SELECT count(*) = 3 FROM orders")
-    assert (subscriber.value("TABLE order_count"), subscriber.rows(PROBLEMS)) == (3, [])
-
-
 @pytest.mark.parametrize("with_key", [False, True], ids=["as_tracked", "with_primary_key"])
 def test_a_tracked_count_of_statistics(new_server, installation, with_key):
     publisher = new_server({"wal_level": "logical"})

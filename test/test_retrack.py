@@ -190,10 +190,8 @@ def test_untracking_removes_a_replacement_that_was_left(db):
     assert db.rows("SELECT FROM sc_status WHERE kind = 'tracked'") == []
 
 
-def test_triggers_that_fire_on_a_replica_go_on_doing_so(db):
+def test_a_replica_session_is_counted_throughout(db):
     track(db)
-    for event in "insert", "update", "delete", "truncate":
-        db.execute(f"ALTER TABLE t ENABLE ALWAYS TRIGGER v_{event}")
     replica = db.connect(settings={"session_replication_role": "replica"})
     during_backfill(db, lambda _: replica.execute("INSERT INTO t VALUES (2, 1)"))
     replica.execute("INSERT INTO t VALUES (2, 1)")
@@ -284,7 +282,7 @@ def test_a_superuser_runs_the_owners_functions_as_the_owner(db, owner, constant,
     query = f"SELECT k, count(*) + {constant}, max(x) FROM t WHERE x > {constant} GROUP BY k"
     owner.execute("CALL sc_track('v', %s)", [query])
     if suspend:
-        db.execute("SELECT _sc_track_suspend('v')")
+        db.execute("SELECT sc_suspend('v')")
     retrack(db)
     assert counts(owner) == [(1, 3, 20), (2, 2, 5), (None, 2, 7)]
 
@@ -385,8 +383,7 @@ def test_a_replacement_that_could_not_be_removed_fails_no_write(db):
 @pytest.mark.parametrize("table", TABLES)
 def test_each_trigger_and_the_bucket_table_keep_their_settings(db, table):
     track(db, table=table)
-    db.execute("""ALTER TABLE t ENABLE ALWAYS TRIGGER v_insert;
-                  ALTER TABLE v_buckets SET (fillfactor = 33)""")
+    db.execute("ALTER TABLE v_buckets SET (fillfactor = 33)")
     before = db.rows(OBJECTS)
     retrack(db, WIDER)
     assert db.rows(OBJECTS) == before

@@ -5,7 +5,6 @@ import re
 import psycopg
 import pytest
 
-from doc_examples import example
 from support import raises_sqlstate
 
 QUERY = "SELECT k, count(*) AS n, sum(x) AS total, max(x) AS high FROM t GROUP BY k"
@@ -20,6 +19,12 @@ def inserts_only(request, db):
     db.execute(SETUP)
     db.execute("CALL sc_track('v', %s, %s)", [QUERY, request.param])
     return request.param
+
+
+@pytest.fixture
+def recountable(db):
+    db.execute(SETUP)
+    db.execute("CALL sc_track('v', %s)", [QUERY])
 
 
 def counts(db):
@@ -50,10 +55,9 @@ def follow_hint(db, statement):
     ids=["table", "column", "schema"],
 )
 def test_a_count_stays_with_the_old_object_until_it_is_retracked(db, inserts_only, swap):
-    db.execute(f"{swap}; BEGIN; INSERT INTO t (k, x) VALUES (1, 5)")
+    db.execute(f"BEGIN; {swap}; SAVEPOINT s; INSERT INTO t (k, x) VALUES (1, 5)")
     assert counts(db)[0] == (1, 2, 30, 20)
-    db.execute("ROLLBACK")
-    db.execute("CALL sc_retrack('v')")
+    db.execute("ROLLBACK TO s; CALL sc_retrack('v'); COMMIT")
     db.execute("""DROP TABLE IF EXISTS former, aside.t; ALTER TABLE t DROP IF EXISTS former;
                   INSERT INTO t (k, x) VALUES (1, 30)""")
     assert counts(db) == [(1, 3, 60, 30)]
@@ -67,7 +71,7 @@ def test_plain_renames_keep_their_objects(db, inserts_only):
     assert db.rows("SELECT n, amount FROM w") == [(3, 31)]
 
 
-def test_the_names_survive_a_dump(db, inserts_only, new_database):
+def test_the_names_survive_a_dump(db, recountable, new_database):
     db.execute(f"{COPY}; {SWAP}")
     copy = new_database(extension=False)
     copy.run("psql", "-Xq", "-vON_ERROR_STOP=1", input=db.run("pg_dump").stdout)
@@ -88,13 +92,13 @@ def test_the_hint_widens_a_column(db, inserts_only, column):
     assert db.value("SELECT has_table_privilege('public', 'v', 'SELECT')")
 
 
-def test_a_suspended_count_says_so(db, inserts_only):
-    db.execute("SELECT _sc_track_suspend('v'); DELETE FROM t WHERE x = 10")
+def test_a_suspended_count_says_so(db, recountable):
+    db.execute("SELECT sc_suspend('v'); DELETE FROM t WHERE x = 10")
     for statement in "TABLE v", "SELECT sc_repair('v')":
         with raises_sqlstate("55000", "is suspended"):
             db.execute(statement)
     follow_hint(db, "TABLE v")
-    assert counts(db) == [(1, 2, 30, 20) if inserts_only else (1, 1, 20, 20)]
+    assert counts(db) == [(1, 1, 20, 20)]
 
 
 @pytest.mark.parametrize("views", [["v_query", "v"], ["v", "v_query"], ["v_query"], ["v"]])
@@ -129,7 +133,7 @@ def test_an_online_migration_fails_no_write(db, views, change):
 @pytest.mark.parametrize(
     "edit", [("v_insert", "again"), (r"CREATE(.*)new.k, new.x", r"CREATE OR REPLACE\1new.x, new.k")]
 )
-def test_a_trigger_that_would_count_wrongly_makes_it_stale(db, inserts_only, edit):
+def test_a_trigger_that_would_count_wrongly_makes_it_stale(db, recountable, edit):
     trigger = db.value("SELECT pg_get_triggerdef(oid) FROM pg_trigger WHERE tgname = 'v_insert'")
     db.execute(re.sub(*edit, trigger))
     with raises_sqlstate("55000"):
@@ -147,20 +151,6 @@ def test_replacing_a_view_by_itself_changes_nothing(db, inserts_only):
     assert counts(db) == [(1, 2, 30, 20)]
 
 
-def test_rows_that_leave_a_default_partition_count_once(db):
-    db.execute("""CREATE TABLE t (k int) PARTITION BY LIST (k);
-                  CREATE TABLE rest PARTITION OF t DEFAULT; INSERT INTO t VALUES (1), (1), (2)""")
-    db.execute("CALL sc_track('v', 'SELECT k, count(*) FROM t GROUP BY k', true)")
-    db.connect().execute(f"""
-        {example("docs/tracked-counts.md", "SET session_replication_role")};
-        CREATE TEMP TABLE moving AS
-            WITH gone AS (DELETE FROM rest WHERE k = 1 RETURNING *) TABLE gone;
-        CREATE TABLE ones (LIKE t); ALTER TABLE t ATTACH PARTITION ones FOR VALUES IN (1);
-        INSERT INTO t TABLE moving""")
-    db.execute("INSERT INTO t VALUES (1)")
-    assert counts(db) == [(1, 3), (2, 1)]
-
-
 def test_an_hour_in_a_named_zone(db, installation):
     db.execute("CREATE TABLE t (at timestamptz); INSERT INTO t VALUES (now())")
     hour = "date_trunc('hour', at, 'Asia/Kolkata')"
@@ -175,8 +165,7 @@ def test_an_hour_in_a_named_zone(db, installation):
 def retype_history(db, query, old, values, new):
     db.execute(f"CREATE TABLE t (k {old}); INSERT INTO t VALUES {values}")
     db.execute("CALL sc_track('v', %s, true)", [query])
-    db.execute(f"CREATE TABLE copied (k {new}); {SWAP}")
-    db.execute("CALL sc_retrack('v')")
+    db.execute(f"CREATE TABLE copied (k {new}); {SWAP}; CALL sc_retrack('v')")
 
 
 @pytest.mark.parametrize(
@@ -194,7 +183,7 @@ def test_a_type_that_cannot_hold_the_history(db, query, old, values, new):
         pytest.skip("this PostgreSQL was built without ICU")
     with raises_sqlstate("0A000", "losing history"):
         retype_history(db, query, old, values, new)
-    assert counts(db) == db.rows(f"{query.replace('FROM t', 'FROM former')} ORDER BY 1")
+    assert counts(db) == db.rows(f"{query} ORDER BY 1")
 
 
 @pytest.mark.parametrize("new", ["varchar(3)", "varchar(20)", 'text COLLATE "C"'])
@@ -212,7 +201,7 @@ def test_history_is_kept_through_an_implicit_cast(db):
     assert counts(db) == [("a", 1)]
 
 
-def test_suspending_keeps_a_renamed_table_whose_name_was_reused(db, inserts_only):
+def test_suspending_keeps_a_renamed_table_whose_name_was_reused(db, recountable):
     db.execute("ALTER TABLE t RENAME TO u; CREATE TABLE t (LIKE u INCLUDING ALL)")
     follow_hint(db, "ALTER TABLE u ALTER x TYPE bigint")
     db.execute("INSERT INTO u VALUES (1, 1); INSERT INTO t VALUES (2, 2)")
@@ -224,8 +213,7 @@ def test_a_move_is_announced(db, inserts_only):
     changer = db.connect()
     changer.add_notice_handler(lambda notice: notices.append(notice.message_primary))
     changer.execute("CALL sc_retrack('v')")
-    changer.execute(f"{COPY}; {SWAP}")
-    changer.execute("CALL sc_retrack('v')")
+    changer.execute(f"{COPY}; {SWAP}; CALL sc_retrack('v')")
     assert [notice for notice in notices if "moves" in notice] == [
         'tracked count "v" moves to what is now table public.t'
     ]
@@ -248,9 +236,9 @@ def test_the_hint_covers_every_count_that_the_statement_touches(db, inserts_only
     ids=["table", "column"],
 )
 def test_a_replaced_query_keeps_its_own_columns(db, inserts_only, swap):
-    db.execute(f"{swap}; CREATE INDEX ON t (k, x); CREATE INDEX ON t (x, k)")
+    db.execute(f"BEGIN; {swap}; CREATE INDEX ON t (k, x); CREATE INDEX ON t (x, k)")
     db.execute(f"CREATE OR REPLACE VIEW v_query AS {QUERY}")
-    db.execute("CALL sc_retrack('v')")
+    db.execute("CALL sc_retrack('v'); COMMIT")
     db.execute("INSERT INTO t (k, x) VALUES (1, 30)")
     assert counts(db) == [(1, 3, 60, 30)]
 
@@ -258,7 +246,7 @@ def test_a_replaced_query_keeps_its_own_columns(db, inserts_only, swap):
 @pytest.mark.parametrize(
     "change",
     [
-        "SELECT _sc_track_suspend('v'); ALTER TABLE t ALTER {} TYPE numeric",
+        "SELECT sc_suspend('v'); ALTER TABLE t ALTER {} TYPE numeric",
         "CREATE TABLE copied (LIKE t); ALTER TABLE copied ALTER {} TYPE numeric; " + SWAP,
     ],
     ids=["suspended", "swapped"],
@@ -290,7 +278,7 @@ def test_a_querys_own_casts_outlast_a_change_of_type(db):
 def test_a_suspended_query_means_the_same_in_any_session(db, before, after):
     db.execute(r"CREATE TABLE t (s text); INSERT INTO t VALUES ('a\b')")
     db.execute("CALL sc_track('v', %s)", [r"SELECT count(*) FROM t WHERE s = 'a\b'"])
-    db.execute(f"SET standard_conforming_strings = {before}; SELECT _sc_track_suspend('v')")
+    db.execute(f"SET standard_conforming_strings = {before}; SELECT sc_suspend('v')")
     db.execute(f"SET standard_conforming_strings = {after}")
     db.execute("CALL sc_retrack('v')")
     assert counts(db) == [(1,)]
@@ -302,7 +290,7 @@ def test_a_refused_change_of_type_is_undone_by_a_savepoint(db):
     db.execute("BEGIN; SET LOCAL maintenance_work_mem = '1MB'")
     db.execute("INSERT INTO t SELECT k, 2 FROM generate_series(1, 30000) k; SAVEPOINT s")
     assert db.rows("SELECT FROM pg_ls_tmpdir()")
-    db.execute("SELECT _sc_track_suspend('v'); ALTER TABLE t ALTER c TYPE numeric")
+    db.execute("SELECT sc_suspend('v'); ALTER TABLE t ALTER c TYPE numeric")
     with raises_sqlstate("42804", "cast from numeric to"):
         db.execute("CALL sc_retrack('v')")
     db.execute("ROLLBACK TO s; INSERT INTO t VALUES (1, 1); COMMIT")

@@ -6,6 +6,7 @@ from stress import soak
 from stress.actors import Record, differences
 from stress.kinds import KINDS
 from stress.torture import audit, torture
+from tracked import unseen
 
 EVERY_KIND = list(KINDS.values())
 
@@ -32,10 +33,9 @@ def test_checker_sees_a_stray_count_of_every_kind(untouched):
         SELECT sc_increment('n1'), sc_increment('a1'), sc_increment('l'), sc_stock_add('s1', 1);
         SELECT sc_quota_take('q1', 1, '1000 years');
         INSERT INTO typed_ledger VALUES (1, 1);
-        INSERT INTO ranked VALUES ('r1', 1);
-        SET session_replication_role = replica;
-        INSERT INTO comments (client, post) VALUES (1, 1)
+        INSERT INTO ranked VALUES ('r1', 1)
     """)
+    unseen(untouched, "INSERT INTO comments (client, post) VALUES (1, 1)", "comments")
     assert {fault.split(":")[0] for fault in differences(connection, EVERY_KIND)} == set(KINDS)
 
 

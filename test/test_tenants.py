@@ -250,7 +250,7 @@ def test_an_overflow_names_no_key(db, owner, make):
 def test_verify_and_repair(db, owner, make):
     a = make("tracked", force=True)
     assert a.rows("SELECT FROM sc_verify('v')") == []
-    owner.execute("ALTER TABLE t DISABLE TRIGGER USER; DELETE FROM t WHERE k = 1")
+    owner.execute("ALTER TABLE t DISABLE TRIGGER v_delete; DELETE FROM t WHERE k = 1")
     assert a.rows("SELECT key FROM sc_verify('v')") == [({"tenant": "a", "k": 1},)]
     assert db.value("SELECT count(*) FROM sc_verify('v')") == 2
     assert owner.value("SELECT sc_repair('v')") == 2
@@ -266,7 +266,7 @@ def test_verify_quotes_no_hidden_row(db):
         CALL sc_track('v', 'SELECT tenant, sum(parse(amount)) FROM t GROUP BY tenant');
         ALTER TABLE v_buckets ENABLE ROW LEVEL SECURITY; GRANT SELECT ON v TO reader;
         CREATE POLICY own ON v_buckets USING (tenant = 'a')""")
-    db.execute("ALTER TABLE t DISABLE TRIGGER USER; INSERT INTO t VALUES ('b', 'secret')")
+    db.execute("ALTER TABLE t DISABLE TRIGGER v_insert; INSERT INTO t VALUES ('b', 'secret')")
     reader = db.connect(user="reader")
     said = notices(reader)
     with raises_sqlstate("22000", "could not run the query") as caught:

@@ -71,7 +71,7 @@ def test_a_temporary_name(db):
 
 def test_a_null_group_in_a_message(db):
     db.execute(TABLE)
-    db.execute("CALL sc_track('v', 'SELECT a, count(*) FROM t GROUP BY a')")
+    db.execute("CALL sc_track('v', 'SELECT a, count(*) FROM t GROUP BY a', true)")
     db.execute(f"INSERT INTO v_buckets VALUES (NULL, 1, {2**63 - 1})")
     with raises_sqlstate("22003", "WHERE a IS NULL"):
         db.execute("TABLE v")

@@ -89,15 +89,18 @@ def test_the_zone_is_that_of_the_session_that_tracked(db, new_database):
     assert day_for(copy, "UTC") == "2026-01-01"
 
 
-@pytest.mark.parametrize("arguments", ["", "'TimeZone=Nowhere/Known', 'role=postgres'"])
-def test_without_a_record_it_is_the_databases(new_server, arguments):
+@pytest.mark.parametrize(
+    ("arguments", "later"),
+    [("", "2026-01-01"), ("'TimeZone=Nowhere/Known', 'role=postgres'", "2026-01-02")],
+)
+def test_without_a_record_it_is_the_databases(new_server, arguments, later):
     db = new_server({"timezone": "America/Lima"})
     track_by_day(db)
     forget_settings(db, arguments)
     assert day_for(db, "Asia/Tokyo") == "2026-01-01"
     db.execute("ALTER DATABASE postgres SET timezone = 'UTC'")
     db.execute("ALTER ROLE postgres SET timezone = 'America/Lima'")
-    assert day_for(db, "America/Lima") == "2026-01-02"
+    assert day_for(db, "America/Lima") == later
 
 
 def test_a_setting_that_changes_between_rows(db):

@@ -138,6 +138,15 @@ is_inert_link(const Trigger *trigger)
 		   is_extension_function(trigger->tgfoid, "_sc_link");
 }
 
+/* A tracked count's, which does nothing for a write of ours */
+static bool
+is_guard(const Trigger *trigger)
+{
+	return TRIGGER_FOR_BEFORE(trigger->tgtype) && !TRIGGER_FOR_ROW(trigger->tgtype) &&
+		   trigger->tgqual == NULL &&
+		   is_extension_function(trigger->tgfoid, "_sc_track_guard");
+}
+
 /* pg_repack's trigger only logs each row as it is stored, which it has to be fired for. */
 static bool
 is_repack_trigger(const Trigger *trigger)
@@ -165,7 +174,7 @@ refuse_triggers(const Inspection *of)
 								  ? RelationGetRelid(rel)
 								  : trigger->tgconstrrelid,
 							  get_constraint_name(trigger->tgconstraint));
-		if (!trigger->tgisinternal && !is_inert_link(trigger) &&
+		if (!trigger->tgisinternal && !is_inert_link(trigger) && !is_guard(trigger) &&
 			!is_repack_trigger(trigger))
 			refuse(of, psprintf("it has trigger \"%s\"", trigger->tgname),
 				   psprintf("DROP TRIGGER %s ON %s", quote_identifier(trigger->tgname),

@@ -93,7 +93,7 @@ typedef struct CounterTable
 	bool pin_settings;		 /* do writes need a fixed search_path? */
 	bool has_plain_writes;	 /* do they run no user's code, and fail only by a merge? */
 	bool indexes_values;	 /* so that a merged value can be too long for an index */
-	bool has_write_triggers; /* pg_repack's; the link is only for DELETE */
+	bool has_write_triggers; /* for INSERT or UPDATE */
 	List *indexes;
 	struct KeyChecks *checks;
 

@@ -1,16 +1,20 @@
 /*
  * casts.c
- *		Keeping the casts for a column's old type from rounding its new values.
+ *		Reading a query again, though it has the casts for its columns' old types.
  *
  * PostgreSQL prints a query with the casts that it added by itself, and they cannot be
  * told from the user's: sum(x) of a domain becomes sum(x::integer).  They lose nothing
  * while x keeps its type.  So a query that is read again may gain no cast that can.
+ *
+ * It prints a type on each literal too, which may not compare with a column's new type.
  */
 #include "postgres.h"
 
+#include "catalog/namespace.h"
 #include "catalog/pg_type.h"
 #include "nodes/nodeFuncs.h"
 #include "parser/parse_coerce.h"
+#include "parser/parse_type.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 
@@ -61,7 +65,7 @@ lossy_casts(const TrackedQuery *query)
 }
 
 /* Each of the former casts excuses one of the query's. */
-void
+static void
 refuse_new_casts(Oid view, const TrackedQuery *query, List *former)
 {
 	ListCell *cell;
@@ -82,4 +86,141 @@ refuse_new_casts(Oid view, const TrackedQuery *query, List *former)
 				errhint("Give sc_retrack the query."));
 		former = list_delete_nth_cell(former, i);
 	}
+}
+
+static Node *
+without_casts(Node *node)
+{
+	while (node != NULL && IsA(node, TypeCast))
+		node = ((TypeCast *) node)->arg;
+	return node;
+}
+
+static bool
+is_cast_to_string(const Node *node)
+{
+	return node != NULL && IsA(node, TypeCast) &&
+		   TypeCategory(typenameTypeId(NULL, ((TypeCast *) node)->typeName)) ==
+			   TYPCATEGORY_STRING;
+}
+
+/* As in 'paid'::text */
+static bool
+is_typed_string(Node *node)
+{
+	return is_cast_to_string(node) && IsA(without_casts(node), A_Const);
+}
+
+/*
+ * Is it a column that can only have been printed beside a string while it was one?  An
+ * enum's cast to text is not immutable, so that is what a varchar had.
+ */
+static bool
+was_string_column(Node *node, Oid source)
+{
+	ColumnRef *column = (ColumnRef *) without_casts(node);
+	Oid type;
+
+	if (column == NULL || !IsA(column, ColumnRef) ||
+		!IsA(llast(column->fields), String))
+		return false;
+	type = get_atttype(source, get_attnum(source, strVal(llast(column->fields))));
+	if (!OidIsValid(type))
+		return false;
+	return (Node *) column == node ? TypeCategory(type) != TYPCATEGORY_STRING
+								   : is_cast_to_string(node) && type_is_enum(type);
+}
+
+/* What a column is compared with: one value, or the list that IN is printed as an array of */
+static List *
+compared_values(const A_Expr *comparison)
+{
+	const char *name = strVal(llast(comparison->name));
+	Node *array = without_casts(comparison->rexpr);
+
+	if (comparison->kind == AEXPR_OP &&
+		(strcmp(name, "=") == 0 || strcmp(name, "<>") == 0))
+		return list_make1(comparison->rexpr);
+	if (((comparison->kind == AEXPR_OP_ANY && strcmp(name, "=") == 0) ||
+		 (comparison->kind == AEXPR_OP_ALL && strcmp(name, "<>") == 0)) &&
+		IsA(array, A_ArrayExpr))
+		return ((A_ArrayExpr *) array)->elements;
+	return NIL;
+}
+
+/* Puts state = 'paid'::text back as the user wrote it. */
+static void
+untype_comparison(A_Expr *comparison)
+{
+	List *literals = NIL;
+	ListCell *cell;
+
+	foreach(cell, compared_values(comparison))
+	{
+		if (!is_typed_string(lfirst(cell)))
+			return;
+		literals = lappend(literals, without_casts(lfirst(cell)));
+	}
+	if (literals == NIL)
+		return;
+	comparison->lexpr = without_casts(comparison->lexpr);
+	if (comparison->kind == AEXPR_OP)
+		comparison->rexpr = linitial(literals);
+	else
+	{
+		comparison->kind = AEXPR_IN;
+		comparison->rexpr = (Node *) literals;
+	}
+}
+
+static bool
+untype_comparisons(Node *node, void *source)
+{
+	if (node == NULL)
+		return false;
+	if (IsA(node, A_Expr) &&
+		was_string_column(((A_Expr *) node)->lexpr, *(Oid *) source))
+		untype_comparison((A_Expr *) node);
+	return raw_expression_tree_walker(node, untype_comparisons, source);
+}
+
+/* For a query that PostgreSQL printed, before it is analysed again */
+void
+untype_literals(SelectStmt *select)
+{
+	Oid source;
+
+	if (select->fromClause == NIL || !IsA(linitial(select->fromClause), RangeVar))
+		return;
+	source = RangeVarGetRelid((RangeVar *) linitial(select->fromClause), NoLock, true);
+	(void) untype_comparisons((Node *) select, &source);
+}
+
+static void
+ask_for_query(void *arg)
+{
+	int category = ERRCODE_TO_CATEGORY(geterrcode());
+
+	if (category == ERRCODE_FEATURE_NOT_SUPPORTED ||
+		category == ERRCODE_DATA_EXCEPTION ||
+		(category == ERRCODE_SYNTAX_ERROR_OR_ACCESS_RULE_VIOLATION &&
+		 geterrcode() != ERRCODE_INSUFFICIENT_PRIVILEGE))
+		errhint("Give sc_retrack a query that fits the table as it is now.");
+}
+
+/* The count's own query for sc_retrack, or an error if the user has to give one */
+Query *
+reread_query(Oid view, const TrackedParts *parts)
+{
+	ErrorContextCallback context = {error_context_stack, ask_for_query};
+	TrackedQuery analyzed;
+	Query *query;
+
+	error_context_stack = &context;
+	query = query_by_recorded_names(view, parts);
+	analyzed = analyze_query(query, parts->inserts_only);
+	refuse_mutable(&analyzed);
+	error_context_stack = context.previous;
+	refuse_new_casts(view, &analyzed, casts_of_count(view, parts));
+	return query;
 }

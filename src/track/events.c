@@ -9,14 +9,20 @@
  */
 #include "postgres.h"
 
+#include "catalog/namespace.h"
 #include "catalog/partition.h"
 #include "catalog/pg_inherits.h"
 #include "miscadmin.h"
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
+#include "utils/memutils.h"
 
 #include "admin/admin.h"
-#include "track/track.h"
+#include "track/inserts_only.h"
+#include "upkeep/upkeep.h"
+
+/* What the view that a command is replacing had for its query, if it is a count's */
+static char *replaced_query; /* in TopMemoryContext */
 
 static void
 mark_all_stale(List *views)
@@ -25,6 +31,22 @@ mark_all_stale(List *views)
 
 	foreach(cell, views)
 		mark_stale(lfirst_oid(cell));
+}
+
+static void
+remember_replaced_query(const ViewStmt *statement)
+{
+	Oid relid = RangeVarGetRelid(statement->view, NoLock, true);
+	const Query *query = OidIsValid(relid) && count_claimed_by(relid) != relid &&
+								 owns_relation(relid, GetUserId())
+							 ? query_of_view(relid)
+							 : NULL;
+
+	if (replaced_query != NULL)
+		pfree(replaced_query);
+	replaced_query = NULL;
+	if (query != NULL)
+		replaced_query = MemoryContextStrdup(TopMemoryContext, nodeToString(query));
 }
 
 /*
@@ -38,11 +60,21 @@ track_before_ddl(Node *statement)
 	bool concurrent;
 
 	refuse_type_change(statement);
-	if (switches_triggers(statement))
-		note_idle_triggers(altered_relation(statement));
-	note_dropped_trigger(statement);
+	before_trigger_ddl(statement);
+	note_changed_names(statement);
+	if (IsA(statement, ViewStmt) && ((ViewStmt *) statement)->replace)
+		remember_replaced_query((ViewStmt *) statement);
 	if (OidIsValid(detached_partition(statement, &concurrent)) && concurrent)
 		mark_all_stale(counters_tracking(altered_relation(statement)));
+}
+
+/* A bucket table has lost its link by now, but only one of this name can have a successor. */
+void
+track_before_table_drop(Oid relid)
+{
+	note_dropped_partition(relid);
+	if (strstr(get_rel_name(relid), "_buckets") != NULL)
+		restart_subscriptions_to(relid);
 }
 
 static void
@@ -60,6 +92,8 @@ partition_added(Oid parent, Oid partition)
 
 		if (tracker == NULL)
 		{
+			if (has_uncounted_rows(lfirst_oid(cell), partition))
+				refuse_rows_if_interrupted(lfirst_oid(cell));
 			watch_truncation(lfirst_oid(cell), partition);
 			require_stale(lfirst_oid(cell));
 			continue;
@@ -67,6 +101,8 @@ partition_added(Oid parent, Oid partition)
 		foreach(table, find_all_inheritors(partition, NoLock, NULL))
 			check_source_table(lfirst_oid(table));
 		check_virtual_columns(tracker, partition);
+		if (tracker->parts.inserts_only)
+			refuse_counted_partition(lfirst_oid(cell), partition);
 		watch_truncation(lfirst_oid(cell), partition);
 		if (holds_no_rows(partition))
 			continue;
@@ -84,14 +120,21 @@ partition_detached(Oid parent, Oid partition, bool concurrent)
 
 	foreach(cell, counters_tracking(parent))
 	{
+		Oid view = lfirst_oid(cell);
+		TrackedParts parts;
+		bool keeps_mark = read_parts(view, &parts) && parts.inserts_only;
+		ListCell *leaf;
+
 		if (concurrent || !holds_no_rows(partition))
-			mark_stale(lfirst_oid(cell));
-		unwatch_truncation(lfirst_oid(cell), partition);
+			mark_stale(view);
+		foreach(leaf, leaf_tables(partition, AccessShareLock))
+			if (!keeps_mark || holds_no_rows(lfirst_oid(leaf)))
+				unwatch_truncation(view, lfirst_oid(leaf));
 	}
 }
 
 /* The count that a view or a table claims to be part of, or else the relation itself */
-static Oid
+Oid
 count_claimed_by(Oid relid)
 {
 	Oid view;
@@ -141,26 +184,76 @@ table_reshaped(Oid relid)
 
 		if (tracker != NULL &&
 			list_member_int(tracker->query.columns, InvalidAttrNumber))
+		{
 			mark_stale(lfirst_oid(cell));
+			renew_triggers(lfirst_oid(cell), &tracker->parts);
+		}
 	}
 }
 
 /* A count whose links are not all there is being made or changed by us. */
-static void
-check_still_whole(Oid view)
+bool
+is_linked_up(Oid view, TrackedParts *parts)
 {
-	TrackedParts parts;
-
-	if (read_parts(view, &parts) && is_state_of(view, parts.state) &&
-		find_count_trigger(view, parts.query, LINKS_QUERY) != NULL &&
-		table_lookup(bucket_table_of(view)) != NULL && is_out_of_joint(view))
-		(void) ensure_stale(view, &parts);
+	return read_parts(view, parts) && is_state_of(view, parts->state) &&
+		   find_count_trigger(view, parts->query, LINKS_QUERY) != NULL &&
+		   table_lookup(bucket_table_of(view)) != NULL;
 }
 
-/*
- * A migration may replace a count's views, or replay its triggers.  A restore, which
- * turns check_function_bodies off, makes each trigger once.
- */
+/* A migration may replace either view of a count, if only by itself. */
+static void
+view_replaced(Oid relid)
+{
+	Oid view = count_claimed_by(relid);
+	TrackedParts parts;
+	bool has_new_query;
+
+	if (!is_linked_up(view, &parts))
+		return;
+	has_new_query =
+		relid == parts.query &&
+		(replaced_query == NULL ||
+		 !is_same_query(stringToNode(replaced_query), query_of_view(relid)));
+	if (relid == parts.query)
+		record_names_of_new_query(view);
+	if (!has_new_query && !is_out_of_joint(view))
+		return;
+	ensure_state(view, &parts, STATE_STALE);
+	if (parts.inserts_only)
+		note_interruption(view);
+}
+
+/* A migration may replay a table's triggers. */
+static void
+trigger_added(Oid relid)
+{
+	ListCell *cell;
+
+	foreach(cell, counters_tracking(relid))
+	{
+		Oid view = lfirst_oid(cell);
+		TrackedParts parts;
+		const Tracker *tracker;
+		const char *state;
+
+		if (!is_linked_up(view, &parts))
+			continue;
+		if (!is_out_of_joint(view))
+		{
+			/* It may have been put back. */
+			if ((state = current_state(&parts)) != NULL &&
+				strcmp(state, STATE_STALE) == 0)
+				request_mending();
+			continue;
+		}
+		tracker = tracker_try_open(view, AccessShareLock);
+		if (parts.inserts_only && tracker != NULL && !state_lasts(&parts))
+			refuse_losing_trigger(stray_trigger(tracker), "duplicate");
+		(void) ensure_stale(view, &parts);
+	}
+}
+
+/* A restore, which turns check_function_bodies off, makes each trigger once. */
 static void
 check_replaced_parts(const DdlCommand *command)
 {
@@ -168,33 +261,10 @@ check_replaced_parts(const DdlCommand *command)
 
 	if (IsA(command->statement, ViewStmt) && ((ViewStmt *) command->statement)->replace)
 		foreach(cell, command->effects.tables)
-		{
-			Oid view = count_claimed_by(lfirst_oid(cell));
-			TrackedParts parts;
-
-			if (read_parts(view, &parts) && parts.query == lfirst_oid(cell))
-				record_names_of_new_query(view);
-			check_still_whole(view);
-		}
+			view_replaced(lfirst_oid(cell));
 	if (IsA(command->statement, CreateTrigStmt) && check_function_bodies)
 		foreach(cell, command->effects.touched_tables)
-		{
-			ListCell *view;
-
-			foreach(view, counters_tracking(lfirst_oid(cell)))
-				check_still_whole(lfirst_oid(view));
-		}
-}
-
-/* As when a dump of 1.0 is restored */
-static void
-complete_new_record(const DdlCommand *command)
-{
-	ListCell *cell;
-
-	foreach(cell, command->effects.linked_tables)
-		if (get_rel_relkind(lfirst_oid(cell)) == RELKIND_VIEW)
-			record_names(count_claimed_by(lfirst_oid(cell)));
+			trigger_added(lfirst_oid(cell));
 }
 
 void
@@ -220,10 +290,12 @@ track_after_ddl(const DdlCommand *command)
 	if (reshapes_rows(command->statement) && OidIsValid(command->altered))
 		foreach(cell, find_all_inheritors(command->altered, NoLock, NULL))
 			table_reshaped(lfirst_oid(cell));
-	complete_new_record(command);
+	if (OidIsValid(command->altered))
+		refuse_unlogged_part(command->altered);
+	if (IsA(command->statement, CreateTrigStmt))
+		adopt_new_triggers(command);
+	after_trigger_ddl(command);
 	check_replaced_parts(command);
-	if (switches_triggers(command->statement))
-		note_idle_triggers(command->altered);
 	if (OidIsValid(command->reowned))
 		follow_owner(command->reowned, command->new_owner);
 }

@@ -12,27 +12,36 @@
 #include "utils/rls.h"
 
 #include "admin/admin.h"
+#include "table/node.h"
 #include "track/track.h"
 #include "track/upkeep.h"
+#include "upkeep/upkeep.h"
 
 #define STATE_RIGHTS (ACL_INSERT | ACL_DELETE | ACL_TRUNCATE)
 
-/*
- * sc_track, sc_repair and sc_retrack hold this lock while they work, which a standby
- * cannot see.  GetLockConflicts would miss a holder that is between two transactions.
- */
+/* GetLockConflicts would miss a holder that is between two transactions. */
+bool
+is_locked_by_anybody(const LOCKTAG *tag, LOCKMODE lockmode)
+{
+	LockData *all = GetLockStatusData();
+	bool locked = false;
+
+	for (int i = 0; i < all->nelements; i++)
+		locked |= memcmp(&all->locks[i].locktag, tag, sizeof(LOCKTAG)) == 0 &&
+				  (all->locks[i].holdMask & LOCKBIT_ON(lockmode)) != 0;
+	pfree(all->locks);
+	pfree(all);
+	return locked;
+}
+
+/* sc_track, sc_repair and sc_retrack hold this lock while they work, which a standby cannot see. */
 static bool
 may_be_filling(Oid view)
 {
-	const LockData *all = GetLockStatusData();
 	LOCKTAG tag;
 
 	SET_LOCKTAG_RELATION(tag, MyDatabaseId, view);
-	for (int i = 0; i < all->nelements; i++)
-		if (memcmp(&all->locks[i].locktag, &tag, sizeof(tag)) == 0 &&
-			(all->locks[i].holdMask & LOCKBIT_ON(ShareUpdateExclusiveLock)) != 0)
-			return true;
-	return RecoveryInProgress();
+	return is_locked_by_anybody(&tag, ShareUpdateExclusiveLock) || RecoveryInProgress();
 }
 
 static char *
@@ -41,11 +50,14 @@ retrack_sql(Oid view)
 	return call_sql("CALL", "sc_retrack", view);
 }
 
-static char *
+/* The statement that makes a stale count readable.  A subscriber may not correct a copy. */
+char *
 recount_sql(Oid view, const TrackedParts *parts)
 {
-	return parts->inserts_only ? retrack_sql(view)
-							   : call_sql("SELECT", "sc_repair", view);
+	return parts->inserts_only || is_out_of_joint(view) ||
+				   is_copy_of_publisher(bucket_table_of(view))
+			   ? retrack_sql(view)
+			   : call_sql("SELECT", "sc_repair", view);
 }
 
 /* The source's owner sees every row, unless row security is forced. */
@@ -60,17 +72,6 @@ unhide_sql(Oid view, Oid source)
 }
 
 static void
-diagnose_unlogged(const Tracker *tracker, Oid relid, Diagnosis *diagnosis)
-{
-	if (get_rel_persistence(relid) == RELPERSISTENCE_UNLOGGED)
-		note_problem(diagnosis, STATE_READY,
-					 psprintf("%s is unlogged, so a crash can make it wrong",
-							  qualified_name(relid)),
-					 psprintf("ALTER TABLE %s SET LOGGED; %s", qualified_name(relid),
-							  recount_sql(tracker->table->view, &tracker->parts)));
-}
-
-static void
 diagnose_tracker(const Tracker *tracker, const char *state, Diagnosis *diagnosis)
 {
 	Oid view = tracker->table->view;
@@ -78,7 +79,6 @@ diagnose_tracker(const Tracker *tracker, const char *state, Diagnosis *diagnosis
 	const TrackedParts *parts = &tracker->parts;
 	const char *fault = trigger_fault(tracker);
 	const char *name = name_with_new_meaning(tracker);
-	const char *enable_sql = enable_for_subscription_sql(tracker);
 
 	if (check_enable_rls(parts->source, owner, true) == RLS_ENABLED)
 		note_problem(diagnosis, STATE_BROKEN,
@@ -105,20 +105,10 @@ diagnose_tracker(const Tracker *tracker, const char *state, Diagnosis *diagnosis
 	if (state != NULL && strcmp(state, STATE_STALE) == 0)
 		note_problem(
 			diagnosis, state,
-			with_recount_failure(
-				view, "it is stale: its table changed without a trigger firing"),
+			with_recount_failure(view, "it is stale: it could not follow a change"),
 			recount_sql(view, parts));
-	if (enable_sql != NULL)
-		note_problem(diagnosis, STATE_READY,
-					 "its triggers do not fire for the rows that a subscription brings",
-					 psprintf("%s%s", enable_sql, recount_sql(view, parts)));
-	if (has_gap(parts))
-		note_problem(
-			diagnosis, STATE_READY,
-			"a trigger on its table has been disabled or missing, so it may be wrong",
-			recount_sql(view, parts));
-	diagnose_unlogged(tracker, tracker->table->relid, diagnosis);
-	diagnose_unlogged(tracker, parts->state, diagnosis);
+	if (is_unverified(parts))
+		request_mending();
 	if (name != NULL)
 		note_problem(diagnosis, STATE_READY,
 					 psprintf("%s is no longer the one that it counts", name),
@@ -165,7 +155,7 @@ diagnose_count(const CounterTable *table, Diagnosis *diagnosis)
 						 call_sql("SELECT", "sc_untrack", view));
 	}
 	else if (is_suspended(record_of(view, parts.query)))
-		note_problem(diagnosis, STATE_STALE, "it is suspended", retrack_sql(view));
+		diagnose_suspension(view, diagnosis);
 	else if (is_out_of_joint(view))
 		note_problem(diagnosis, STATE_BROKEN, "its query or its triggers were replaced",
 					 retrack_sql(view));

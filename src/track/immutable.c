@@ -43,9 +43,25 @@ as_text(Node *expression, Oid source)
 							  false);
 }
 
+static bool
+reads_clock(Node *node)
+{
+	Oid function = IsA(node, FuncExpr) ? ((FuncExpr *) node)->funcid : InvalidOid;
+
+	if (IsA(node, SQLValueFunction))
+		return ((SQLValueFunction *) node)->op <= SVFOP_LOCALTIMESTAMP_N;
+	return function == F_NOW || function == F_TRANSACTION_TIMESTAMP ||
+		   function == F_STATEMENT_TIMESTAMP || function == F_CLOCK_TIMESTAMP;
+}
+
 static const char *
 cure_for_mutable(Node *node, Oid source)
 {
+	if (reads_clock(node))
+		return "The result would change with no row written. GROUP BY the day or the hour, "
+			   "as in (created_at AT TIME ZONE 'UTC')::date, and compare that with the "
+			   "present when you read the counter.";
+
 	/* PostgreSQL 15 does not call this immutable, though later versions do. */
 	if (IsA(node, FuncExpr) &&
 		((FuncExpr *) node)->funcid == F_DATE_TRUNC_TEXT_TIMESTAMPTZ_TEXT)

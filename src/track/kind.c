@@ -61,7 +61,7 @@ const CounterKind tracked_kind = {
 	.before_ddl = track_before_ddl,
 	.after_ddl = track_after_ddl,
 	.after_drop = write_stale_states,
-	.before_table_drop = note_dropped_partition,
+	.before_table_drop = track_before_table_drop,
 	.on_attribute_change = note_attribute_change,
 };
 

@@ -106,7 +106,8 @@ merge_aggregate_of(const Measure *measure)
 
 /* A group's key may be NULL, so there is a unique constraint for a primary key. */
 void
-create_bucket_table(const char *name, const TrackedQuery *query, List *names)
+create_bucket_table(const char *name, const char *persistence,
+					const TrackedQuery *query, List *names)
 {
 	int nkeys = count_key_columns(query);
 	const char *bucket = quoted(names, list_length(names) - 1);
@@ -139,7 +140,7 @@ create_bucket_table(const char *name, const TrackedQuery *query, List *names)
 											exprCollation((Node *) measure->argument)),
 			measure->kind == MEASURE_COUNT ? " NOT NULL" : "");
 	}
-	spi_run("CREATE TABLE %s (%sUNIQUE NULLS NOT DISTINCT (%s%s)) USING heap", name,
-			columns.data, keys.data, bucket);
+	spi_run("CREATE %s TABLE %s (%sUNIQUE NULLS NOT DISTINCT (%s%s)) USING heap",
+			persistence, name, columns.data, keys.data, bucket);
 	spi_run("ALTER TABLE %s REPLICA IDENTITY FULL", name);
 }

@@ -11,16 +11,18 @@
  * out of the source.  So the note lives in the executor's per-tuple memory, in
  * which a trigger's WHEN runs, and goes when the statement turns to its next
  * row.  Statements that a trigger runs in between have contexts of their own.
+ *
+ * A row can also be moved by hand, out of a default partition; see in_transit.c.
  */
 #include "postgres.h"
 
 #include "access/htup_details.h"
 #include "access/table.h"
-#include "access/tableam.h"
+#include "catalog/partition.h"
+#include "executor/tuptable.h"
 #include "lib/ilist.h"
-#include "utils/snapmgr.h"
 
-#include "track/track.h"
+#include "track/inserts_only.h"
 
 typedef struct Move
 {
@@ -38,39 +40,52 @@ forget_move(void *arg)
 	dlist_delete(&((Move *) arg)->link);
 }
 
-static bool
-was_moved(Oid relid, ItemPointer tid)
+/* Is the table a default partition within the source, or a partition of one? */
+bool
+is_under_default_partition(Oid relid, Oid source)
 {
-	Relation rel = table_open(relid, NoLock);
-	TupleTableSlot *slot = table_slot_create(rel, NULL);
-	bool moved = TTS_IS_BUFFERTUPLE(slot) &&
-				 table_tuple_fetch_row_version(rel, tid, SnapshotAny, slot) &&
-				 HeapTupleHeaderIndicatesMovedPartitions(
-					 ExecFetchSlotHeapTuple(slot, false, NULL)->t_data);
+	while (relid != source)
+	{
+		Oid parent = get_partition_parent(relid, true);
 
-	ExecDropSingleTupleTableSlot(slot);
-	table_close(rel, NoLock);
-	return moved;
+		if (get_default_partition_oid(parent) == relid)
+			return true;
+		relid = parent;
+	}
+	return false;
 }
 
-/* The statement has just deleted this version of a row. */
-void
-note_departure(Oid view, Oid relid, ItemPointer tid)
+static void
+expect_arrival(Oid view)
 {
-	Move *move;
+	Move *move = palloc(sizeof(Move));
 
-	if (!was_moved(relid, tid))
-		return;
-	move = palloc(sizeof(Move));
 	*move = (Move){
 		.view = view, .per_tuple = CurrentMemoryContext, .forget = {forget_move, move}};
 	MemoryContextRegisterResetCallback(CurrentMemoryContext, &move->forget);
 	dlist_push_head(&moves, &move->link);
 }
 
-/* Was the row that the statement has just inserted in another partition before? */
+/* The statement has just deleted this version of a row. */
+void
+note_departure(const Tracker *tracker, Oid relid, ItemPointer tid, bool from_default)
+{
+	Relation rel = table_open(relid, NoLock);
+	TupleTableSlot *row = fetch_row_version(rel, tid);
+
+	if (TTS_IS_BUFFERTUPLE(row) &&
+		HeapTupleHeaderIndicatesMovedPartitions(
+			ExecFetchSlotHeapTuple(row, false, NULL)->t_data))
+		expect_arrival(tracker->table->view);
+	else if (from_default)
+		note_row_in_transit(tracker, rel, row);
+	ExecDropSingleTupleTableSlot(row);
+	table_close(rel, NoLock);
+}
+
+/* Was the row that the statement has just inserted in another partition before?  The TID may be NULL. */
 bool
-arrival_is_move(Oid view)
+arrival_is_move(const Tracker *tracker, Oid relid, ItemPointer tid)
 {
 	dlist_iter iter;
 
@@ -79,11 +94,13 @@ arrival_is_move(Oid view)
 		Move *move = dlist_container(Move, link, iter.cur);
 
 		/* An INSERT that reads this UPDATE's RETURNING shares the context. */
-		if (move->view == view && move->per_tuple == CurrentMemoryContext)
+		if (move->view == tracker->table->view &&
+			move->per_tuple == CurrentMemoryContext)
 		{
 			move->per_tuple = NULL;
 			return true;
 		}
 	}
-	return false;
+	return tid != NULL && has_rows_in_transit() &&
+		   take_row_in_transit(tracker, relid, tid);
 }

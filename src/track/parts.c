@@ -159,6 +159,8 @@ link_parts(Oid view, const TrackedParts *parts, Oid buckets, List *record)
 	link_query(view, parts->query, record);
 	create_link(buckets, view, tracked_kind.name);
 	create_link(parts->state, view, LINK_STATE);
+	guard_part(buckets);
+	guard_part(parts->state);
 }
 
 static Oid
@@ -167,6 +169,7 @@ create_parts(const NewCount *count)
 	List *names = choose_column_names(&count->query);
 	TrackedParts parts = {.source = count->query.source,
 						  .inserts_only = count->inserts_only};
+	const char *persistence = count->is_unlogged ? "UNLOGGED" : "";
 	Oid buckets;
 	Oid view;
 
@@ -177,10 +180,11 @@ create_parts(const NewCount *count)
 				: "",
 			pg_get_querydef(copyObject(count->parsed), false));
 	parts.query = oid_of(&count->definition);
-	create_bucket_table(count->buckets.qualified, &count->query, names);
+	create_bucket_table(count->buckets.qualified, persistence, &count->query, names);
 	buckets = oid_of(&count->buckets);
 	set_leaf_options(buckets);
-	spi_run("CREATE TABLE %s (state text NOT NULL) USING heap", count->state.qualified);
+	spi_run("CREATE %s TABLE %s (state text NOT NULL) USING heap", persistence,
+			count->state.qualified);
 	spi_run("ALTER TABLE %s REPLICA IDENTITY FULL", count->state.qualified);
 	parts.state = oid_of(&count->state);
 	spi_run("CREATE VIEW %s AS %s", count->view.qualified,
@@ -211,12 +215,12 @@ create_count(const NewCount *count)
 
 /* This holds the source's writers until commit.  The count then needs its backfill. */
 void
-start_counting(Oid view, List *former_triggers)
+start_counting(Oid view)
 {
 	const Tracker *tracker = tracker_open(view, RowExclusiveLock);
 
 	add_state(tracker, STATE_BACKFILLING);
-	create_source_triggers(tracker, former_triggers);
+	create_source_triggers(tracker);
 }
 
 /* On any table, and the link on the query's view */

@@ -21,6 +21,14 @@
 /* An UPDATE passes the counter, then tableoid and each column for OLD and for NEW. */
 #define MAX_SOURCE_COLUMNS ((FUNC_MAX_ARGS - 1) / 2 - 1)
 
+#define STORE_ELEMENTS \
+	"A row counts in one group only. Track a table that has a row for each element, or " \
+	"GROUP BY the whole array and unnest it when you read the counter."
+#define SPREAD \
+	"(count(x) * sum(x::numeric * x::numeric) - sum(x::numeric) * sum(x::numeric))"
+#define SAMPLE_VARIANCE SPREAD " / nullif(count(x)::numeric * (count(x) - 1), 0)"
+#define POPULATION_VARIANCE SPREAD " / nullif(count(x)::numeric * count(x), 0)"
+
 #define APPLY_ON_READ "Leave it out, and apply it when you read the counter."
 
 void
@@ -48,6 +56,13 @@ locate_error_in_query(void *text)
 Query *
 parse_query(char *text)
 {
+	return parse_adjusted_query(text, NULL);
+}
+
+/* The function, if given, may change the statement before it is analysed. */
+Query *
+parse_adjusted_query(char *text, void (*adjust)(SelectStmt *select))
+{
 	ErrorContextCallback context = {error_context_stack, locate_error_in_query, text};
 	List *statements;
 	SelectStmt *select;
@@ -61,6 +76,8 @@ parse_query(char *text)
 	select = (SelectStmt *) linitial_node(RawStmt, statements)->stmt;
 	if (!IsA(select, SelectStmt) || select->intoClause != NULL)
 		refuse_query("a statement other than SELECT", "Give one SELECT.");
+	if (adjust != NULL)
+		adjust(select);
 	query = parse_analyze_fixedparams(linitial(statements), text, NULL, 0, NULL);
 	error_context_stack = context.previous;
 	if (query->commandType != CMD_SELECT)
@@ -89,8 +106,7 @@ refuse_clauses(const Query *query)
 		{query->sortClause != NIL, "ORDER BY", APPLY_ON_READ},
 		{query->groupingSets != NIL, "GROUPING SETS, ROLLUP or CUBE", APPLY_ON_READ},
 		{query->rowMarks != NIL, "FOR UPDATE or FOR SHARE", "Leave it out."},
-		{query->hasTargetSRFs, "a set-returning function",
-		 "Store the elements in a table of their own, and track that."},
+		{query->hasTargetSRFs, "a set-returning function", STORE_ELEMENTS},
 	};
 
 	for (size_t i = 0; i < lengthof(clauses); i++)
@@ -104,10 +120,16 @@ find_source(const Query *query)
 {
 	List *from = query->jointree->fromlist;
 	RangeTblEntry *rte;
+	ListCell *cell;
 	int rti;
 
 	if (from == NIL)
 		refuse_query("no table", "Add a FROM clause.");
+	foreach(cell, list_length(query->rtable) > 1 ? query->rtable : NIL)
+		if (lfirst_node(RangeTblEntry, cell)->rtekind == RTE_FUNCTION &&
+			contain_vars_of_level((Node *) lfirst_node(RangeTblEntry, cell)->functions,
+								  0))
+			refuse_query("a set-returning function", STORE_ELEMENTS);
 	if (list_length(from) > 1 || !IsA(linitial(from), RangeTblRef))
 		refuse_query("a join", "Track one table, and join when you read the counter. "
 							   "See the recipe \"A roll-up through a parent table\".");
@@ -186,6 +208,34 @@ is_standard_aggregate(const Aggref *call, const char *name)
 		   strcmp(get_func_name(call->aggfnoid), name) == 0;
 }
 
+static const char *
+cure_for_aggregate(const Aggref *call)
+{
+	static const struct
+	{
+		const char *aggregate;
+		const char *cure;
+	} cures[] = {
+		{"bool_or", "Write it as: count(*) FILTER (WHERE x) > 0"},
+		{"bool_and", "Write it as: count(*) FILTER (WHERE NOT x) = 0"},
+		{"every", "Write it as: count(*) FILTER (WHERE NOT x) = 0"},
+		{"variance", "Write it as: " SAMPLE_VARIANCE},
+		{"var_samp", "Write it as: " SAMPLE_VARIANCE},
+		{"var_pop", "Write it as: " POPULATION_VARIANCE},
+		{"stddev", "Write it as: sqrt(" SAMPLE_VARIANCE ")"},
+		{"stddev_samp", "Write it as: sqrt(" SAMPLE_VARIANCE ")"},
+		{"stddev_pop", "Write it as: sqrt(" POPULATION_VARIANCE ")"},
+	};
+
+	for (size_t i = 0; i < lengthof(cures); i++)
+		if (is_standard_aggregate(call, cures[i].aggregate))
+			return cures[i].cure;
+	if (AGGKIND_IS_ORDERED_SET(call->aggkind))
+		return "It needs every value, so no total can keep it. Add the value to GROUP BY, "
+			   "rounded if need be, and work it out from those counts when you read them.";
+	return "Only count, sum, avg, min and max can be kept, and expressions over them.";
+}
+
 static ValueKind
 kind_of_value(const Aggref *call, bool inserts_only)
 {
@@ -200,10 +250,7 @@ kind_of_value(const Aggref *call, bool inserts_only)
 	if (is_standard_aggregate(call, "min") || is_standard_aggregate(call, "max"))
 		return inserts_only ? VALUE_MERGE : VALUE_EXTREME;
 	if (strcmp(function, "sc_merge") != 0 || list_length(call->args) != 1)
-		refuse_query(
-			psprintf("aggregate %s()", function),
-			"Build the result from PostgreSQL's own count, sum, avg, min and max: "
-			"bool_or(b) is count(*) FILTER (WHERE b) > 0, for instance.");
+		refuse_query(psprintf("aggregate %s()", function), cure_for_aggregate(call));
 	if (!inserts_only)
 		refuse_query(
 			"sc_merge() unless it counts inserts only",
@@ -370,6 +417,20 @@ over_source(Query *query, const void *part, int rti)
 
 	ChangeVarNodes(copy, rti, 1, 0);
 	return copy;
+}
+
+static List *
+clauses_to_compare(Query *query)
+{
+	return list_make4(over_input(query, query->targetList), query->jointree->quals,
+					  query->groupClause, over_input(query, query->havingQual));
+}
+
+/* For the queries of two views on one table, however they were spelled */
+bool
+is_same_query(Query *one, Query *other)
+{
+	return equal(clauses_to_compare(one), clauses_to_compare(other));
 }
 
 /* Takes a SELECT that the parser has analysed.  The order of the measures is stored. */

@@ -71,6 +71,17 @@ recorded_value(List *record, const char *name)
 	return values != NIL ? linitial(values) : NULL;
 }
 
+/* Is this what the count's table or its schema was called? */
+bool
+record_has_name(List *record, const char *name)
+{
+	const char *schema = recorded_value(record, RECORDED_SCHEMA);
+	const char *table = recorded_value(record, RECORDED_TABLE);
+
+	return (schema != NULL && strcmp(schema, name) == 0) ||
+		   (table != NULL && strcmp(table, name) == 0);
+}
+
 bool
 is_suspended(List *record)
 {
@@ -269,7 +280,8 @@ query_by_recorded_names(Oid view, const TrackedParts *parts)
 {
 	List *record = record_of(view, parts->query);
 	int guc_level = pin_recorded_settings(record);
-	Query *query = parse_query(query_text(view, parts, record));
+	Query *query =
+		parse_adjusted_query(query_text(view, parts, record), untype_literals);
 
 	AtEOXact_GUC(false, guc_level);
 	return query;
@@ -328,21 +340,27 @@ write_names(Oid view, bool replace)
 	{
 		List *record = record_of(view, parts.query);
 
-		if (!is_suspended(record) &&
-			(replace || recorded_value(record, RECORDED_TABLE) == NULL))
+		if (!is_suspended(record))
 		{
 			TrackedQuery analyzed = analyze_query(query, parts.inserts_only);
+			List *settings = recorded_settings(record);
+			List *names = replace || recorded_value(record, RECORDED_TABLE) == NULL
+							  ? with_names(NIL, &analyzed)
+							  : list_difference_ptr(record, settings);
 
-			link_query(view, parts.query,
-					   with_names(recorded_settings(record), &analyzed));
+			if (settings == NIL)
+				settings = default_settings_to_record();
+			if (replace ||
+				list_length(settings) + list_length(names) > list_length(record))
+				link_query(view, parts.query, list_concat(settings, names));
 		}
 	}
 	end_ddl(guc_level);
 }
 
-/* Unless it has them: 1.0 recorded none. */
+/* 1.0 recorded neither names nor settings. */
 void
-record_names(Oid view)
+complete_record(Oid view)
 {
 	write_names(view, false);
 }
@@ -362,7 +380,7 @@ sc_track_record_names(PG_FUNCTION_ARGS)
 
 	foreach(cell, tracked_views())
 	{
-		ErrorData *failure = attempt_on_counter(record_names, lfirst_oid(cell));
+		ErrorData *failure = attempt_on_counter(complete_record, lfirst_oid(cell));
 
 		if (failure != NULL && !error_is_lasting(failure))
 			ReThrowError(failure);

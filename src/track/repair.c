@@ -29,10 +29,11 @@
 #include "progress.h"
 #include "table/buckets.h"
 #include "table/merge.h"
+#include "table/node.h"
 #include "table/privileges.h"
 #include "table/role.h"
 #include "table/sql.h"
-#include "track/track.h"
+#include "track/inserts_only.h"
 #include "upkeep/upkeep.h"
 #include "write/pending.h"
 #include "write/write.h"
@@ -47,6 +48,7 @@ typedef struct RowCounter
 	DestReceiver receiver;
 	Tracker *tracker;
 	const History *history; /* if set, the measures that it has are left out */
+	bool watches_moves;		/* if so, tableoid and ctid follow the columns */
 	MemoryContext row_context;
 	Progress progress;
 	int64 rows;
@@ -85,12 +87,16 @@ receive_row(TupleTableSlot *slot, DestReceiver *receiver)
 {
 	RowCounter *counter = (RowCounter *) receiver;
 	MemoryContext caller = MemoryContextSwitchTo(counter->row_context);
+	int natts = slot->tts_tupleDescriptor->natts;
 	NullableDatum columns[FUNC_MAX_ARGS];
 
-	row_from_slot(slot, columns, slot->tts_tupleDescriptor->natts);
+	row_from_slot(slot, columns, natts);
 	if (counter->history != NULL)
 		count_in_new_measures(counter->tracker, columns, counter->history);
-	else
+	else if (!counter->watches_moves ||
+			 !take_row_in_transit(
+				 counter->tracker, DatumGetObjectId(columns[natts - 2].value),
+				 (ItemPointer) DatumGetPointer(columns[natts - 1].value)))
 		count_row(counter->tracker, columns, false);
 	report_progress(counter->tracker, &counter->progress, ++counter->rows, "rows read");
 	MemoryContextSwitchTo(caller);
@@ -103,7 +109,7 @@ start_receiving(DestReceiver *receiver, int operation, TupleDesc tupdesc)
 {
 	const Tracker *tracker = ((RowCounter *) receiver)->tracker;
 
-	for (int i = 0; i < tupdesc->natts; i++)
+	for (int i = 0; i < list_length(tracker->query.columns); i++)
 		if (TupleDescAttr(tupdesc, i)->atttypid != source_column_type(tracker, i))
 			report_redefined(tracker->table);
 }
@@ -114,7 +120,7 @@ stop_receiving(DestReceiver *receiver)
 }
 
 static char *
-source_scan_sql(const Tracker *tracker, Oid relid)
+source_scan_sql(const Tracker *tracker, Oid relid, bool with_places)
 {
 	StringInfoData columns;
 	ListCell *cell;
@@ -123,10 +129,12 @@ source_scan_sql(const Tracker *tracker, Oid relid)
 	foreach(cell, tracker->query.columns)
 	{
 		appendStringInfo(&columns, "%st.%s", columns.len > 0 ? ", " : "",
-						 source_column_sql(tracker, lfirst_int(cell)));
+						 source_column_sql(tracker->parts.source, lfirst_int(cell)));
 		if (lfirst_int(cell) == InvalidAttrNumber)
 			appendStringInfo(&columns, "::%s", qualified_name(tracker->parts.source));
 	}
+	if (with_places)
+		appendStringInfo(&columns, "%st.tableoid, t.ctid", columns.len > 0 ? ", " : "");
 	return psprintf("SELECT %s FROM %s t", columns.data, qualified_name(relid));
 }
 
@@ -139,6 +147,7 @@ count_existing_rows(Tracker *tracker, Oid relid, Oid role, const History *histor
 					 DestTuplestore},
 		.tracker = tracker,
 		.history = history,
+		.watches_moves = relid != tracker->parts.source && has_rows_in_transit(),
 		.row_context = AllocSetContextCreate(
 			CurrentMemoryContext, "sharded_counter source row", ALLOCSET_SMALL_SIZES)};
 	SavedRole saved;
@@ -148,7 +157,8 @@ count_existing_rows(Tracker *tracker, Oid relid, Oid role, const History *histor
 	become_owner(role, true, &saved);
 	pin_count_settings(tracker->settings);
 	/* Not in parallel: the planner cannot see the functions that the receiver runs. */
-	spi_read_into(source_scan_sql(tracker, relid), 0, &counter.receiver);
+	spi_read_into(source_scan_sql(tracker, relid, counter.watches_moves), 0,
+				  &counter.receiver);
 	restore_role(&saved);
 	MemoryContextDelete(counter.row_context);
 }
@@ -173,6 +183,16 @@ subtract_stored_counts(Tracker *tracker, MemoryContext row_context)
 		MemoryContextReset(row_context);
 	}
 	bucket_scan_end(&scan);
+}
+
+static void
+refuse_correcting_copy(Oid view)
+{
+	ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg("cannot correct \"%s\", which is a copy of its publisher's count",
+				   get_rel_name(view)),
+			errhint("Repair it on the publisher, or to keep it here instead, run: %s;",
+					call_sql("CALL", "sc_retrack", view)));
 }
 
 /* Writes the pending deltas that are not zero, drops the rest, and returns how many. */
@@ -200,6 +220,8 @@ write_differences(Tracker *tracker, MemoryContext row_context)
 		if (tracker->parts.inserts_only ? !row_is_hidden(table, delta)
 										: !row_is_zero(table, delta))
 		{
+			if (written == 0 && is_copy_of_publisher(table->relid))
+				refuse_correcting_copy(table->view);
 			writer_add(writer, delta);
 			report_progress(tracker, &progress, ++written, "groups written");
 		}
@@ -221,13 +243,6 @@ refuse_for_inserts_only(Oid view, const char *verb)
 		errdetail("It remembers rows that its table may no longer have."),
 		errhint(
 			"To count the present rows only, remove it with sc_untrack() and track again."));
-}
-
-static void
-push_fresh_snapshot(void)
-{
-	CommandCounterIncrement();
-	PushActiveSnapshot(GetLatestSnapshot());
 }
 
 /* For rows that nobody else can be writing, and that are not yet counted */
@@ -332,7 +347,7 @@ repair(Oid view, const History *history)
 
 	check_source(parts.source, tracker->table->owner);
 	check_virtual_columns(tracker, parts.source);
-	if (has_stray_trigger(tracker))
+	if (stray_trigger(tracker) != NULL)
 		report_altered_parts(view);
 	write_stale_states();
 	if (!parts.inserts_only)

@@ -134,18 +134,18 @@ start_replacement(Oid view, const TrackedParts *parts, char *query)
 	/* Parsing and planning run the owner's functions on constants. */
 	become_owner_for_ddl(owner_of(view), &saved);
 	if (query == NULL)
-		count.parsed = query_by_recorded_names(view, parts);
-	count.query = analyze_query(count.parsed, parts->inserts_only);
-	if (query == NULL)
 	{
-		refuse_new_casts(view, &count.query, casts_of_count(view, parts));
+		count.parsed = reread_query(view, parts);
 		announce_move(view);
 	}
+	count.query = analyze_query(count.parsed, parts->inserts_only);
 	count.definition =
 		named_after(&count.view, get_rel_namespace(parts->query), "query");
 	count.buckets =
 		named_after(&count.view, get_rel_namespace(bucket_table_of(view)), "buckets");
 	count.state = named_after(&count.view, get_rel_namespace(parts->state), "state");
+	count.is_unlogged = publishes_new_tables(bucket_table_of(view)) ||
+						publishes_new_tables(parts->state);
 	count.settings = query == NULL || parts->inserts_only
 						 ? recorded_settings(record_of(view, parts->query))
 						 : settings_to_record();
@@ -162,7 +162,7 @@ start_replacement(Oid view, const TrackedParts *parts, char *query)
 	set_up_parts(view, parts, replacement);
 	copy_indexes(view, replacement);
 	restore_role(&saved);
-	start_counting(replacement, source_triggers_of(view, parts->source));
+	start_counting(replacement);
 	AtEOXact_GUC(false, guc_level);
 	return history;
 }

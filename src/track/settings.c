@@ -138,6 +138,18 @@ resolve_settings(List *recorded)
 	return settings;
 }
 
+/* For a count that has run under the database's defaults, which could change */
+List *
+default_settings_to_record(void)
+{
+	const CountSettings *defaults = resolve_settings(NIL);
+	List *record = NIL;
+
+	for (int i = 0; i < (int) lengthof(names); i++)
+		record = lappend(record, psprintf("%s=%s", names[i], defaults->values[i]));
+	return record;
+}
+
 static bool
 has_first(const CountSettings *settings, int count)
 {

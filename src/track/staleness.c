@@ -7,6 +7,8 @@
  * access hook sees them all, but runs in the middle of a catalog change, where
  * no statement can.  So it only lists the count.  The state row is written at
  * the next event trigger, repair or commit, and until then reads look here too.
+ * A statement on the count's own tables (guard.c) is listed too, since it may be
+ * about to empty the state table.
  */
 #include "postgres.h"
 
@@ -23,7 +25,7 @@
 #include "utils/memutils.h"
 #include "utils/syscache.h"
 
-#include "track/track.h"
+#include "track/inserts_only.h"
 
 typedef struct StaleCount
 {
@@ -78,7 +80,8 @@ write_stale_states(void)
 	}
 }
 
-static void
+/* Unless it has inserts_only */
+void
 list_as_stale(Oid view)
 {
 	MemoryContext caller;
@@ -98,6 +101,21 @@ list_as_stale(Oid view)
 	*count = (StaleCount){.view = view, .since = GetCurrentSubTransactionId()};
 	stale_counts = lappend(stale_counts, count);
 	MemoryContextSwitchTo(caller);
+}
+
+/* The count has just been emptied along with its source. */
+void
+unlist_as_stale(Oid view)
+{
+	ListCell *cell;
+
+	foreach(cell, stale_counts)
+	{
+		StaleCount *count = lfirst(cell);
+
+		if (count->view == view && count->written_in == InvalidSubTransactionId)
+			count->written_in = GetCurrentSubTransactionId();
+	}
 }
 
 /* By the time of sql_drop, nothing would tell whose partition it was. */
@@ -219,6 +237,7 @@ bool
 staleness_before_commit(void)
 {
 	too_late = true;
+	unbroken_before_commit();
 	write_stale_states();
 	return stale_counts != NIL;
 }
@@ -228,6 +247,7 @@ staleness_at_xact_end(void)
 {
 	stale_counts = NIL;
 	too_late = false;
+	unbroken_at_xact_end();
 }
 
 /* Subtransactions are numbered as they start, so those from this one on are inside it. */

@@ -3,9 +3,9 @@
  *		Whether a tracked count may be read.
  *
  * Its state table has a row for each reason not to: a backfill that has not
- * finished, or a change of partitions.  A repair deletes the rows that its
+ * finished, or a change that no trigger saw.  A repair deletes the rows that its
  * snapshot saw.  No rows means ready, which is also what a schema-only restore
- * needs.  A row that says only that the triggers have been off (gaps.c) is no reason.
+ * needs.  A row that only asks for the count to be verified (adopt.c) is no reason.
  *
  * Snapshot rules: those changes alter the query's result for older snapshots
  * too, while the counts that they see stay as they were.  So a reader also
@@ -18,6 +18,7 @@
 #include "access/relation.h"
 #include "access/xact.h"
 #include "catalog/pg_type.h"
+#include "miscadmin.h"
 #include "storage/bufmgr.h"
 #include "storage/procarray.h"
 #include "utils/builtins.h"
@@ -36,10 +37,11 @@ typedef struct State
 {
 	Oid view;
 	Oid owner;
-	const char *name; /* NULL if ready */
-	bool is_newer;	  /* than the snapshot, which itself sees no reason */
-	bool lasts;		  /* a new snapshot would find a reason too */
-	bool has_gap;	  /* in the present, whatever the snapshot */
+	const char *name;	/* NULL if ready */
+	bool is_newer;		/* than the snapshot, which itself sees no reason */
+	bool lasts;			/* a new snapshot would find a reason too */
+	bool is_unverified; /* in the present, whatever the snapshot */
+	bool is_retracked;	/* likewise */
 } State;
 
 static void
@@ -63,6 +65,36 @@ void
 run_as_owner(const Tracker *tracker, const char *sql)
 {
 	run_as(tracker->table->owner, sql);
+}
+
+void
+push_fresh_snapshot(void)
+{
+	CommandCounterIncrement();
+	PushActiveSnapshot(GetLatestSnapshot());
+}
+
+/* Of the bucket table or the state table, in the present */
+bool
+part_is_empty(Oid relid)
+{
+	Relation rel = relation_open(relid, AccessShareLock);
+	TupleTableSlot *slot = table_slot_create(rel, NULL);
+	TableScanDesc scan = table_beginscan(rel, SnapshotSelf, 0, NULL);
+	bool found = table_scan_getnextslot(scan, ForwardScanDirection, slot);
+
+	table_endscan(scan);
+	ExecDropSingleTupleTableSlot(slot);
+	relation_close(rel, NoLock);
+	return !found;
+}
+
+void
+empty_part(Oid relid)
+{
+	push_fresh_snapshot();
+	run_as(owner_of(relid), psprintf("DELETE FROM %s", qualified_name(relid)));
+	PopActiveSnapshot();
 }
 
 void
@@ -115,11 +147,12 @@ apply_state_row(State *state, TupleTableSlot *slot, Snapshot snapshot)
 		return;
 	stored_name = slot_getattr(slot, 1, &isnull);
 	name = isnull ? STATE_STALE : TextDatumGetCString(stored_name);
-	if (strcmp(name, STATE_GAP) == 0)
+	if (strcmp(name, STATE_UNVERIFIED) == 0)
 	{
-		state->has_gap |= !outdated;
+		state->is_unverified |= !outdated;
 		return;
 	}
+	state->is_retracked |= !outdated && strcmp(name, STATE_RETRACKED) == 0;
 	if (!visible && state->name != NULL)
 		return;
 	if (strcmp(name, STATE_BACKFILLING) == 0)
@@ -174,10 +207,52 @@ ensure_stale(Oid view, const TrackedParts *parts)
 	return true;
 }
 
-bool
-has_gap(const TrackedParts *parts)
+/*
+ * Gives the count a row that says so, unless one will do that it has.  A repair that is
+ * under way deletes the rows that its snapshot saw, so one will do only if we hold those off.
+ */
+void
+ensure_state(Oid view, const TrackedParts *parts, const char *name)
 {
-	return read_state(parts->state).has_gap;
+	LOCKTAG tag;
+	State state;
+
+	if (!is_state_of(view, parts->state))
+		return;
+	SET_LOCKTAG_RELATION(tag, MyDatabaseId, view);
+	if (lock_until_end(&tag, ShareUpdateExclusiveLock, false))
+	{
+		push_fresh_snapshot();
+		state = read_state(parts->state);
+		PopActiveSnapshot();
+		if (strcmp(name, STATE_UNVERIFIED) == 0 ? state.is_unverified : state.lasts)
+		{
+			request_mending();
+			return;
+		}
+	}
+	insert_state(owner_of(parts->state), parts->state, name);
+}
+
+/* The count stays readable, and the upkeep worker compares it with its table once. */
+void
+ask_for_verification(Oid view, const TrackedParts *parts)
+{
+	if (!parts->inserts_only)
+		ensure_state(view, parts, STATE_UNVERIFIED);
+}
+
+bool
+is_unverified(const TrackedParts *parts)
+{
+	return read_state(parts->state).is_unverified;
+}
+
+/* Has the publisher given its count another query? */
+bool
+is_retracked_by_publisher(const TrackedParts *parts)
+{
+	return read_state(parts->state).is_retracked;
 }
 
 /* Would a new snapshot find a reason in the state table? */
@@ -193,9 +268,8 @@ state_of_parts(const TrackedParts *parts)
 {
 	State state = read_state(parts->state);
 
-	if ((state.name == NULL || state.is_newer) && !parts->inserts_only &&
-		(is_about_to_be_stale(state.view) ||
-		 partitions_changed_unseen(state.view, parts->source)))
+	if ((state.name == NULL || state.is_newer) &&
+		(is_about_to_be_stale(state.view) || !triggers_cover_source(state.view, parts)))
 	{
 		state.name = STATE_STALE;
 		state.is_newer = false;
@@ -236,18 +310,25 @@ refuse_read(const State *state, const TrackedParts *parts)
 				"finish it, run: SELECT %s.sc_repair(%s);",
 				extension_prefix(), literal));
 	refuse_if_suspended(state->view, record_of(state->view, parts->query));
-	if (parts->inserts_only || is_out_of_joint(state->view))
+	if (!parts->inserts_only)
+		request_mending();
+	ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg("tracked count \"%s\" is stale", name),
+			errdetail("Its table, its triggers or its own parts were changed in a way "
+					  "that it could not follow."),
+			errhint("Run: %s;", recount_sql(state->view, parts)));
+}
+
+static void
+refuse_unfinished_copy(Oid view)
+{
+	const CounterTable *table = table_if_cached(view);
+
+	if (is_being_copied(table != NULL ? table->relid : bucket_table_of(view)))
 		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				errmsg("tracked count \"%s\" is stale", name),
-				errdetail("Its query or its triggers were replaced."),
-				errhint("Run: CALL %s.sc_retrack(%s);", extension_prefix(), literal));
-	request_mending();
-	ereport(
-		ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-		errmsg("tracked count \"%s\" is stale", name),
-		errdetail(
-			"Its table changed without a row trigger firing, as by DDL on a partition, column or type."),
-		errhint("Run: SELECT %s.sc_repair(%s);", extension_prefix(), literal));
+				errmsg("tracked count \"%s\" is being copied from its publisher",
+					   get_rel_name(view)),
+				errhint("Wait until pg_subscription_rel shows its tables as ready."));
 }
 
 /* _sc_track_ready(state, query, source, inserts_only): true, or an error */
@@ -263,6 +344,9 @@ sc_track_ready(PG_FUNCTION_ARGS)
 
 		if (state.name != NULL)
 			refuse_read(&state, &parts);
+		if (state.is_unverified)
+			request_mending();
+		refuse_unfinished_copy(state.view);
 		check_row_security(parts.source, state.owner);
 		check_reader_of_extremes(state.view, parts.source);
 		fcinfo->flinfo->fn_extra = fcinfo->flinfo;

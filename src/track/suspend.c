@@ -3,7 +3,8 @@
  *		Letting go of a source's columns, so that their types can change.
  *
  * PostgreSQL refuses that while a view or a trigger reads the column.  A suspended
- * count is stale, has no triggers, and keeps its query as text for sc_retrack.
+ * count is stale, has no trigger that reads a column, and keeps its query as text for
+ * sc_retrack.  One with inserts_only stays so only within a transaction (unbroken.c).
  */
 #include "postgres.h"
 
@@ -22,7 +23,8 @@
 #include "table/privileges.h"
 #include "table/role.h"
 #include "table/sql.h"
-#include "track/track.h"
+#include "table/version.h"
+#include "track/inserts_only.h"
 
 PG_FUNCTION_INFO_V1(sc_track_suspend);
 
@@ -42,8 +44,7 @@ steps_to_change_type(List *trackers)
 		char *name = quote_literal_cstr(qualified_name(tracker->table->view));
 		char **calls = tracker->parts.inserts_only ? &before_commit : &after_commit;
 
-		suspends =
-			psprintf("%s SELECT %s._sc_track_suspend(%s);", suspends, prefix, name);
+		suspends = psprintf("%s SELECT %s.sc_suspend(%s);", suspends, prefix, name);
 		*calls = psprintf("%s CALL %s.sc_retrack(%s);", *calls, prefix, name);
 	}
 	return psprintf("BEGIN;%s this statement;%s COMMIT;%s", suspends, before_commit,
@@ -89,6 +90,7 @@ refuse_type_change(Node *statement)
 	}
 	if (readers == NIL)
 		return;
+	require_current_catalog(); /* which the hint needs */
 	first = linitial(readers);
 	ereport(
 		ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
@@ -164,40 +166,74 @@ detach_view(const Tracker *tracker)
 	replace_view(view, pg_get_querydef(select, false));
 }
 
+/* Those for TRUNCATE read no column, and tell which tables were counted. */
 static void
-warn_of_lost_firing(const Tracker *tracker)
+let_go_of_columns(Oid view)
 {
 	ListCell *cell;
 
-	foreach(cell, source_triggers_of(tracker->table->view, tracker->parts.source))
-		if (fires_on_replica(((CountTrigger *) lfirst(cell))->firing))
-		{
-			ereport(WARNING,
-					errmsg("the triggers of \"%s\" will not fire on a replica",
-						   get_rel_name(tracker->table->view)),
-					errhint("Enable them again after sc_retrack."));
-			return;
-		}
+	foreach(cell, triggers_of_count(view, NULL))
+	{
+		const CountTrigger *trigger = lfirst(cell);
+
+		if (trigger->job != WATCHES_TRUNCATION && !trigger->is_clone)
+			drop_trigger(trigger->oid);
+	}
 }
 
-/* _sc_track_suspend(counters regclass) returns void */
+static void
+read_query_again(Oid view)
+{
+	TrackedParts parts;
+	SavedRole saved;
+
+	/* Parsing a constant runs the checks of its domains. */
+	become_owner(owner_of(view), true, &saved);
+	if (read_parts(view, &parts))
+		(void) reread_query(view, &parts);
+	restore_role(&saved);
+}
+
+/* A remedy has to work, and only the user can write a new query. */
+void
+diagnose_suspension(Oid view, Diagnosis *diagnosis)
+{
+	ErrorData *failure = attempt_on_counter(read_query_again, view);
+
+	if (failure == NULL)
+		note_problem(diagnosis, STATE_STALE, "it is suspended",
+					 call_sql("CALL", "sc_retrack", view));
+	else if (error_is_lasting(failure))
+		note_problem(diagnosis, STATE_STALE,
+					 "it is suspended, and sc_retrack needs a query for the new types",
+					 NULL);
+	else
+		ReThrowError(failure);
+}
+
+/* sc_suspend(counters regclass) returns void */
 Datum
 sc_track_suspend(PG_FUNCTION_ARGS)
 {
 	Oid view = DatumGetObjectId(required_argument(fcinfo, 0, "counters").value);
-	int guc_level = begin_ddl("_sc_track_suspend()");
+	int guc_level = begin_ddl("sc_suspend()");
 	const Tracker *tracker;
 	List *record;
 
+	require_current_catalog();
 	check_owner(view);
 	(void) lock_for_refill(view);
 	lock_for_switch(view, true);
 	tracker = tracker_open(view, AccessExclusiveLock);
 	record = suspended_record(view, &tracker->parts);
-	warn_of_lost_firing(tracker);
 
 	add_state(tracker, STATE_STALE);
-	drop_triggers_of(view);
+	let_go_of_columns(view);
+	if (tracker->parts.inserts_only)
+	{
+		note_interruption(view);
+		watch_inserts(view, &tracker->parts);
+	}
 	if (looks_up_extremes(&tracker->query))
 	{
 		SavedRole saved;

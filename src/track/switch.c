@@ -31,7 +31,7 @@
 #include "table/pinning.h"
 #include "table/role.h"
 #include "table/sql.h"
-#include "track/track.h"
+#include "track/inserts_only.h"
 #include "write/write.h"
 
 #define REPLACEMENT_PREFIX "_sc_retrack_"
@@ -390,7 +390,8 @@ switch_to_replacement(Oid view)
 	List *old_indexes = indexes_of(old_table);
 	List *new_indexes = indexes_of(tracker->table);
 	List *record = record_of(new.view, new.parts.query);
-	List *triggers = source_triggers_of(new.view, new.parts.source);
+	List *counted_tables = new.parts.inserts_only ? tables_counted_by(view) : NIL;
+	bool is_published = get_rel_persistence(new.buckets) == RELPERSISTENCE_UNLOGGED;
 	SavedRole saved;
 
 	check_switchable(view, new.view);
@@ -411,12 +412,24 @@ switch_to_replacement(Oid view)
 	carry_over_without_defaults(old.buckets, new.buckets);
 	carry_over_without_defaults(old.parts.state, new.parts.state);
 	carry_over_without_defaults(old.parts.query, new.parts.query);
+	if (is_published)
+		retire_published_state(old.parts.state,
+							   !new.parts.inserts_only &&
+								   !is_same_query(query_of_view(old.parts.query),
+												  query_of_view(new.parts.query)));
+	restart_subscriptions_to(old.buckets);
 	switch_buckets(old.buckets, old_indexes, new.buckets, new_indexes);
 	take_place_of(old.parts.state, new.parts.state);
 	take_place_of(old.parts.query, new.parts.query);
+	if (is_published)
+	{
+		publish_part(new.buckets, true);
+		publish_part(new.parts.state, false);
+	}
 
 	link_parts(view, &new.parts, new.buckets, record);
-	create_source_triggers(tracker_open(view, AccessExclusiveLock), triggers);
+	create_source_triggers(tracker_open(view, AccessExclusiveLock));
+	mark_as_counted(view, counted_tables);
 	if (new.parts.source != old.parts.source)
 		warn_of_row_security(view);
 }

@@ -61,7 +61,7 @@ start_tracking(text *name, char *query_text, bool inserts_only)
 	count.settings = settings_to_record();
 	view = create_count(&count);
 	warn_of_row_security(view);
-	start_counting(view, NIL);
+	start_counting(view);
 	AtEOXact_GUC(false, guc_level);
 	return view;
 }

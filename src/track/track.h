@@ -26,7 +26,8 @@
 
 #define STATE_BACKFILLING "backfilling"
 #define STATE_STALE "stale"
-#define STATE_GAP "triggers were off"
+#define STATE_RETRACKED "retracked" /* stale, and only ever seen by a subscriber */
+#define STATE_UNVERIFIED "unverified"
 
 typedef enum MeasureKind
 {
@@ -118,6 +119,7 @@ typedef enum Needs
 } Needs;
 
 typedef struct CountSettings CountSettings;
+typedef struct VirtualArguments VirtualArguments;
 
 /* A tracked count, ready to count rows.  It lasts as long as its table's description. */
 typedef struct Tracker
@@ -133,7 +135,7 @@ typedef struct Tracker
 typedef struct TrackedCache
 {
 	Tracker *tracker;	/* NULL until it is first used */
-	Oid matched_source; /* whose partitions were found to have the count's triggers */
+	Oid matched_source; /* which the count's triggers were found to cover */
 } TrackedCache;
 
 /* What a new inserts_only count takes over from the one that it replaces */
@@ -163,7 +165,8 @@ typedef struct NewCount
 	Query *parsed;
 	TrackedQuery query;
 	bool inserts_only;
-	List *settings; /* to record */
+	bool is_unlogged; /* see replication.c */
+	List *settings;	  /* to record */
 } NewCount;
 
 /* kind.c */
@@ -171,12 +174,17 @@ extern const CounterKind tracked_kind;
 extern TrackedCache *tracked_cache(CounterTable *table);
 
 /* events.c */
+extern Oid count_claimed_by(Oid relid);
+extern bool is_linked_up(Oid view, TrackedParts *parts);
 extern void track_before_ddl(Node *statement);
+extern void track_before_table_drop(Oid relid);
 extern void track_after_ddl(const struct DdlCommand *command);
 
 /* query.c */
 extern Query *parse_query(char *text);
+extern Query *parse_adjusted_query(char *text, void (*adjust)(SelectStmt *select));
 extern TrackedQuery analyze_query(Query *query, bool inserts_only);
+extern bool is_same_query(Query *one, Query *other);
 extern Node *query_clauses(const TrackedQuery *query);
 extern List *query_expressions(const TrackedQuery *query);
 extern bool is_standard_aggregate(const Aggref *call, const char *name);
@@ -193,8 +201,8 @@ extern char *type_sql(Oid type, int32 typmod, Oid collation);
 extern Oid merge_aggregate_of(const Measure *measure);
 extern List *choose_column_names(const TrackedQuery *query);
 extern List *stored_column_names(const CounterTable *table);
-extern void create_bucket_table(const char *name, const TrackedQuery *query,
-								List *names);
+extern void create_bucket_table(const char *name, const char *persistence,
+								const TrackedQuery *query, List *names);
 
 /* view.c */
 extern char *counts_sql(const TrackedQuery *query, Oid table, List *names,
@@ -208,7 +216,8 @@ extern void check_reader_of_extremes(Oid view, Oid source);
 
 /* casts.c */
 extern List *lossy_casts(const TrackedQuery *query);
-extern void refuse_new_casts(Oid view, const TrackedQuery *query, List *former);
+extern void untype_literals(SelectStmt *select);
+extern Query *reread_query(Oid view, const TrackedParts *parts);
 
 /* parts.c */
 extern NewRelation new_relation(Oid schema, char *name);
@@ -223,7 +232,7 @@ extern void link_parts(Oid view, const TrackedParts *parts, Oid buckets, List *r
 extern Oid create_count(const NewCount *count);
 extern bool may_read_source(const TrackedQuery *query, Oid role);
 extern void check_source_privileges(const TrackedQuery *query, Oid owner);
-extern void start_counting(Oid view, List *former_triggers);
+extern void start_counting(Oid view);
 extern void drop_triggers_of(Oid view);
 extern void drop_count(Oid view);
 extern void refuse_dependents_of_count(Oid view);
@@ -231,6 +240,7 @@ extern void require_read_committed(const char *procedure);
 
 /* record.c */
 extern const char *recorded_value(List *record, const char *name);
+extern bool record_has_name(List *record, const char *name);
 extern bool is_suspended(List *record);
 extern List *record_of(Oid view, Oid query);
 extern List *recorded_settings(List *record);
@@ -239,7 +249,7 @@ extern List *with_names(List *settings, const TrackedQuery *query);
 extern Query *query_by_recorded_names(Oid view, const TrackedParts *parts);
 extern List *casts_of_count(Oid view, const TrackedParts *parts);
 extern List *suspended_record(Oid view, const TrackedParts *parts);
-extern void record_names(Oid view);
+extern void complete_record(Oid view);
 extern void record_names_of_new_query(Oid view);
 extern const char *name_with_new_meaning(const Tracker *tracker);
 
@@ -265,6 +275,7 @@ extern void warn_of_row_security(Oid view);
 /* suspend.c */
 extern void refuse_type_change(Node *statement);
 extern void refuse_if_suspended(Oid view, List *record);
+extern void diagnose_suspension(Oid view, struct Diagnosis *diagnosis);
 
 /* tracker.c */
 extern bool read_parts(Oid view, TrackedParts *parts);
@@ -281,6 +292,7 @@ extern bool is_within_source(Oid relid, Oid source);
 
 /* trigger_catalog.c */
 extern Oid view_named_by(const char *stored_condition);
+extern List *query_links(void);
 extern List *count_triggers_on(Oid relid);
 extern List *triggers_of_count(Oid view, Snapshot snapshot);
 extern const CountTrigger *find_count_trigger(Oid view, Oid relid, TriggerJob job);
@@ -290,6 +302,7 @@ extern Needs needs_of(Node *expression);
 
 /* settings.c */
 extern List *settings_to_record(void);
+extern List *default_settings_to_record(void);
 extern CountSettings *resolve_settings(List *recorded);
 extern bool session_has_settings(const CountSettings *settings);
 extern void pin_count_settings(const CountSettings *settings);
@@ -302,48 +315,97 @@ extern NullableDatum *delta_of_row(Tracker *tracker, const NullableDatum *column
 extern void count_row(Tracker *tracker, const NullableDatum *columns, bool removed);
 extern void negate_row(const Tracker *tracker, NullableDatum *row);
 
-/* moves.c */
-extern void note_departure(Oid view, Oid relid, ItemPointer tid);
-extern bool arrival_is_move(Oid view);
+/* triggers.c */
+extern void refuse_trigger_call(const char *function);
+
+/* virtual.c */
+extern bool reads_virtual_column(Oid source, List *columns);
+extern VirtualArguments *prepare_virtual_arguments(List *arguments,
+												   MemoryContext context);
+extern const NullableDatum *arguments_for_count(VirtualArguments *prepared,
+												const Tracker *tracker,
+												FunctionCallInfo fcinfo,
+												ItemPointer old, ItemPointer new);
+extern void check_virtual_columns(const Tracker *tracker, Oid top);
 
 /* source.c */
 extern void check_source(Oid source, Oid owner);
 extern void check_source_table(Oid relid);
 extern void check_row_security(Oid source, Oid owner);
 extern List *counters_tracking(Oid relid);
-extern void create_source_triggers(const Tracker *tracker, List *former);
-extern const char *source_column_sql(const Tracker *tracker, int attnum);
-extern bool should_fire_always(List *former, const CountTrigger *trigger);
-extern List *source_triggers_of(Oid view, Oid source);
-extern int missing_events(const Tracker *tracker);
-extern bool has_stray_trigger(const Tracker *tracker);
-extern void watch_truncation(Oid view, Oid top);
-extern void unwatch_truncation(Oid view, Oid top);
 extern void refuse_running_write(Oid source);
 extern bool holds_no_rows(Oid relid);
+extern TupleTableSlot *fetch_row_version(Relation rel, ItemPointer tid);
 
-/* gaps.c */
+/* source_triggers.c */
+extern const char *source_column_sql(Oid source, int attnum);
+extern List *source_triggers_of(Oid view, Oid source);
+extern int missing_events(const Tracker *tracker);
+extern bool lacks_a_trigger(const TrackedParts *parts, List *triggers);
+extern const CountTrigger *stray_trigger(const Tracker *tracker);
+extern void create_source_triggers(const Tracker *tracker);
+extern void watch_truncation(Oid view, Oid top);
+extern void unwatch_truncation(Oid view, Oid leaf);
+extern void watch_inserts(Oid view, const TrackedParts *parts);
+extern bool is_renewing_triggers(void);
+extern void renew_triggers(Oid view, const TrackedParts *parts);
+
+/* firing.c */
 extern const char *trigger_fault(const Tracker *tracker);
-extern char *enable_for_subscription_sql(const Tracker *tracker);
+extern void fire_trigger_always(Oid relid, const char *name);
+extern void arm_triggers(Oid view, Oid top, bool also_idle);
 extern void restore_triggers(const Tracker *tracker);
-extern void note_idle_triggers(Oid relid);
-extern void note_dropped_trigger(Node *statement);
+extern void before_trigger_ddl(Node *statement);
+extern void after_trigger_ddl(const struct DdlCommand *command);
+
+/* guard.c */
+extern Oid count_stored_in(Oid relid, TrackedParts *parts);
+extern void guard_part(Oid relid);
+extern void arm_guard(Oid relid);
+extern void before_guard_created(CreateTrigStmt *statement);
+extern void before_guard_dropped(const RangeVar *table, const char *trigger);
+extern void refuse_unlogged_part(Oid relid);
+
+/* restore.c */
+extern bool session_is_restoring(void);
+extern bool counts_are_being_loaded(Oid view);
+extern bool restored_rows_are_counted(const Tracker *tracker);
+extern void begin_loading_counts(Oid view);
+
+/* adopt.c */
+extern void adopt_new_triggers(const struct DdlCommand *command);
+
+/* replication.c */
+extern bool publisher_sends_counts(const Tracker *tracker);
+extern bool is_being_copied(Oid relid);
+extern void make_way_for_copy(Oid relid);
+extern void restart_subscriptions_to(Oid relid);
+extern bool publishes_new_tables(Oid neighbour);
+extern void retire_published_state(Oid state, bool query_changes);
+extern void publish_part(Oid relid, bool truncate_copies);
 
 /* health.c */
+extern bool is_locked_by_anybody(const LOCKTAG *tag, LOCKMODE lockmode);
+extern char *recount_sql(Oid view, const TrackedParts *parts);
 extern void diagnose_count(const CounterTable *table, struct Diagnosis *diagnosis);
 
 /* partitions.c */
-extern bool partitions_changed_unseen(Oid view, Oid source);
+extern bool triggers_cover_source(Oid view, const TrackedParts *parts);
 extern void follow_unseen_partitions(const Tracker *tracker);
-extern void check_virtual_columns(const Tracker *tracker, Oid top);
 
 /* state.c */
+extern void push_fresh_snapshot(void);
 extern void run_as_owner(const Tracker *tracker, const char *sql);
+extern bool part_is_empty(Oid relid);
+extern void empty_part(Oid relid);
 extern void insert_state(Oid owner, Oid table, const char *state);
-extern bool state_lasts(const TrackedParts *parts);
-extern bool has_gap(const TrackedParts *parts);
 extern void add_state(const Tracker *tracker, const char *state);
+extern void ensure_state(Oid view, const TrackedParts *parts, const char *name);
 extern bool ensure_stale(Oid view, const TrackedParts *parts);
+extern void ask_for_verification(Oid view, const TrackedParts *parts);
+extern bool is_unverified(const TrackedParts *parts);
+extern bool is_retracked_by_publisher(const TrackedParts *parts);
+extern bool state_lasts(const TrackedParts *parts);
 extern const char *current_state(const TrackedParts *parts);
 
 /* repair.c */
@@ -360,6 +422,8 @@ extern bool staleness_before_commit(void);
 extern void staleness_at_xact_end(void);
 extern void staleness_at_subxact_end(bool committed, SubTransactionId subxact);
 extern void mark_stale(Oid view);
+extern void list_as_stale(Oid view);
+extern void unlist_as_stale(Oid view);
 extern bool is_about_to_be_stale(Oid view);
 extern void write_stale_states(void);
 
@@ -370,10 +434,12 @@ count_key_columns(const TrackedQuery *query)
 	return Max(list_length(query->keys), 1);
 }
 
+/* Would it miss an ordinary write? */
 static inline bool
-fires_on_replica(char firing)
+is_idle(const CountTrigger *trigger)
 {
-	return firing == TRIGGER_FIRES_ALWAYS || firing == TRIGGER_FIRES_ON_REPLICA;
+	return trigger->firing == TRIGGER_DISABLED ||
+		   trigger->firing == TRIGGER_FIRES_ON_REPLICA;
 }
 
 #endif /* SC_TRACK_H */

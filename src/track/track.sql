@@ -8,6 +8,11 @@ CREATE PROCEDURE sc_retrack(counters regclass, query text DEFAULT NULL)
 COMMENT ON PROCEDURE sc_retrack(regclass, text) IS
     'gives a tracked count a new query, or reads its own again by the names that it had';
 
+CREATE FUNCTION sc_suspend(counters regclass) RETURNS void
+    AS 'MODULE_PATHNAME', 'sc_track_suspend' LANGUAGE c;
+COMMENT ON FUNCTION sc_suspend(regclass) IS
+    'stops a tracked count until sc_retrack, so that its columns'' types can change';
+
 CREATE FUNCTION _sc_track_suspend(counters regclass) RETURNS void
     AS 'MODULE_PATHNAME', 'sc_track_suspend' LANGUAGE c;
 COMMENT ON FUNCTION _sc_track_suspend(regclass) IS
@@ -37,6 +42,11 @@ COMMENT ON FUNCTION _sc_track_truncate() IS 'internal: follows TRUNCATE of a tra
 CREATE FUNCTION _sc_track_refuse() RETURNS trigger
     AS 'MODULE_PATHNAME', 'sc_track_refuse' LANGUAGE c;
 COMMENT ON FUNCTION _sc_track_refuse() IS 'internal: refuses writes to a tracked count';
+
+CREATE FUNCTION _sc_track_guard() RETURNS trigger
+    AS 'MODULE_PATHNAME', 'sc_track_guard' LANGUAGE c;
+COMMENT ON FUNCTION _sc_track_guard() IS
+    'internal: notices a write to a tracked count''s own tables';
 
 CREATE FUNCTION _sc_track_ready(state regclass, query regclass, source regclass, inserts_only boolean)
     RETURNS boolean

@@ -181,7 +181,9 @@ build_tracker(CounterTable *table)
 	check_trusted(table, tracker->parts.query);
 
 	table_watch_row_types(table, (Node *) query_expressions(&tracker->query));
-	if (needs_of((Node *) query_expressions(&tracker->query)) != NEEDS_NOTHING)
+	if (needs_of((Node *) query_expressions(&tracker->query)) != NEEDS_NOTHING ||
+		list_member_int(tracker->query.columns, InvalidAttrNumber) ||
+		reads_virtual_column(tracker->parts.source, tracker->query.columns))
 		tracker->settings = resolve_settings(link->arguments);
 	return tracker;
 }
@@ -246,7 +248,7 @@ is_out_of_joint(Oid view)
 {
 	const Tracker *tracker = tracker_try_open(view, AccessShareLock);
 
-	return tracker == NULL || has_stray_trigger(tracker);
+	return tracker == NULL || stray_trigger(tracker) != NULL;
 }
 
 /* For a count that has no Tracker.  That fails nobody, unless it has no state table either. */

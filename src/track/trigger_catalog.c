@@ -94,15 +94,12 @@ read_trigger(HeapTuple tuple, TupleDesc tupdesc)
 }
 
 static List *
-add_triggers(List *triggers, Oid index, AttrNumber column, Oid value, Snapshot snapshot)
+add_matching(List *triggers, Oid index, ScanKey key, Snapshot snapshot)
 {
 	Relation catalog = table_open(TriggerRelationId, AccessShareLock);
-	ScanKeyData key;
-	SysScanDesc scan;
+	SysScanDesc scan = systable_beginscan(catalog, index, true, snapshot, 1, key);
 	HeapTuple tuple;
 
-	ScanKeyInit(&key, column, BTEqualStrategyNumber, F_OIDEQ, ObjectIdGetDatum(value));
-	scan = systable_beginscan(catalog, index, true, snapshot, 1, &key);
 	while (HeapTupleIsValid(tuple = systable_getnext(scan)))
 	{
 		CountTrigger *trigger = read_trigger(tuple, RelationGetDescr(catalog));
@@ -113,6 +110,26 @@ add_triggers(List *triggers, Oid index, AttrNumber column, Oid value, Snapshot s
 	systable_endscan(scan);
 	table_close(catalog, AccessShareLock);
 	return triggers;
+}
+
+static List *
+add_triggers(List *triggers, Oid index, AttrNumber column, Oid value, Snapshot snapshot)
+{
+	ScanKeyData key;
+
+	ScanKeyInit(&key, column, BTEqualStrategyNumber, F_OIDEQ, ObjectIdGetDatum(value));
+	return add_matching(triggers, index, &key, snapshot);
+}
+
+/* The link on the query's view of every count */
+List *
+query_links(void)
+{
+	ScanKeyData key;
+
+	ScanKeyInit(&key, Anum_pg_trigger_tgname, BTEqualStrategyNumber, F_NAMEEQ,
+				CStringGetDatum(LINK_TRIGGER));
+	return add_matching(NIL, TriggerRelidNameIndexId, &key, NULL);
 }
 
 /* Of any count */

@@ -24,7 +24,8 @@
 #include "table/privileges.h"
 #include "table/role.h"
 #include "table/sql.h"
-#include "track/track.h"
+#include "track/inserts_only.h"
+#include "write/pending.h"
 
 PG_FUNCTION_INFO_V1(sc_track_row);
 PG_FUNCTION_INFO_V1(sc_track_truncate);
@@ -37,13 +38,17 @@ typedef struct RowCall
 	int ncolumns;
 	int old_at; /* the first argument for OLD's columns, or 0 */
 	int new_at;
+	int old_ctid_at; /* or 0 if it is not passed */
+	int new_ctid_at;
 	bool watches_moves;
+	bool is_default_partition;
+	VirtualArguments *virtual_arguments;
 	int16 lens[FUNC_MAX_ARGS];
 	bool byvals[FUNC_MAX_ARGS];
 } RowCall;
 
-static void
-refuse_call(const char *function)
+void
+refuse_trigger_call(const char *function)
 {
 	ereport(ERROR, errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
 			errmsg("function \"%s\" must be called by a trigger that sc_track made",
@@ -68,6 +73,12 @@ static bool
 is_tableoid_of(List *arguments, int position, int varno)
 {
 	return is_system_column(arguments, position, varno, TableOidAttributeNumber);
+}
+
+static bool
+is_ctid_of(List *arguments, int position, int varno)
+{
+	return is_system_column(arguments, position, varno, SelfItemPointerAttributeNumber);
 }
 
 static bool
@@ -110,9 +121,26 @@ is_being_restored(Oid view, Oid relid)
 		   find_count_trigger(view, relid, WATCHES_TRUNCATION) == NULL;
 }
 
+/* They follow the columns, if they are passed at all. */
+static void
+find_ctids(RowCall *call, List *arguments, MemoryContext context)
+{
+	int old_ctid_at = Max(call->old_at, call->new_at) + call->ncolumns;
+	int new_ctid_at = old_ctid_at + (call->old_at > 0 ? 1 : 0);
+
+	if ((call->old_at > 0 && !is_ctid_of(arguments, old_ctid_at, INNER_VAR)) ||
+		(call->new_at > 0 && !is_ctid_of(arguments, new_ctid_at, OUTER_VAR)))
+		return;
+	call->old_ctid_at = call->old_at > 0 ? old_ctid_at : 0;
+	call->new_ctid_at = call->new_at > 0 ? new_ctid_at : 0;
+	call->virtual_arguments = prepare_virtual_arguments(
+		list_truncate(list_copy(arguments), old_ctid_at), context);
+}
+
 /*
  * The arguments are the view, then tableoid and the columns of OLD, NEW or
- * both.  Of OLD, an inserts_only count gets only tableoid and ctid.
+ * both, and then perhaps their ctids.  Of OLD, an inserts_only count gets only
+ * tableoid and ctid.
  */
 static RowCall *
 begin_row_call(FunctionCallInfo fcinfo)
@@ -127,7 +155,7 @@ begin_row_call(FunctionCallInfo fcinfo)
 	int next;
 
 	if (PG_ARGISNULL(0) || !(has_old || is_tableoid_of(arguments, 1, OUTER_VAR)))
-		refuse_call("_sc_track_row");
+		refuse_trigger_call("_sc_track_row");
 
 	/*
 	 * A row that changes partition was counted as a DELETE and an INSERT.  For
@@ -140,15 +168,27 @@ begin_row_call(FunctionCallInfo fcinfo)
 
 	check_can_write("INSERT");
 	if ((tracker = tracker_open_for_table(PG_GETARG_OID(0), relid)) == NULL)
+	{
+		TrackedParts parts;
+
+		if (!has_old && read_parts(PG_GETARG_OID(0), &parts) &&
+			is_within_source(relid, parts.source))
+			refuse_rows_if_interrupted(PG_GETARG_OID(0));
+		return call;
+	}
+	if (publisher_sends_counts(tracker) ||
+		(!has_old && session_is_restoring() && restored_rows_are_counted(tracker)))
 		return call;
 
 	refuse_shared_counts(tracker);
 	call->tracker = tracker;
 	if (has_old && tracker->parts.inserts_only)
 	{
-		if (!is_system_column(arguments, 2, INNER_VAR, SelfItemPointerAttributeNumber))
-			refuse_call("_sc_track_row");
+		if (!is_ctid_of(arguments, 2, INNER_VAR))
+			refuse_trigger_call("_sc_track_row");
 		call->watches_moves = true;
+		call->is_default_partition =
+			is_under_default_partition(relid, tracker->parts.source);
 		return call;
 	}
 
@@ -162,6 +202,8 @@ begin_row_call(FunctionCallInfo fcinfo)
 		(void) ensure_stale(tracker->table->view, &tracker->parts);
 		*call = (RowCall){0};
 	}
+	else
+		find_ctids(call, arguments, fcinfo->flinfo->fn_mcxt);
 	return call;
 }
 
@@ -182,6 +224,12 @@ columns_are_unchanged(const RowCall *call, const NullableDatum *old,
 	return true;
 }
 
+static inline ItemPointer
+ctid_at(FunctionCallInfo fcinfo, int position)
+{
+	return position > 0 ? (ItemPointer) PG_GETARG_POINTER(position) : NULL;
+}
+
 Datum
 sc_track_row(PG_FUNCTION_ARGS)
 {
@@ -191,15 +239,20 @@ sc_track_row(PG_FUNCTION_ARGS)
 	if (unlikely(call == NULL))
 		call = fcinfo->flinfo->fn_extra = begin_row_call(fcinfo);
 	if (call->watches_moves)
-		note_departure(PG_GETARG_OID(0), PG_GETARG_OID(1),
-					   (ItemPointer) PG_GETARG_POINTER(2));
+		note_departure(call->tracker, PG_GETARG_OID(1), ctid_at(fcinfo, 2),
+					   call->is_default_partition);
+	if (unlikely(call->virtual_arguments != NULL))
+		args = arguments_for_count(call->virtual_arguments, call->tracker, fcinfo,
+								   ctid_at(fcinfo, call->old_ctid_at),
+								   ctid_at(fcinfo, call->new_ctid_at));
 	if (call->old_at > 0 && call->new_at > 0 &&
 		columns_are_unchanged(call, &args[call->old_at], &args[call->new_at]))
 		PG_RETURN_BOOL(false);
 	if (call->old_at > 0)
 		count_row(call->tracker, &args[call->old_at], true);
-	if (call->new_at > 0 &&
-		!(call->tracker->parts.inserts_only && arrival_is_move(PG_GETARG_OID(0))))
+	if (call->new_at > 0 && !(call->tracker->parts.inserts_only &&
+							  arrival_is_move(call->tracker, PG_GETARG_OID(1),
+											  ctid_at(fcinfo, call->new_ctid_at))))
 		count_row(call->tracker, &args[call->new_at], false);
 	PG_RETURN_BOOL(false);
 }
@@ -209,14 +262,18 @@ static void
 truncate_counts(Tracker *tracker)
 {
 	SavedRole saved;
+	ListCell *cell;
 
-	write_stale_states();
+	pending_discard(tracker->table->relid);
 	become_owner_for_ddl(tracker->table->owner, &saved);
 	spi_connect();
-	spi_run("TRUNCATE %s, %s", qualified_name(tracker->table->relid),
-			qualified_name(tracker->parts.state));
+	/* A statement that truncates every table has them open, and has emptied them. */
+	foreach(cell, list_make2_oid(tracker->table->relid, tracker->parts.state))
+		if (!holds_no_rows(lfirst_oid(cell)))
+			spi_run("TRUNCATE %s", qualified_name(lfirst_oid(cell)));
 	spi_finish();
 	restore_role(&saved);
+	unlist_as_stale(tracker->table->view);
 
 	/* A trigger that fired before ours may have written new rows. */
 	if (!holds_no_rows(tracker->parts.source))
@@ -239,11 +296,12 @@ sc_track_truncate(PG_FUNCTION_ARGS)
 	if (CALLED_AS_TRIGGER(fcinfo) && TRIGGER_FIRED_BY_TRUNCATE(trigger->tg_event))
 		view = view_named_by(trigger->tg_trigger->tgqual);
 	if (!OidIsValid(view))
-		refuse_call("_sc_track_truncate");
+		refuse_trigger_call("_sc_track_truncate");
 	check_can_write("TRUNCATE");
 	relid = RelationGetRelid(trigger->tg_relation);
 	tracker = tracker_open_for_table(view, relid);
-	if (tracker == NULL || tracker->parts.inserts_only)
+	if (tracker == NULL || tracker->parts.inserts_only ||
+		publisher_sends_counts(tracker))
 		return PointerGetDatum(NULL);
 
 	refuse_shared_counts(tracker);
@@ -263,9 +321,9 @@ sc_track_truncate(PG_FUNCTION_ARGS)
 	else
 		truncate_counts(tracker);
 
-	/* That has emptied the state table, but a gap may still be open. */
+	/* That has emptied the state table, but a trigger may still be off. */
 	if (trigger_fault(tracker) != NULL)
-		add_state(tracker, STATE_GAP);
+		add_state(tracker, STATE_STALE);
 	return PointerGetDatum(NULL);
 }
 
@@ -289,7 +347,7 @@ sc_track_refuse(PG_FUNCTION_ARGS)
 	Oid view;
 
 	if (!CALLED_AS_TRIGGER(fcinfo))
-		refuse_call("_sc_track_refuse");
+		refuse_trigger_call("_sc_track_refuse");
 	view = RelationGetRelid(trigger->tg_relation);
 	(void) read_parts(view, &parts);
 	if (!parts.inserts_only || !TRIGGER_FIRED_BY_DELETE(trigger->tg_event))

@@ -1,6 +1,7 @@
 /*
  * upkeep.c
- *		What the upkeep worker does for a tracked count: it recounts one that is stale.
+ *		What the upkeep worker does for a tracked count: it recounts one that is stale,
+ *		or that has not been verified since it was restored.
  *
  * The worker asks needs_recount of every count whenever request_mending has been called,
  * and again after a failure.  Each call has a transaction of its own, with a snapshot.
@@ -11,6 +12,7 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "utils/lsyscache.h"
 
 #include "admin/admin.h"
 #include "table/node.h"
@@ -18,6 +20,19 @@
 #include "track/track.h"
 #include "track/upkeep.h"
 #include "upkeep/upkeep.h"
+
+/* A subscriber cannot correct a copy, but can find that it is right again. */
+static bool
+may_check_copy(const Tracker *tracker)
+{
+	bool receives_rows = false;
+	ListCell *cell;
+
+	foreach(cell, leaf_tables(tracker->parts.source, NoLock))
+		receives_rows |= is_within_subscription(lfirst_oid(cell));
+	return receives_rows && !is_being_copied(tracker->table->relid) &&
+		   !is_retracked_by_publisher(&tracker->parts);
+}
 
 bool
 needs_recount(Oid view)
@@ -29,23 +44,38 @@ needs_recount(Oid view)
 	if (!read_parts(view, &parts) || parts.inserts_only ||
 		OidIsValid(view_replaced_by(view)) || !is_state_of(view, parts.state))
 		return false;
-	if ((state = current_state(&parts)) == NULL || strcmp(state, STATE_STALE) != 0)
+	state = current_state(&parts);
+	if (state != NULL ? strcmp(state, STATE_STALE) != 0 : !is_unverified(&parts))
 		return false;
 
-	/* A subscribed count is recounted by its publisher. */
 	tracker = tracker_try_open(view, AccessShareLock);
-	return tracker != NULL && !has_stray_trigger(tracker) &&
-		   trigger_fault(tracker) == NULL &&
-		   !is_within_subscription(tracker->table->relid);
+	return tracker != NULL && stray_trigger(tracker) == NULL &&
+		   triggers_cover_source(view, &parts) &&
+		   (state == NULL || !is_within_subscription(tracker->table->relid) ||
+			may_check_copy(tracker));
 }
 
 void
 recount_as_owner(Oid view)
 {
+	const Tracker *tracker;
 	SavedRole saved;
+	bool is_stale;
 
 	become_owner_for_ddl(owner_of(view), &saved);
-	(void) repair(view, NULL);
+	(void) lock_for_refill(view);
+	tracker = tracker_open(view, RowExclusiveLock);
+	is_stale = current_state(&tracker->parts) != NULL;
+
+	/* As for a lock, the worker soon comes back. */
+	if (!is_stale && counts_are_being_loaded(view))
+		ereport(ERROR, errcode(ERRCODE_LOCK_NOT_AVAILABLE),
+				errmsg("tracked count \"%s\" is being restored", get_rel_name(view)));
+	if (!is_stale && is_within_subscription(tracker->table->relid))
+		run_as_owner(tracker, /* its publisher verifies it */
+					 psprintf("DELETE FROM %s", qualified_name(tracker->parts.state)));
+	else
+		(void) repair(view, NULL);
 	restore_role(&saved);
 }
 

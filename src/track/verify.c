@@ -7,10 +7,14 @@
  */
 #include "postgres.h"
 
+#include "catalog/pg_type.h"
 #include "executor/tstoreReceiver.h"
 #include "funcapi.h"
 #include "miscadmin.h"
+#include "nodes/makefuncs.h"
+#include "nodes/nodeFuncs.h"
 #include "utils/builtins.h"
+#include "utils/fmgroids.h"
 #include "utils/ruleutils.h"
 
 #include "admin/admin.h"
@@ -69,6 +73,54 @@ with_all_keys(Query *query)
 	return query;
 }
 
+static Expr *
+call_of(Oid function, List *arguments)
+{
+	return (Expr *) makeFuncExpr(function, NUMERICOID, arguments, InvalidOid,
+								 InvalidOid, COERCE_EXPLICIT_CALL);
+}
+
+/*
+ * A stored numeric sum keeps the decimal places of rows that have gone, as zeros at its
+ * end.  A repair finds it equal, so what is worked out from it must not show those either.
+ */
+static Node *
+without_trailing_zeros(Node *node, void *arg)
+{
+	Aggref *sum;
+	Aggref *count;
+	Expr *trimmed;
+
+	if (node == NULL)
+		return NULL;
+	if (!IsA(node, Aggref) || (((Aggref *) node)->aggfnoid != F_SUM_NUMERIC &&
+							   ((Aggref *) node)->aggfnoid != F_AVG_NUMERIC))
+		return expression_tree_mutator(node, without_trailing_zeros, arg);
+
+	sum = copyObject((Aggref *) node);
+	sum->aggfnoid = F_SUM_NUMERIC;
+	trimmed = call_of(F_TRIM_SCALE, list_make1(sum));
+	if (((Aggref *) node)->aggfnoid == F_SUM_NUMERIC)
+		return (Node *) trimmed;
+	count = copyObject(sum);
+	count->aggfnoid = F_COUNT_ANY;
+	count->aggtype = INT8OID;
+	return (Node *) call_of(
+		F_NUMERIC_DIV, list_make2(trimmed, call_of(F_NUMERIC_INT8, list_make1(count))));
+}
+
+/* The count's query, as both sides of the comparison work it out */
+static Query *
+query_to_compare(const Tracker *tracker)
+{
+	Query *query = with_all_keys(query_of_view(tracker->parts.query));
+
+	query->targetList =
+		(List *) without_trailing_zeros((Node *) query->targetList, NULL);
+	query->havingQual = without_trailing_zeros(query->havingQual, NULL);
+	return query;
+}
+
 /* The key, in the order of the bucket table's columns */
 static char *
 list_stored_key(const TrackedQuery *query)
@@ -94,7 +146,7 @@ list_stored_key(const TrackedQuery *query)
 static char *
 comparison_sql(const Tracker *tracker)
 {
-	Query *definition = with_all_keys(query_of_view(tracker->parts.query));
+	Query *definition = query_to_compare(tracker);
 	TrackedQuery analyzed = analyze_query(definition, false);
 	const TrackedQuery *query = &analyzed;
 	char *grouping = query->keys != NIL ? list_columns(query, true, false) : "()";

@@ -151,16 +151,16 @@ def test_tests_load_the_schema_and_fixtures_and_start_clean(app, empty, new_data
     assert "4 runs, 28 assertions, 0 failures, 0 errors" in report
 
 
-def test_fixtures_bypass_tracking_without_the_initializer(app, empty):
-    app.add("config/initializers/repair_counts.rb", "")
+def test_fixtures_are_counted(app, empty):
     load = """
         migrate
         require "active_record/fixtures"
         ActiveRecord::FixtureSet.create_fixtures("fixtures", %w[posts comments])
     """
     app.run(empty, load)
-    assert empty.rows("TABLE comment_counts") == []
-    assert empty.rows(PROBLEMS) == [("comment_counts",)]
+    counts = empty.rows("TABLE comment_counts")
+    assert counts == empty.rows("TABLE comment_counts_query") != []
+    assert empty.rows(PROBLEMS) == []
 
 
 def test_neither_default_dump_would_do(app, empty, new_database):

@@ -1,0 +1,39 @@
+/*
+ * inserts_only.h
+ *		Counting each arrival once.
+ *
+ * An inserts_only count cannot be recounted.  So a step that would make it miss rows, or
+ * count them again, is either recognised or refused.
+ */
+#ifndef SC_INSERTS_ONLY_H
+#define SC_INSERTS_ONLY_H
+
+#include "track/track.h"
+
+/* moves.c */
+extern bool is_under_default_partition(Oid relid, Oid source);
+extern void note_departure(const Tracker *tracker, Oid relid, ItemPointer tid,
+						   bool from_default);
+extern bool arrival_is_move(const Tracker *tracker, Oid relid, ItemPointer tid);
+
+/* in_transit.c */
+extern void note_row_in_transit(const Tracker *tracker, Relation rel,
+								TupleTableSlot *row);
+extern bool has_rows_in_transit(void);
+extern bool take_row_in_transit(const Tracker *tracker, Oid relid, ItemPointer tid);
+
+/* reattach.c */
+extern void refuse_counted_partition(Oid view, Oid top);
+extern bool has_uncounted_rows(Oid view, Oid top);
+extern List *tables_counted_by(Oid view);
+extern void mark_as_counted(Oid view, List *tables);
+
+/* unbroken.c */
+extern void refuse_losing_trigger(const CountTrigger *trigger, const char *verb);
+extern void note_interruption(Oid view);
+extern void refuse_rows_if_interrupted(Oid view);
+extern void note_changed_names(Node *statement);
+extern void unbroken_before_commit(void);
+extern void unbroken_at_xact_end(void);
+
+#endif /* SC_INSERTS_ONLY_H */

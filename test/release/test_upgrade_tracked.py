@@ -1,0 +1,89 @@
+"""Tracked counts that a release left come out right, or fail loudly."""
+
+import pytest
+
+from support import raises_sqlstate
+from tracked import QUERY, assert_exact, cure_by_hint, track, with_auto_repair
+
+SETTLED = "SELECT NOT EXISTS (TABLE v_state)"
+GAP = """ALTER TABLE t DISABLE TRIGGER USER; INSERT INTO t VALUES (7, 1);
+         ALTER TABLE t ENABLE TRIGGER USER"""
+SWAP = "ALTER TABLE t RENAME TO former; CREATE TABLE t (LIKE former)"
+
+
+def wait_for_verification(db):
+    """The worker was not asked at the time, since the tests' servers have it off."""
+    with_auto_repair(db).execute("TABLE sc_health")
+    db.wait_until(SETTLED)
+
+
+@pytest.mark.parametrize("inserts_only", [False, True])
+def test_an_old_count_follows_todays_rules(old_db, upgrade, inserts_only):
+    track(old_db, "partitioned", inserts_only=inserts_only)
+    db = upgrade(old_db)
+    assert_exact(db)
+    db.execute("""SET session_replication_role = replica; INSERT INTO t VALUES (1, 1);
+                  RESET session_replication_role;
+                  CREATE TEMP TABLE moving AS WITH gone AS (DELETE FROM t2 RETURNING *) TABLE gone;
+                  CREATE TABLE t3 PARTITION OF t FOR VALUES IN (2); INSERT INTO t TABLE moving""")
+    assert db.rows("TABLE v ORDER BY 1") == [(1, 3, 31), (2, 1, 5)]
+    assert db.rows("SELECT FROM sc_health WHERE problem IS NOT NULL") == []
+    if not inserts_only:
+        db.execute("DELETE FROM v_buckets")
+        cure_by_hint(db)
+        assert_exact(db)
+
+
+@pytest.mark.parametrize(
+    "bypass",
+    [
+        GAP,
+        "SET session_replication_role = replica; INSERT INTO t VALUES (7, 1)",
+        "ALTER TABLE v_buckets SET UNLOGGED; DELETE FROM v_buckets",
+    ],
+    ids=["gap", "replica", "unlogged"],
+)
+def test_a_count_that_went_wrong_unseen_is_put_right(old_db, upgrade, bypass):
+    track(old_db)
+    old_db.execute(bypass)
+    db = upgrade(old_db)
+    wait_for_verification(db)
+    assert_exact(db)
+    assert db.rows("SELECT FROM pg_class WHERE relpersistence = 'u'") == []
+
+
+@pytest.mark.parametrize("inserts_only", [False, True])
+@pytest.mark.parametrize(
+    "loss", ["ALTER TABLE t DISABLE TRIGGER USER", "DROP TRIGGER v_insert ON t"]
+)
+def test_a_count_without_its_triggers_is_not_read(old_db, upgrade, loss, inserts_only):
+    track(old_db, inserts_only=inserts_only)
+    old_db.execute(f"{loss}; INSERT INTO t VALUES (7, 1)")
+    db = upgrade(old_db)
+    cure_by_hint(db)
+    db.execute("INSERT INTO t VALUES (7, 1)")
+    assert db.rows("SELECT n FROM v WHERE k = 7") == [(1 if inserts_only else 2,)]
+
+
+def test_an_inserts_only_count_of_a_swapped_table_is_not_read(release, old_db, upgrade):
+    if release.version == "1.0":
+        pytest.skip("1.0 recorded no names")
+    track(old_db, inserts_only=True)
+    old_db.execute(SWAP)
+    db = upgrade(old_db)
+    with raises_sqlstate("55000", "is stale"):
+        db.execute("TABLE v")
+    cure_by_hint(db)
+    db.execute("INSERT INTO t VALUES (2, 1)")
+    assert db.rows("SELECT k, n FROM v ORDER BY 1") == [(1, 2), (2, 2)]
+
+
+def test_counting_goes_on_before_the_update(old_db, new_library):
+    track(old_db, "partitioned")
+    old_db.execute("CALL sc_track('ever', %s, true)", [QUERY])
+    db = new_library(old_db)
+    db.execute("INSERT INTO t VALUES (2, 1); UPDATE t SET k = 1 WHERE x = 5; DELETE FROM t2")
+    assert db.rows("TABLE v") == [(1, 3, 35)]
+    assert db.rows("TABLE ever ORDER BY 1") == [(1, 2, 30), (2, 2, 6)]
+    db.execute("TRUNCATE t")
+    assert db.rows("TABLE v") == []
