@@ -67,6 +67,7 @@ _PG_init(void)
 	merge_plan_init();
 	ddl_hooks_init();
 	view_writes_init();
+	unmerged_init();
 	remote_read_init();
 	async_init();
 	share_init();

@@ -28,6 +28,8 @@
 				true, false, false)
 #define VIEW_KEEPS_ITS_ENTRY true
 #define permissions_of(query, entry) getRTEPermissionInfo((query)->rteperminfos, entry)
+#define permissions_in(estate, entry) \
+	getRTEPermissionInfo((estate)->es_rteperminfos, entry)
 #define take_range_table(query, parser) \
 	((query)->rtable = (parser)->p_rtable, \
 	 (query)->rteperminfos = (parser)->p_rteperminfos)
@@ -45,6 +47,7 @@
 				true, false, false)
 #define VIEW_KEEPS_ITS_ENTRY false
 #define permissions_of(query, entry) (entry)
+#define permissions_in(estate, entry) (entry)
 #define take_range_table(query, parser) ((query)->rtable = (parser)->p_rtable)
 #define set_trigger_firing(rel, name, firing) \
 	EnableDisableTrigger(rel, name, firing, false, ShareRowExclusiveLock)
@@ -93,6 +96,20 @@
 #define SETTING_FLAGS GUC_ALLOW_IN_PARALLEL
 #else
 #define SETTING_FLAGS 0
+#endif
+
+/* As the commands on subscriptions do */
+#define needs_password(sub) ((sub)->passwordrequired && !superuser_arg((sub)->owner))
+#if PG_VERSION_NUM >= 170000
+#define connect_to_publisher(sub, failure) \
+	walrcv_connect((sub)->conninfo, true, true, needs_password(sub), (sub)->name, \
+				   failure)
+#elif PG_VERSION_NUM >= 160000
+#define connect_to_publisher(sub, failure) \
+	walrcv_connect((sub)->conninfo, true, needs_password(sub), (sub)->name, failure)
+#else
+#define connect_to_publisher(sub, failure) \
+	walrcv_connect((sub)->conninfo, true, (sub)->name, failure)
 #endif
 
 #define HAS_TRANSACTION_TIMEOUT (PG_VERSION_NUM >= 170000)

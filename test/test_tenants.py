@@ -237,14 +237,159 @@ def test_deletes(db, owner, make, kind):
     assert seen(db) == OF_A[1:] + OF_B
 
 
-def test_an_overflow_names_no_key(db, owner, make):
-    a = make()
+@pytest.mark.parametrize("kind", ["typed", "partitioned"])
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("indexed", [False, True])
+def test_a_hidden_key_fails_no_read(db, owner, make, kind, policy, indexed):
+    a = make(kind, policy)
+    if indexed:
+        owner.execute("CALL sc_create_index('v', 'n')")
+        a.execute("SET enable_sort = off; SET enable_seqscan = off")
     db.execute(f"INSERT INTO v_buckets VALUES ('b', 3, {2**63 - 1}, 9)")
-    assert seen(a) == OF_A
-    owner.execute("ALTER POLICY own ON v_buckets USING (tenant IN (SELECT current_user))")
+    said = notices(a)
+    assert a.rows("SELECT * FROM v WHERE n > 0 ORDER BY n DESC") == OF_A
+    a.execute("CALL sc_compact('v')")
+    assert said == []
+
     with raises_sqlstate("22003") as caught:
-        seen(a)
+        db.connect(user="b").execute("SELECT * FROM v WHERE n > 0")
     assert caught.value.diag.message_hint.endswith("WHERE ...;")
+
+
+def test_a_merge_function_sees_no_hidden_key(db, owner, make):
+    a = make(policy="subquery")
+    owner.execute("""
+        CREATE FUNCTION loud(x int, y int) RETURNS int STRICT LANGUAGE plpgsql
+            AS $$ BEGIN RAISE NOTICE '%', x + y; RETURN x + y; END $$;
+        CREATE AGGREGATE sc_merge(int) (sfunc = loud, stype = int);
+        SELECT sc_add_column('v', 'm', 'int');
+        INSERT INTO v_buckets VALUES ('a', 1, 0, 1, 1), ('a', 1, 0, 2, 2),
+                                     ('b', 1, 0, 1, 10), ('b', 1, 0, 2, 20)""")
+    said = notices(a)
+    assert a.rows("SELECT k, m FROM v ORDER BY k") == [(1, 3), (2, None)]
+    assert said == ["3"]
+
+
+def test_a_barrier_view_tells_of_no_hidden_group(db, owner):
+    db.execute(ROLES)
+    owner.execute(f"""{COUNTERS["tracked"]}; CREATE TABLE members AS SELECT 'a' AS tenant;
+        CREATE VIEW mine WITH (security_barrier) AS SELECT * FROM v WHERE tenant IN (TABLE members);
+        GRANT SELECT ON mine TO a; UPDATE v_buckets SET sc_rows = -1 WHERE tenant = 'b'""")
+    a = db.connect(user="a", settings={"enable_nestloop": "off"})
+    said = notices(a)
+    assert (seen(a, "mine"), said) == (OF_A, [])
+
+
+# A plain table and a counter get the same policies, and a view that is b's
+TWINS = """
+    CREATE TABLE plain (tenant text, k int, n sc_count, PRIMARY KEY (tenant, k));
+    INSERT INTO plain TABLE v; ALTER TABLE plain ENABLE ROW LEVEL SECURITY;
+    DROP POLICY own ON v_buckets; GRANT ALL ON plain TO a, b"""
+TWIN_POLICIES = """
+    CREATE POLICY a_reads ON {table} FOR SELECT TO a USING (k = 1);
+    CREATE POLICY a_adds ON {table} FOR INSERT TO a WITH CHECK (tenant = 'a');
+    CREATE POLICY a_removes ON {table} FOR DELETE TO a USING (tenant = 'a');
+    CREATE POLICY b_does ON {table} TO b USING (tenant = 'b');
+    CREATE VIEW {name}_of_b AS TABLE {name}; ALTER VIEW {name}_of_b OWNER TO b;
+    CREATE VIEW {name}_of_all AS TABLE {name};
+    CREATE VIEW {name}_of_caller WITH (security_invoker) AS TABLE {name};
+    GRANT ALL ON {name}_of_b, {name}_of_all, {name}_of_caller TO a"""
+
+
+@pytest.mark.parametrize("kind", WRITABLE)
+def test_writes_are_bound_as_on_a_plain_table(db, make, kind):
+    make(kind)
+    db.execute(TWINS)
+    db.execute(TWIN_POLICIES.format(name="plain", table="plain"))
+    db.execute(TWIN_POLICIES.format(name="v", table="v_buckets"))
+    db.execute("CREATE ROLE login LOGIN SUPERUSER")
+
+    def outcome(statement, name, route):
+        # A new session, in which the statement itself loads the library
+        with db.connect(user="login") as session:
+            session.execute("BEGIN; SET ROLE a")
+            try:
+                count = session.execute(statement.format(name + route)).rowcount
+            except psycopg.Error as error:
+                return error.sqlstate
+            session.execute("RESET ROLE")
+            rows = seen(session, name)
+            session.execute("ROLLBACK")
+        return count, rows
+
+    outcomes = {}
+    for statement in [
+        "INSERT INTO {} VALUES ('a', 9, 1)",
+        "INSERT INTO {} VALUES ('b', 9, 1)",
+        "INSERT INTO {} VALUES ('a', 9, 1) RETURNING k",
+        "WITH w AS (INSERT INTO {} VALUES ('b', 9, 1)) SELECT",
+        "DO $$ BEGIN INSERT INTO {} VALUES ('b', 9, 1); END $$",
+        "DELETE FROM {}",
+        "DELETE FROM {} WHERE n > 0",
+        "WITH w AS (DELETE FROM {} RETURNING k) TABLE w",
+    ]:
+        for route in "", "_of_b", "_of_all", "_of_caller":
+            outcomes[statement, route] = outcome(statement, "plain", route)
+            assert outcome(statement, "v", route) == outcomes[statement, route], (statement, route)
+    assert outcomes["INSERT INTO {} VALUES ('a', 9, 1)", "_of_b"] == "42501"
+    assert outcomes["DELETE FROM {}", "_of_b"] == (2, OF_A)
+
+
+@pytest.mark.parametrize("kind", ["typed", "inserts_only"])
+@pytest.mark.parametrize("barrier", [False, True])
+def test_a_delete_through_a_superusers_view(db, make, kind, barrier):
+    a = make(kind)
+    db.execute(f"""ALTER VIEW v SET (security_barrier = {barrier});
+                   CREATE VIEW everybody AS TABLE v; GRANT ALL ON everybody TO a""")
+    assert a.execute("DELETE FROM everybody WHERE k = 1").rowcount == 2
+
+
+@pytest.mark.parametrize(
+    ("key", "refused", "allowed"),
+    [
+        ("citext", "k::text = 'a'", "k = 'a'"),
+        ("citext", "k = current_user::text", "k IN (SELECT current_user::citext) OR k ~~ 'x%'"),
+        ("citext", "EXISTS (SELECT WHERE md5(k) = '')", "EXISTS (SELECT WHERE k <> 'a')"),
+        ("numeric", "scale(k) = 0", "k BETWEEN 1 AND 2 AND k IS NOT NULL"),
+        ("float8", "k::text <> '-0'", "k IN (1, 2)"),
+        ("numeric[]", "k[1]::text = '1'", "k = '{1}'"),
+        ("text COLLATE caseless", "k = 'a' COLLATE \"C\"", "k = 'a'"),
+        ("numeric(9, 2)", None, "k::text = '1.00'"),
+        ("text[]", None, "k[1] = current_user"),
+        ("tstzrange", None, "k @> now()"),
+    ],
+)
+def test_a_policy_cannot_tell_equal_keys_apart(db, need_extension, key, refused, allowed):
+    need_extension("citext")
+    if "caseless" in key:
+        if not db.rows("SELECT FROM pg_collation WHERE collprovider = 'i' LIMIT 1"):
+            pytest.skip("needs ICU")
+        db.execute("""CREATE COLLATION caseless
+                      (provider = icu, locale = 'und-u-ks-level2', deterministic = false)""")
+    db.execute(f"CREATE EXTENSION citext; CREATE TABLE v (k {key} PRIMARY KEY, n sc_count)")
+    if refused:
+        with raises_sqlstate("0A000", "equal values"):
+            db.execute(f"CREATE POLICY p ON v USING ({refused}); SELECT sc_shard('v')")
+    db.execute(f"SELECT sc_shard('v'); CREATE POLICY p ON v_buckets USING ({allowed})")
+    if refused:
+        with raises_sqlstate("0A000", 'can tell equal values of "k" apart'):
+            db.execute(f"ALTER POLICY p ON v_buckets WITH CHECK ({refused})")
+
+
+def test_retracking_keeps_a_policy_on_its_column(db):
+    db.execute(f"""{ROLES}; CREATE TABLE t (account text, partner text);
+                   INSERT INTO t VALUES ('a', 'b'), ('b', 'a'), ('b', 'a')""")
+    db.execute("CALL sc_track('v', 'SELECT account, partner, count(*) FROM t GROUP BY 1, 2')")
+    db.execute("""ALTER TABLE v_buckets ENABLE ROW LEVEL SECURITY; GRANT SELECT ON v TO a;
+                  CREATE POLICY own ON v_buckets USING (account IN (SELECT current_user))""")
+    for renames in [
+        ["account TO x", "partner TO account", "x TO partner"],
+        ["partner TO customer"],
+    ]:
+        for rename in renames:
+            db.execute(f"ALTER VIEW v RENAME {rename}")
+        db.execute("CALL sc_retrack('v')")
+        assert seen(db.connect(user="a")) == [("a", "b", 1)]
 
 
 def test_verify_and_repair(db, owner, make):
@@ -343,19 +488,24 @@ def test_tracking_a_table_with_row_security_warns(db, owner):
 
 def test_default_privileges_do_not_show_the_table_through_the_query(db, owner):
     db.execute(ROLES)
-    owner.execute(f"""ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO a; {SOURCE};
-                      ALTER TABLE t ENABLE ROW LEVEL SECURITY;
-                      CREATE POLICY own ON t USING (tenant = current_user)""")
-    for call in f"CALL sc_track('v', '{QUERY}')", "CALL sc_retrack('v')":
-        owner.execute(call)
+    owner.execute(f"ALTER DEFAULT PRIVILEGES GRANT SELECT ON TABLES TO a; {SOURCE}")
+    owner.execute(f"CALL sc_track('v', '{QUERY}')")
+    for step in [
+        """ALTER TABLE t ENABLE ROW LEVEL SECURITY;
+           CREATE POLICY own ON t USING (tenant = current_user)""",
+        "CALL sc_retrack('v')",
+        f"CREATE OR REPLACE VIEW v_query AS {QUERY}",
+    ]:
+        owner.execute(step)
         assert seen(db.connect(user="a"), "v_query") == OF_A
 
 
 def test_retracking_keeps_the_options_of_the_query(db):
-    db.execute(f"BEGIN; {COUNTERS['tracked']}; ALTER VIEW v_query SET (security_invoker); COMMIT")
+    db.execute(f"BEGIN; {COUNTERS['tracked']}; ALTER VIEW v_query SET (security_barrier); COMMIT")
     db.execute("CALL sc_retrack('v')")
     assert db.value("SELECT reloptions FROM pg_class WHERE relname = 'v_query'") == [
-        "security_invoker=true"
+        "security_invoker=true",
+        "security_barrier=true",
     ]
 
 
@@ -371,3 +521,21 @@ def test_extremes_are_not_looked_up_under_a_readers_policies(db):
     assert seen(auditor)[0] == (1, 2, 70)
     with raises_sqlstate("0A000", "row security"):
         seen(a)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "ALTER VIEW v SET (security_invoker)",
+        "CREATE RULE r AS ON INSERT TO v DO INSTEAD NOTHING",
+        "CREATE RULE r AS ON DELETE TO v DO INSTEAD NOTHING",
+    ],
+)
+def test_health_reports_a_view_that_was_changed(db, make, change):
+    a = make()
+    remedies = "SELECT remedy FROM sc_health WHERE problem IS NOT NULL"
+    db.execute(change)
+    db.execute(db.value(remedies))
+    assert db.rows(remedies) == []
+    a.execute("INSERT INTO v VALUES ('a', 1, 1); DELETE FROM v WHERE k = 2")
+    assert seen(a) == [("a", 1, 11)]

@@ -108,6 +108,7 @@ extern Diagnosis diagnose(Oid view, bool for_health);
 /* policies.c */
 extern char *create_policy_sql(const Policy *policy, Oid from, Oid to);
 extern void copy_row_security(Oid from, Oid to);
+extern void diagnose_policies(const CounterTable *root, Diagnosis *diagnosis);
 
 /* procedure.c */
 extern bool procedure_can_commit(FunctionCallInfo fcinfo);
@@ -140,6 +141,8 @@ extern CommandEffects command_effects(void);
 extern bool fire_always(Oid view, const char *name);
 extern bool run_enable_always(Node *statement);
 extern void diagnose_view_triggers(const CounterTable *root, Diagnosis *diagnosis);
+extern void diagnose_view(const CounterTable *root, Diagnosis *diagnosis);
+extern void read_as_invoker(Oid view);
 extern char *write_trigger_sql(Oid view);
 
 /* view_writes.c */

@@ -197,7 +197,11 @@ follow_command(const DdlCommand *command)
 
 	/* Otherwise the TRIGGER privilege would be enough to have a table dropped. */
 	foreach(cell, command->effects.linked_tables)
+	{
 		check_owner(lfirst_oid(cell));
+		if (get_rel_relkind(lfirst_oid(cell)) == RELKIND_VIEW)
+			read_as_invoker(lfirst_oid(cell));
+	}
 
 	foreach(cell,
 			IsA(statement, CreateTrigStmt) ? command->effects.touched_tables : NIL)

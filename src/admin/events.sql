@@ -25,6 +25,16 @@ COMMENT ON FUNCTION _sc_after_drop() IS 'internal: drops a bucket table with its
 CREATE EVENT TRIGGER sc_after_drop ON sql_drop EXECUTE FUNCTION @extschema@._sc_after_drop();
 COMMENT ON EVENT TRIGGER sc_after_drop IS 'drops a bucket table with its view';
 
+CREATE FUNCTION _sc_after_subscribing() RETURNS event_trigger
+    AS 'MODULE_PATHNAME', 'sc_after_subscribing' LANGUAGE c;
+COMMENT ON FUNCTION _sc_after_subscribing() IS 'internal: refuses a publisher with our node_id';
+
+CREATE EVENT TRIGGER sc_after_subscribing ON ddl_command_end
+    WHEN TAG IN ('CREATE SUBSCRIPTION', 'ALTER SUBSCRIPTION')
+    EXECUTE FUNCTION @extschema@._sc_after_subscribing();
+COMMENT ON EVENT TRIGGER sc_after_subscribing IS 'refuses a publisher with our node_id';
+ALTER EVENT TRIGGER sc_after_subscribing ENABLE ALWAYS;
+
 ALTER EVENT TRIGGER sc_before_ddl ENABLE ALWAYS;
 ALTER EVENT TRIGGER sc_after_ddl ENABLE ALWAYS;
 ALTER EVENT TRIGGER sc_after_drop ENABLE ALWAYS;

@@ -88,6 +88,8 @@ examine(void *arg)
 	if (root->kind->diagnose != NULL)
 		root->kind->diagnose(root, diagnosis);
 	diagnose_view_triggers(root, diagnosis);
+	diagnose_policies(root, diagnosis);
+	diagnose_view(root, diagnosis);
 	if (of->for_health && diagnosis->problem == NULL)
 		diagnose_upkeep(root, leaves, diagnosis);
 }

@@ -127,6 +127,63 @@ diagnose_view_triggers(const CounterTable *root, Diagnosis *diagnosis)
 					 renew_write_trigger_sql(root->view));
 }
 
+static bool
+is_security_invoker(Oid view)
+{
+	Relation rel = relation_open(view, AccessShareLock);
+	bool is_invoker = RelationHasSecurityInvoker(rel);
+
+	relation_close(rel, NoLock);
+	return is_invoker;
+}
+
+/* The name of a rule that takes the place of an INSERT or a DELETE, or NULL */
+static char *
+diverting_rule(Oid view)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	char *name;
+
+	spi_connect();
+	spi_read_latest(psprintf("SELECT rulename FROM pg_rewrite WHERE ev_class = '%u'"
+							 " AND is_instead AND ev_type IN ('3', '4') ORDER BY 1",
+							 view));
+	MemoryContextSwitchTo(caller);
+	name = SPI_processed > 0 ? spi_text(0, 1) : NULL;
+	spi_finish();
+	return name;
+}
+
+/* What its owner has done to the view, apart from the triggers */
+void
+diagnose_view(const CounterTable *root, Diagnosis *diagnosis)
+{
+	char *rule = diverting_rule(root->view);
+
+	if (rule != NULL)
+		note_problem(diagnosis, STATE_BROKEN,
+					 psprintf("rule \"%s\" keeps writes to its view from it", rule),
+					 psprintf("DROP RULE %s ON %s", quote_identifier(rule),
+							  qualified_name(root->view)));
+	if (is_security_invoker(root->view))
+		note_problem(
+			diagnosis, STATE_READY,
+			"its view is security_invoker, so readers need privileges on its bucket table",
+			psprintf("ALTER VIEW %s RESET (security_invoker)",
+					 qualified_name(root->view)));
+}
+
+/*
+ * For a view that is a part of a counter.  Default privileges can open it to anybody, and
+ * as its owner it would read past the policies of both the counter and the tables in it.
+ */
+void
+read_as_invoker(Oid view)
+{
+	if (!is_security_invoker(view))
+		spi_run("ALTER VIEW %s SET (security_invoker)", qualified_name(view));
+}
+
 char *
 write_trigger_sql(Oid view)
 {

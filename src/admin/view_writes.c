@@ -33,15 +33,16 @@ typedef struct ViewWrite
 } ViewWrite;
 
 static ViewWrite *
-write_of(FmgrInfo *call)
+write_of(FunctionCallInfo fcinfo)
 {
+	FmgrInfo *call = fcinfo->flinfo;
 	ViewWrite *write = call->fn_extra;
 
 	if (write == NULL)
 	{
 		write = call->fn_extra =
 			MemoryContextAllocZero(call->fn_mcxt, sizeof(ViewWrite));
-		write->filter.context = call->fn_mcxt;
+		write->filter = filter_for_trigger(fcinfo);
 	}
 	return write;
 }
@@ -124,15 +125,14 @@ sc_view_write(PG_FUNCTION_ARGS)
 	NullableDatum *row;
 
 	if (CALLED_AS_TRIGGER(fcinfo) && TRIGGER_FIRED_BY_UPDATE(trigger->tg_event))
-		refuse_update(
-			open_for_statement(write_of(fcinfo->flinfo), trigger->tg_relation));
+		refuse_update(open_for_statement(write_of(fcinfo), trigger->tg_relation));
 	if (!CALLED_AS_TRIGGER(fcinfo) || !TRIGGER_FIRED_INSTEAD(trigger->tg_event))
 		ereport(ERROR, errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
 				errmsg("function \"%s\" must be fired INSTEAD OF a write",
 					   "_sc_view_write"));
 
 	check_can_write(TRIGGER_FIRED_BY_INSERT(trigger->tg_event) ? "INSERT" : "DELETE");
-	write = write_of(fcinfo->flinfo);
+	write = write_of(fcinfo);
 	table = open_for_statement(write, trigger->tg_relation);
 	row = row_of_view(table, trigger->tg_trigslot);
 	if (TRIGGER_FIRED_BY_INSERT(trigger->tg_event))

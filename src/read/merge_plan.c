@@ -80,7 +80,7 @@ keys_are_uniform(const CounterTable *table)
 	return true;
 }
 
-static bool
+bool
 reads_only_key(const CounterTable *table, Index rti, Node *expression)
 {
 	Bitmapset *columns = NULL;
@@ -561,8 +561,9 @@ plan_merge(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tlist,
 		!by_totals && path->path.pathkeys != NIL && root->tuple_fraction > 0,
 		&search_values);
 	merge->custom_exprs =
-		list_make3(indexed, search_values,
-				   by_totals ? copyObject(columns_sorted_by(main_path)) : NIL);
+		list_make4(indexed, search_values,
+				   by_totals ? copyObject(columns_sorted_by(main_path)) : NIL,
+				   plan_guards(root, table, rel->relid, clauses));
 	merge->custom_private = list_make5(
 		makeBoolean(backward), linitial(path->custom_private), makeInteger(first_param),
 		searches, by_totals ? plan_totals_scan(table, main_path) : NIL);

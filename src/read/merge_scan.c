@@ -188,6 +188,7 @@ begin_merge(CustomScanState *node, EState *estate, int flags)
 	state->row_context = AllocSetContextCreate(
 		CurrentMemoryContext, "sharded_counter merge", ALLOCSET_SMALL_SIZES);
 	fold_init(&state->fold, state->table);
+	state->merges_by_user_code = !merges_without_user_code(state->table);
 	state->stored = (Stream){.row = row_alloc(state->table), .used = true};
 	state->pending = (Stream){.used = true};
 	if (state->deltas_snapshot != NULL || list_length(inputs) > 1 ||
@@ -247,12 +248,23 @@ order_of_streams(const MergeScanState *state)
 	return compare_in_scan_order(state, state->stored.row, state->pending.row);
 }
 
+static inline void
+merge_row(MergeScanState *state, const NullableDatum *row)
+{
+	if (unlikely(state->merges_by_user_code) && state->fold.nrows == 1 &&
+		!state->is_unwanted)
+		state->is_unwanted = !key_passes_guards(state, state->fold.row);
+	if (!state->is_unwanted)
+		fold_add(&state->fold, row);
+}
+
 static void
 fold_next_key(MergeScanState *state)
 {
 	int order = order_of_streams(state);
 
 	state->key_is_from_index = order <= 0 && state->totals == NULL;
+	state->is_unwanted = false;
 	if (state->totals != NULL)
 		totals_scan_add_settled_row(state->totals, order <= 0 ? state->stored.row
 															  : state->pending.row);
@@ -260,7 +272,7 @@ fold_next_key(MergeScanState *state)
 	{
 		do
 		{
-			fold_add(&state->fold, state->stored.row);
+			merge_row(state, state->stored.row);
 			state->stored.used = true;
 			read_ahead(state);
 		} while (state->stored.has_row &&
@@ -271,7 +283,7 @@ fold_next_key(MergeScanState *state)
 							   state->base.ss.ps.state->es_snapshot);
 	if (order >= 0)
 	{
-		fold_add(&state->fold, state->pending.row);
+		merge_row(state, state->pending.row);
 		state->pending.used = true;
 	}
 }
@@ -337,6 +349,10 @@ is_passed_over(MergeScanState *state, const NullableDatum *row)
 			return true;
 		state->resume_after = NULL;
 	}
+	if (state->is_unwanted)
+		return true;
+	if (state->fold.nrows > 1 && fold_overflows(&state->fold))
+		return !key_passes_guards(state, row);
 	return row_is_hidden(state->table, row) ||
 		   (!state->key_is_from_index &&
 			!index_conditions_hold(state->index_conditions, store_row(state, row)));

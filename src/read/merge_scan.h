@@ -6,6 +6,7 @@
 #define SC_MERGE_SCAN_H
 
 #include "read/read.h"
+#include "table/buckets.h"
 
 /* Rows, read one ahead */
 typedef struct Stream
@@ -34,6 +35,10 @@ typedef struct MergeScanState
 	SubTransactionId sees_changes_of;
 	NullableDatum *resume_after; /* a key, while the scan is being read again */
 
+	ExprState *guards; /* NULL until they are needed */
+	bool merges_by_user_code;
+	bool is_unwanted; /* the key in the fold has failed them */
+
 	const NullableDatum *last_row; /* the one in the scan slot */
 	bool has_warned;
 
@@ -57,6 +62,13 @@ extern void returned_keys_index(ReturnedKeys *keys);
 extern bool returned_keys_hold(const ReturnedKeys *keys, const NullableDatum *key);
 extern void returned_keys_clear(ReturnedKeys *keys);
 extern void returned_keys_end(ReturnedKeys *keys);
+
+/* guards.c */
+extern bool key_passes_guards(MergeScanState *state, const NullableDatum *row);
+
+/* doubled.c */
+extern bool may_have_doubled_rows(Relation leaf);
+extern bool next_own_row(BucketScan *scan, int32 bucket, NullableDatum *row);
 
 /* totals_scan.c */
 extern struct TotalsScan *totals_scan_begin(MergeScanState *merge);

@@ -139,7 +139,8 @@ sc_per_key_support(PG_FUNCTION_ARGS)
 			bucket->varlevelsup == 0)
 		{
 			mark_rows_by_copy(root, bucket->varno);
-			apply_policies_for_reader(root, bucket->varno);
+			apply_policies_for_reader(root, bucket->varno,
+									  old_row_from(root, bucket->varno) != NULL);
 			keep_barrier_conditions(root, bucket->varno);
 		}
 	}

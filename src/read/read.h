@@ -28,7 +28,8 @@ typedef enum MergeExpressions
 {
 	MERGE_INDEX_CONDITIONS, /* what the index scan below tests, and the node's qual lacks */
 	MERGE_SEARCH_VALUES, /* what the searches' steps compare with */
-	MERGE_SORT_VALUES	 /* what an index on totals sorts by, if the order matters */
+	MERGE_SORT_VALUES,	 /* what an index on totals sorts by, if the order matters */
+	MERGE_GUARDS		 /* see guards.c */
 } MergeExpressions;
 
 /* The lists have an element for each column of the index, or none if order does not matter. */
@@ -77,9 +78,14 @@ extern NullableDatum *read_key_now(CounterTable *root, const NullableDatum *key)
 
 /* merge_plan.c */
 extern void merge_plan_init(void);
+extern bool reads_only_key(const CounterTable *table, Index rti, Node *expression);
+
+/* guards.c */
+extern List *plan_guards(const PlannerInfo *root, const CounterTable *table, Index rti,
+						 List *clauses);
 
 /* row_security.c */
-extern void apply_policies_for_reader(PlannerInfo *root, int rti);
+extern void apply_policies_for_reader(PlannerInfo *root, int rti, bool feeds_trigger);
 
 /* totals_plan.c */
 extern List *settled_paths(PlannerInfo *root, RelOptInfo *rel,

@@ -74,6 +74,18 @@ common_user(Query *query, Oid view, bool flattened)
 	return user;
 }
 
+/* The view's entry as what a DELETE or the like writes to, or NULL */
+static RangeTblEntry *
+target_entry(const PlannerInfo *root, Oid view)
+{
+	RangeTblEntry *target;
+
+	if (root == NULL || root->parse->resultRelation == 0)
+		return NULL;
+	target = rt_fetch(root->parse->resultRelation, root->parse->rtable);
+	return target->relid == view ? target : NULL;
+}
+
 /* InvalidOid if the scan does not come from the view */
 static Oid
 user_of_view(PlannerInfo *root, int rti, Oid view)
@@ -87,7 +99,16 @@ user_of_view(PlannerInfo *root, int rti, Oid view)
 		if (rti <= ENTRIES_BEFORE_TABLE)
 			return InvalidOid;
 		entry = rt_fetch(rti - ENTRIES_BEFORE_TABLE, root->parse->rtable);
-		return entry->relid == view ? user_of_entry(root->parse, entry) : InvalidOid;
+		if (entry->relid != view)
+			return InvalidOid;
+
+		/* The rewriter moves the user and the privileges to the target's own entry. */
+		if (permissions_of(root->parse, entry)->requiredPerms == 0)
+			for (const PlannerInfo *level = root; level != NULL;
+				 level = level->parent_root)
+				if (target_entry(level, view) != NULL)
+					return user_of_entry(level->parse, target_entry(level, view));
+		return user_of_entry(root->parse, entry);
 	}
 	user = common_user(root->parse, view, true);
 	return OidIsValid(user) || root->parent_root == NULL
@@ -115,12 +136,15 @@ allow_for_parallel_hazard(PlannerGlobal *glob, List *conditions)
 /*
  * Anybody can call _sc_per_key anywhere, so the call that brings us here proves
  * nothing.  One in the join tree does: the first call for that scan then comes in time.
+ *
+ * The last argument says whether the statement's INSTEAD OF trigger gets the scan's rows.
  */
 void
-apply_policies_for_reader(PlannerInfo *root, int rti)
+apply_policies_for_reader(PlannerInfo *root, int rti, bool feeds_trigger)
 {
 	Query *query = root->parse;
 	RangeTblEntry *buckets;
+	RangeTblEntry *target;
 	Oid view;
 	Oid user;
 
@@ -140,9 +164,19 @@ apply_policies_for_reader(PlannerInfo *root, int rti)
 	if (!OidIsValid(view) ||
 		permissions_of(query, buckets)->checkAsUser != owner_of(view) ||
 		!OidIsValid(user = user_of_view(root, rti, view)))
+	{
+		refuse_spelling(buckets->securityQuals, rti, buckets->relid);
 		return;
+	}
 
-	buckets->securityQuals = policy_conditions(buckets->relid, CMD_SELECT, user);
+	if (feeds_trigger && query->commandType == CMD_DELETE &&
+		(target = target_entry(root, view)) != NULL)
+		buckets->securityQuals = policy_conditions(
+			buckets->relid, CMD_DELETE, user,
+			(permissions_of(query, target)->requiredPerms & ACL_SELECT) != 0);
+	else
+		buckets->securityQuals =
+			policy_conditions(buckets->relid, CMD_SELECT, user, true);
 	ChangeVarNodes((Node *) buckets->securityQuals, 1, rti, 0);
 	query->hasSubLinks |= checkExprHasSubLink((Node *) buckets->securityQuals);
 	root->qual_security_level =

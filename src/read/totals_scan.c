@@ -4,8 +4,8 @@
  *
  * Every key comes from exactly one of two streams:
  *
- * 	- A key that has a row outside the settled bucket, or a pending delta, is
- * 	  "changed".  The merge node folds those as usual, with their settled rows
+ * 	- A key that has a row outside the settled bucket, a pending delta, or two rows in it
+ * 	  (doubled.c), is "changed".  The merge node folds those as usual, with their settled rows
  * 	  from here.  All are read first, and sorted if the order matters.
  * 	- Any other key's settled row is its value, and comes from the index.  A row
  * 	  from there is dropped if its key is changed.
@@ -58,6 +58,9 @@ typedef struct TotalsScan
 	NullableDatum *place; /* the last row returned, if the order matters */
 	bool has_restarted;
 
+	bool may_be_doubled;
+	BucketScan own_rows; /* only then */
+
 	int nsorted; /* 0 if the order does not matter */
 	List *sort_values;
 	SortSupport order;
@@ -67,6 +70,7 @@ typedef struct TotalsScan
 	/* These last until the scan is rewound. */
 	bool started;
 	bool any_changed;
+	bool doubled_left;
 	Tuplesortstate *sort;
 	Stream changed;
 	Stream settled;
@@ -124,6 +128,9 @@ totals_scan_begin(MergeScanState *merge)
 	bucket_scan_begin(&scan->settled_rows, table, merge->rows_snapshot, SCAN_BUCKET);
 	bucket_scan_begin(&scan->unsettled_rows, table, merge->rows_snapshot, SCAN_KEY);
 	scan->unsettled_rows.index_oid = castNode(IndexScan, unsettled_scan->plan)->indexid;
+	scan->may_be_doubled = may_have_doubled_rows(scan->settled_rows.heap);
+	if (scan->may_be_doubled)
+		bucket_scan_begin(&scan->own_rows, table, merge->rows_snapshot, SCAN_TABLE);
 
 	scan->nsorted = list_length(plan_item(scan, TOTALS_OPERATORS));
 	if (scan->nsorted > 0)
@@ -146,6 +153,8 @@ rewind_streams(TotalsScan *scan)
 	scan->sort = NULL;
 	scan->started = scan->any_changed = false;
 	scan->changed.used = scan->settled.used = true;
+	if ((scan->doubled_left = scan->may_be_doubled))
+		bucket_scan_seek(&scan->own_rows, NULL, 0);
 }
 
 void
@@ -166,6 +175,8 @@ totals_scan_end(TotalsScan *scan)
 		returned_keys_end(scan->returned);
 	bucket_scan_end(&scan->settled_rows);
 	bucket_scan_end(&scan->unsettled_rows);
+	if (scan->may_be_doubled)
+		bucket_scan_end(&scan->own_rows);
 }
 
 static bool
@@ -181,18 +192,81 @@ finds_row(const TotalsScan *scan, BucketScan *rows, const NullableDatum *key)
 	return found;
 }
 
+/* Call when the key's first settled row has been found. */
+static bool
+finds_second_row(TotalsScan *scan)
+{
+	MemoryContext caller;
+	bool found;
+
+	if (likely(!scan->may_be_doubled))
+		return false;
+	caller = MemoryContextSwitchTo(scan->merge->base.ss.ps.state->es_query_cxt);
+	found = bucket_scan_next(&scan->settled_rows);
+	MemoryContextSwitchTo(caller);
+	return found;
+}
+
 /* The merge node is about to fold a changed key. */
 void
 totals_scan_add_settled_row(TotalsScan *scan, const NullableDatum *key)
 {
-	MergeScanState *merge = scan->merge;
-
 	scan->any_changed = true;
+	for (bool found = finds_row(scan, &scan->settled_rows, key); found;
+		 found = finds_second_row(scan))
+	{
+		(void) read_stored_row(scan->table, scan->settled_rows.slot, scan->stored_row);
+		fold_add(&scan->merge->fold, scan->stored_row);
+	}
+}
 
-	if (!finds_row(scan, &scan->settled_rows, key))
-		return;
-	(void) read_stored_row(scan->table, scan->settled_rows.slot, scan->stored_row);
-	fold_add(&merge->fold, scan->stored_row);
+/* Has the merge node's stream of changed keys got it? */
+static bool
+is_changed(TotalsScan *scan, const NullableDatum *key)
+{
+	const PendingSnapshot *deltas = scan->merge->deltas_snapshot;
+
+	return scan->any_changed &&
+		   (finds_row(scan, &scan->unsettled_rows, key) ||
+			(deltas != NULL &&
+			 pending_find_as_of(scan->table, key, deltas, NULL) != NULL));
+}
+
+static bool
+is_doubled(TotalsScan *scan, const NullableDatum *key)
+{
+	return scan->may_be_doubled && finds_row(scan, &scan->settled_rows, key) &&
+		   finds_second_row(scan);
+}
+
+/* The merge node's keys, and then the doubled ones that it did not have */
+static NullableDatum *
+next_changed_key(TotalsScan *scan)
+{
+	MergeScanState *merge = scan->merge;
+	NullableDatum *key = scan->settled.row;
+	NullableDatum *row = next_merged_key(merge);
+
+	while (
+		row == NULL && scan->doubled_left &&
+		(scan->doubled_left = next_own_row(&scan->own_rows, scan->settled_bucket, key)))
+	{
+		MemoryContext caller = MemoryContextSwitchTo(merge->row_context);
+
+		fold_reset(&merge->fold);
+		MemoryContextReset(merge->row_context);
+		if (is_doubled(scan, key) && !is_changed(scan, key) &&
+			key_passes_guards(merge, key))
+		{
+			totals_scan_add_settled_row(scan, key);
+			row = fold_result(&merge->fold);
+			if (row_is_hidden(scan->table, row) ||
+				!index_conditions_hold(merge->index_conditions, store_row(merge, row)))
+				row = NULL;
+		}
+		MemoryContextSwitchTo(caller);
+	}
+	return row;
 }
 
 /* Puts them after the row's columns. */
@@ -261,7 +335,7 @@ sort_changed_keys(TotalsScan *scan)
 	NullableDatum *sortable = scan->changed.row;
 	const NullableDatum *row;
 
-	while ((row = next_merged_key(scan->merge)) != NULL)
+	while ((row = next_changed_key(scan)) != NULL)
 	{
 		TupleTableSlot *slot;
 
@@ -280,17 +354,6 @@ sort_changed_keys(TotalsScan *scan)
 	}
 	if (scan->sort != NULL)
 		tuplesort_performsort(scan->sort);
-}
-
-static bool
-is_changed(TotalsScan *scan, const NullableDatum *key)
-{
-	const PendingSnapshot *deltas = scan->merge->deltas_snapshot;
-
-	return scan->any_changed &&
-		   (finds_row(scan, &scan->unsettled_rows, key) ||
-			(deltas != NULL &&
-			 pending_find_as_of(scan->table, key, deltas, NULL) != NULL));
 }
 
 /* Call when all changed keys have been read.  False if there are no more. */
@@ -315,7 +378,7 @@ read_settled_key(TotalsScan *scan, NullableDatum *row)
 
 		MemoryContextReset(merge->row_context);
 		caller = MemoryContextSwitchTo(merge->row_context);
-		is_value = !is_changed(scan, row);
+		is_value = !is_changed(scan, row) && !is_doubled(scan, row);
 		if (is_value)
 			serializable_note_read(table, row, merge->base.ss.ps.state->es_snapshot);
 		MemoryContextSwitchTo(caller);
@@ -387,7 +450,7 @@ next_of_both_streams(TotalsScan *scan)
 
 	if (scan->nsorted > 0)
 		return next_in_order(scan);
-	if ((row = next_merged_key(scan->merge)) != NULL)
+	if ((row = next_changed_key(scan)) != NULL)
 		return row;
 	return read_settled_key(scan, scan->settled.row) ? scan->settled.row : NULL;
 }

@@ -29,6 +29,7 @@
 #include "clock.h"
 #include "remove/remove.h"
 #include "table/kind.h"
+#include "table/policy.h"
 #include "table/storage.h"
 #include "table/totals_index.h"
 #include "write/changes.h"
@@ -143,7 +144,7 @@ list_local_keys(Compaction *compaction, CounterTable *table)
 			continue;
 		if (progress_must_stop(compaction->progress))
 			break;
-		if (progress_is_due(compaction->progress))
+		if (progress_is_due(compaction->progress) && !policies_bind_caller(table))
 			ereport(NOTICE, errmsg("compacting %s: %lld rows read", table->name,
 								   (long long) rows_read));
 	}
@@ -220,9 +221,10 @@ should_rewrite(const Compaction *compaction, CounterTable *table,
 	}
 	else if (fold_overflows(&rows->fold))
 	{
-		/* A worker would say so every few seconds. */
+		/* A worker would say so every few seconds, and a policy may hide the key. */
 		ereport(
-			runs_in_background(compaction) ? DEBUG1 : WARNING,
+			runs_in_background(compaction) || policies_bind_caller(table) ? DEBUG1
+																		  : WARNING,
 			errcode(ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE),
 			errmsg("skipping a key of %s whose total is out of range for type bigint",
 				   table->name),
@@ -284,7 +286,8 @@ has_work(const Compaction *compaction, const CounterTable *table)
 {
 	if (compaction->mode == SETTLE_IN_BACKGROUND && !OidIsValid(table->unsettled_index))
 		return false;
-	return !is_copy_of_publisher(table->relid) &&
+	return (compaction->mode == COMPACT_COMPLETELY ||
+			!is_copy_of_publisher(table->relid)) &&
 		   !(runs_in_background(compaction) && table_is_distributed(table));
 }
 
@@ -369,7 +372,7 @@ run_compaction(Compaction *compaction)
 			TransactionIdIsValid(GetTopTransactionIdIfAny()))
 			compaction->tidying->usecs_useful += monotonic_time() - began;
 		MemoryContextSwitchTo(caller);
-		if (progress_is_due(compaction->progress))
+		if (progress_is_due(compaction->progress) && !policies_bind_caller(table))
 			ereport(NOTICE, errmsg("compacting %s: %lld of %lld keys done", table->name,
 								   (long long) compaction->keys_done,
 								   (long long) compaction->keys_listed));

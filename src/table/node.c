@@ -16,7 +16,9 @@
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/guc_tables.h"
+#include "utils/inval.h"
 #include "utils/lsyscache.h"
+#include "utils/syscache.h"
 
 #include "table/node.h"
 #include "table/pinning.h"
@@ -31,6 +33,21 @@ static int node_id;
  * own, and we must not take that for node 0.
  */
 static bool node_id_was_lost;
+
+/* What pg_subscription_rel said, until it changes */
+static bool subscriptions_are_known;
+static bool has_subscriptions;
+static Oid unsubscribed[64]; /* some tables that no subscription writes to, by hash */
+
+/* A table can also come under a subscription by being attached. */
+static void
+forget_subscriptions(Datum argument, int cache, uint32 hash)
+{
+	if (cache == SUBSCRIPTIONRELMAP)
+		subscriptions_are_known = false;
+	if (has_subscriptions)
+		memset(unsubscribed, 0, sizeof(unsubscribed));
+}
 
 static bool
 note_valid_node_id(int *value, void **extra, GucSource source)
@@ -52,6 +69,8 @@ node_init(void)
 		"Servers that replicate counters to each other each need their own.", &node_id,
 		0, 0, PG_INT32_MAX / BUCKETS_PER_NODE, PGC_SUSET, SETTING_FLAGS,
 		note_valid_node_id, NULL, NULL);
+	CacheRegisterSyscacheCallback(SUBSCRIPTIONRELMAP, forget_subscriptions, 0);
+	CacheRegisterSyscacheCallback(RELOID, forget_subscriptions, 0);
 }
 
 int32
@@ -65,6 +84,7 @@ first_own_bucket(void)
 	return node_id * BUCKETS_PER_NODE;
 }
 
+/* Given InvalidOid, is any table? */
 static bool
 is_subscribed(Oid relid)
 {
@@ -76,7 +96,7 @@ is_subscribed(Oid relid)
 	ScanKeyInit(&key, Anum_pg_subscription_rel_srrelid, BTEqualStrategyNumber, F_OIDEQ,
 				ObjectIdGetDatum(relid));
 	scan = systable_beginscan(catalog, SubscriptionRelSrrelidSrsubidIndexId, true, NULL,
-							  1, &key);
+							  OidIsValid(relid) ? 1 : 0, &key);
 	found = HeapTupleIsValid(systable_getnext(scan));
 	systable_endscan(scan);
 	table_close(catalog, AccessShareLock);
@@ -107,6 +127,34 @@ bool
 is_copy_of_publisher(Oid relid)
 {
 	return first_own_bucket() == 0 && is_within_subscription(relid);
+}
+
+/* Every write comes here.  The publisher's next update of a row would undo ours. */
+void
+refuse_copy_of_publisher(const CounterTable *table)
+{
+	Oid *known = &unsubscribed[table->relid % lengthof(unsubscribed)];
+
+	if (first_own_bucket() != 0)
+		return;
+	if (unlikely(!subscriptions_are_known))
+	{
+		has_subscriptions = is_subscribed(InvalidOid);
+		subscriptions_are_known = true;
+	}
+	if (likely(!has_subscriptions) || *known == table->relid)
+		return;
+	if (is_within_subscription(table->relid))
+		ereport(
+			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg("cannot change counter \"%s\", which is a copy of its publisher's",
+				   get_rel_name(table->view)),
+			errdetail("A subscription writes to %s, and this server has no node_id.",
+					  table->name),
+			errhint(
+				"Change it on the publisher, or give this server a \"%s\" of its own.",
+				NODE_SETTING));
+	*known = table->relid;
 }
 
 void

@@ -15,6 +15,7 @@ extern int32 first_own_bucket(void);
 extern bool is_fed_by_other_nodes(Oid relid);
 extern bool is_within_subscription(Oid relid);
 extern bool is_copy_of_publisher(Oid relid);
+extern void refuse_copy_of_publisher(const CounterTable *table);
 extern void refuse_rows_of_other_nodes(const CounterTable *table,
 									   const NullableDatum *key);
 

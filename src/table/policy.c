@@ -6,6 +6,9 @@
  * reads and the upsert writes.  We test them against the view's user instead: in the
  * plan of a read (read/row_security.c), and here for each key that is written.  A
  * policy reads only key columns (rules.c), so it takes or leaves a key's rows together.
+ *
+ * The user is the current one, or the owner of another view through which the statement
+ * reaches the counter's, as for a plain table.
  */
 #include "postgres.h"
 
@@ -14,6 +17,7 @@
 #include "access/sysattr.h"
 #include "access/table.h"
 #include "catalog/pg_policy.h"
+#include "commands/trigger.h"
 #include "executor/executor.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
@@ -25,6 +29,7 @@
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
+#include "utils/memutils.h"
 #include "utils/rel.h"
 #include "utils/rls.h"
 #include "utils/snapmgr.h"
@@ -117,7 +122,7 @@ new_query(CmdType command, List *from, Node *where)
 
 /* A SELECT, INSERT or DELETE of a locked table by a role, which is never run */
 static Query *
-stand_in_statement(Oid relid, CmdType command, Oid role)
+stand_in_statement(Oid relid, CmdType command, Oid role, bool reads)
 {
 	ParseState *parser = make_parsestate(NULL);
 	Relation rel = table_open(relid, NoLock);
@@ -133,19 +138,19 @@ stand_in_statement(Oid relid, CmdType command, Oid role)
 	query->resultRelation = command != CMD_SELECT ? 1 : 0;
 	take_range_table(query, parser);
 	permissions_of(query, entry)->checkAsUser = role;
-	permissions_of(query, entry)->requiredPerms =
-		command == CMD_INSERT ? ACL_INSERT : ACL_SELECT;
+	permissions_of(query, entry)->requiredPerms = reads ? ACL_SELECT : 0;
 	return query;
 }
 
 /*
  * What the rewriter would have a row satisfy, over range table entry 1, and with its
- * subqueries rewritten.  NIL if no policy binds the role.
+ * subqueries rewritten.  NIL if no policy binds the role.  A write that reads its rows,
+ * in WHERE or RETURNING, has to pass the policies for SELECT too.
  */
 List *
-policy_conditions(Oid relid, CmdType command, Oid role)
+policy_conditions(Oid relid, CmdType command, Oid role, bool reads)
 {
-	List *queries = QueryRewrite(stand_in_statement(relid, command, role));
+	List *queries = QueryRewrite(stand_in_statement(relid, command, role, reads));
 	const Query *query;
 	List *conditions;
 	ListCell *cell;
@@ -156,6 +161,7 @@ policy_conditions(Oid relid, CmdType command, Oid role)
 	conditions = linitial_node(RangeTblEntry, query->rtable)->securityQuals;
 	foreach(cell, query->withCheckOptions)
 		conditions = lappend(conditions, lfirst_node(WithCheckOption, cell)->qual);
+	refuse_spelling(conditions, 1, relid);
 	return conditions;
 }
 
@@ -182,10 +188,11 @@ key_parameter(Var *column, replace_rte_variables_context *context)
 
 /* A SELECT that returns a row if the key in its parameters passes */
 static PlannedStmt *
-plan_filter(const CounterTable *root, CmdType command)
+plan_filter(const KeyFilter *filter, const CounterTable *root, CmdType command)
 {
-	Node *condition = (Node *) make_ands_explicit(
-		policy_conditions(root->relid, command, GetUserId()));
+	Node *condition = (Node *) make_ands_explicit(policy_conditions(
+		root->relid, command, OidIsValid(filter->role) ? filter->role : GetUserId(),
+		filter->use == FOR_CALL ? command != CMD_INSERT : filter->reads));
 
 	condition = replace_rte_variables(condition, 1, 0, key_parameter,
 									  unconstify(CounterTable *, root), NULL);
@@ -214,19 +221,75 @@ run_filter(PlannedStmt *plan, const CounterTable *root, const NullableDatum *key
 	return passes;
 }
 
-/* May the current user SELECT, INSERT or DELETE this key?  It can run any user's function. */
+/*
+ * The executor that is firing a row trigger, or NULL.  A trigger is not told, and no hook
+ * would be in time: the trigger can be what loads the library.  But it runs in a child of
+ * the executor's memory context, in which the EState is always the first thing made.
+ */
+static EState *
+executor_of_trigger(void)
+{
+	static ptrdiff_t offset;
+	MemoryContext query = CurrentMemoryContext->parent;
+	EState *estate;
+
+	if (offset == 0)
+	{
+		estate = CreateExecutorState();
+		offset = (char *) estate - (char *) estate->es_query_cxt;
+		FreeExecutorState(estate);
+	}
+	if (query == NULL || strcmp(query->name, "ExecutorState") != 0 || offset < 0 ||
+		offset + sizeof(EState) > ALLOCSET_DEFAULT_INITSIZE)
+		return NULL;
+	estate = (EState *) ((char *) query + offset);
+	return IsA(estate, EState) && estate->es_query_cxt == query ? estate : NULL;
+}
+
+/* For an INSTEAD OF trigger on a counter's view, which has yet to switch memory contexts */
+KeyFilter
+filter_for_trigger(FunctionCallInfo fcinfo)
+{
+	const Trigger *trigger = ((TriggerData *) fcinfo->context)->tg_trigger;
+	EState *estate = executor_of_trigger();
+	ListCell *cell;
+
+	foreach(cell, estate != NULL ? estate->es_opened_result_relations : NIL)
+	{
+		const ResultRelInfo *target = lfirst(cell);
+		const TriggerDesc *triggers = target->ri_TrigDesc;
+
+		for (int i = 0; triggers != NULL && i < triggers->numtriggers; i++)
+			if (&triggers->triggers[i] == trigger)
+			{
+				RangeTblEntry *entry =
+					exec_rt_fetch(target->ri_RangeTableIndex, estate);
+
+				return (KeyFilter){
+					fcinfo->flinfo->fn_mcxt, FOR_STATEMENT,
+					permissions_in(estate, entry)->checkAsUser,
+					(permissions_in(estate, entry)->requiredPerms & ACL_SELECT) != 0};
+			}
+	}
+	return (KeyFilter){fcinfo->flinfo->fn_mcxt, FOR_UNKNOWN_STATEMENT};
+}
+
+/* May the filter's user SELECT, INSERT or DELETE this key?  It can run any user's function. */
 bool
 policies_pass(KeyFilter *filter, const CounterTable *root, CmdType command,
 			  const NullableDatum *key)
 {
-	if (!root->has_row_security ||
-		check_enable_rls(root->relid, InvalidOid, false) != RLS_ENABLED)
+	if (!root->has_row_security)
+		return true;
+	if (filter->use == FOR_UNKNOWN_STATEMENT)
+		elog(ERROR, "could not find the statement that writes to %s", root->name);
+	if (check_enable_rls(root->relid, filter->role, false) != RLS_ENABLED)
 		return true;
 	if (filter->plans[command] == NULL)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(filter->context);
 
-		filter->plans[command] = plan_filter(root, command);
+		filter->plans[command] = plan_filter(filter, root, command);
 		MemoryContextSwitchTo(caller);
 	}
 	return run_filter(filter->plans[command], root, key);

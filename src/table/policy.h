@@ -22,17 +22,35 @@ typedef struct Policy
 	Bitmapset *columns; /* that they read, numbered as by pull_varattnos */
 } Policy;
 
-/* The plans that test keys for one statement.  Only the context needs setting. */
+/* Tests keys for one statement.  For a function that the user calls, set only the context. */
 typedef struct KeyFilter
 {
 	MemoryContext context;
+	enum
+	{
+		FOR_CALL,
+		FOR_STATEMENT,
+		FOR_UNKNOWN_STATEMENT
+	} use;
+	Oid role;	/* of a statement, if that is not the current user */
+	bool reads; /* does the statement read the rows that it writes? */
 	PlannedStmt *plans[CMD_NOTHING];
 } KeyFilter;
 
+#define COMPARE_AS_OWN_TYPE \
+	"Equal values are one key. Compare the column only by its own type's operators " \
+	"and collation, and cast the other side to that type."
+
+/* policy.c */
 extern List *policies_of(Oid relid);
 extern bool policies_bind_caller(const CounterTable *table);
-extern List *policy_conditions(Oid relid, CmdType command, Oid role);
+extern List *policy_conditions(Oid relid, CmdType command, Oid role, bool reads);
+extern KeyFilter filter_for_trigger(FunctionCallInfo fcinfo);
 extern bool policies_pass(KeyFilter *filter, const CounterTable *root, CmdType command,
 						  const NullableDatum *key);
+
+/* spelling.c */
+extern char *spelling_fault(const Policy *policy, Oid relid);
+extern void refuse_spelling(List *conditions, int rti, Oid relid);
 
 #endif /* SC_POLICY_H */

@@ -331,7 +331,10 @@ reason_against_policies(Oid relid, const char **instead)
 			   : NULL;
 }
 
-/* A policy that is not in force may be older than this rule, so a restore lets it pass. */
+/*
+ * A policy may be older than these rules.  So a restore lets one pass that is not in force,
+ * or that will fail whomever it binds (spelling.c).
+ */
 static void
 refuse_policies(const Inspection *of, const Bitmapset *key_columns)
 {
@@ -362,6 +365,10 @@ refuse_policies(const Inspection *of, const Bitmapset *key_columns)
 			refuse(&policy_of,
 				   psprintf("policy \"%s\" reads more than the key", policy->name),
 				   remedy);
+		policy_of.instead = COMPARE_AS_OWN_TYPE;
+		if (of->defining && check_function_bodies &&
+			spelling_fault(policy, relid) != NULL)
+			refuse(&policy_of, spelling_fault(policy, relid), remedy);
 	}
 }
 

@@ -9,6 +9,7 @@
 
 #include "admin/admin.h"
 #include "table/merge.h"
+#include "table/privileges.h"
 #include "track/track.h"
 #include "track/upkeep.h"
 
@@ -25,10 +26,12 @@ group_has_no_rows(const CounterTable *table, const NullableDatum *row)
 	return !row[table->nkeys].isnull && DatumGetInt64(row[table->nkeys].value) == 0;
 }
 
+/* A barrier view further up may hide the group, so only those who can read all are told. */
 static bool
 warn_of_negative_group(const CounterTable *table, const NullableDatum *row)
 {
-	if (row[table->nkeys].isnull || DatumGetInt64(row[table->nkeys].value) >= 0)
+	if (row[table->nkeys].isnull || DatumGetInt64(row[table->nkeys].value) >= 0 ||
+		!counter_has_privilege(table->view, ACL_SELECT) || policies_bind_caller(table))
 		return false;
 	ereport(WARNING, errcode(ERRCODE_DATA_CORRUPTED),
 			errmsg("tracked count \"%s\" has a group with fewer than no rows",

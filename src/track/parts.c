@@ -15,7 +15,6 @@
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
-#include "utils/rls.h"
 #include "utils/ruleutils.h"
 
 #include "admin/admin.h"
@@ -173,11 +172,7 @@ create_parts(const NewCount *count)
 	Oid buckets;
 	Oid view;
 
-	/* Default privileges may let anybody read this view, as the count's owner. */
-	spi_run("CREATE VIEW %s %s AS %s", count->definition.qualified,
-			check_enable_rls(parts.source, InvalidOid, true) != RLS_NONE
-				? "WITH (security_invoker)"
-				: "",
+	spi_run("CREATE VIEW %s WITH (security_invoker) AS %s", count->definition.qualified,
 			pg_get_querydef(copyObject(count->parsed), false));
 	parts.query = oid_of(&count->definition);
 	create_bucket_table(count->buckets.qualified, persistence, &count->query, names);

@@ -328,12 +328,14 @@ sc_track_truncate(PG_FUNCTION_ARGS)
 }
 
 static KeyFilter *
-filter_of(FmgrInfo *call)
+filter_of(FunctionCallInfo fcinfo)
 {
+	FmgrInfo *call = fcinfo->flinfo;
+
 	if (call->fn_extra == NULL)
 	{
 		call->fn_extra = MemoryContextAlloc(call->fn_mcxt, sizeof(KeyFilter));
-		*(KeyFilter *) call->fn_extra = (KeyFilter){call->fn_mcxt};
+		*(KeyFilter *) call->fn_extra = filter_for_trigger(fcinfo);
 	}
 	return call->fn_extra;
 }
@@ -360,7 +362,7 @@ sc_track_refuse(PG_FUNCTION_ARGS)
 					: "Write to the table that it tracks, or correct it with sc_repair()."));
 
 	if (TRIGGER_FIRED_INSTEAD(trigger->tg_event) &&
-		expire_group(view, trigger->tg_trigslot, filter_of(fcinfo->flinfo)))
+		expire_group(view, trigger->tg_trigslot, filter_of(fcinfo)))
 		return PointerGetDatum(trigger->tg_trigtuple);
 	return PointerGetDatum(NULL);
 }

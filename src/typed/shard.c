@@ -402,6 +402,8 @@ unshard(Oid view)
 
 	key = drop_primary_key(table->relid, table->index, true);
 	spi_run("ALTER TABLE %s DROP COLUMN %s", table->name, quote_identifier(bucket));
+	foreach(cell, leaves)
+		rewrite_frozen(lfirst_oid(cell));
 	add_primary_key(table->relid, &key, NULL);
 	give_plain_indexes(indexes, table->relid);
 	foreach(cell, leaves)

@@ -17,6 +17,10 @@ extern void give_totals_indexes(List *indexes, Oid view);
 extern List *take_totals_indexes(const CounterTable *root);
 extern void give_plain_indexes(List *indexes, Oid table);
 
+/* unmerged.c */
+extern void rewrite_frozen(Oid leaf);
+extern void unmerged_init(void);
+
 /* shardable.c */
 extern Bitmapset *index_key_columns(Oid index);
 extern Oid check_shardable(Relation rel);

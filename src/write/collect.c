@@ -99,11 +99,10 @@ check_row(CounterTable *root, const NullableDatum *row)
 					   get_rel_name(root->view)),
 				errdetail("Failing key has %s.", key_as_condition(root, row)),
 				errhint("Create a partition of %s that holds it.", root->name));
+	refuse_copy_of_publisher(
+		leaf); /* also an error if the session has lost its node_id */
 	if (unlikely(!leaf->writable))
-	{
-		(void) first_own_bucket(); /* an error, if the session has no node_id */
 		table_prepare_for_writes(leaf);
-	}
 	if (unlikely(leaf->storage->check_caller != NULL))
 		leaf->storage->check_caller(leaf);
 	check_not_null(leaf, row, leaf->nkeys, leaf->ncolumns);

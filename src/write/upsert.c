@@ -252,6 +252,7 @@ begin_statements(CounterTable *table)
 {
 	Caller caller;
 
+	refuse_copy_of_publisher(table);
 	table_prepare_for_writes(table);
 	note_change(table);
 
