@@ -83,7 +83,7 @@ MEMBERS = """
 UNCOUNTED = {"_sc_link", "_sc_per_key", "_sc_per_key_support", "_sc_stats_recv", "_sc_stats_send"}
 
 # No statement can call these, and nothing outside the extension names them.
-RETIRED = {"_sc_stock_write()", "_sc_track_event()"}
+RETIRED = {"_sc_stock_write()", "_sc_track_event()", "sharded_counter.protect_drops"}
 
 # These have gained arguments or columns, at their ends.  The pages of calls still use them.
 WIDENED = re.compile(r"sc_quota(_take\(|_reserve\(|s$|_buckets$|_reservations$)")
@@ -226,6 +226,9 @@ def test_counters_and_calls(server, release, old_server):
         kept = {name: each for name, each in definitions.items() if not WIDENED.match(name)}
         assert {name: now[kind].get(name) for name in kept} == kept
     with Database(server, "shop") as db, Database(old_server, "shop") as old:
+        # The one option that an upgrade sets; test_upgrade_policies.py covers it.
+        for (query,) in db.rows("SELECT oid::regclass::text FROM pg_class WHERE relname ~ '_query$'"):
+            db.execute(f"ALTER VIEW {query} RESET (security_invoker)")
         for before, after in zip(estate.definitions(old), estate.definitions(db), strict=True):
             known = {row[0] for row in before}
             assert [row for row in after if row[0] in known or row[0][:3] != "sc_"] == before
