@@ -17,6 +17,7 @@
 #include "replication/slot.h"
 #include "replication/walreceiver.h"
 #include "utils/builtins.h"
+#include "utils/lsyscache.h"
 
 #include "admin/admin.h"
 #include "table/node.h"
