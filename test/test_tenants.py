@@ -4,6 +4,7 @@ import psycopg
 import pytest
 
 from support import notices, raises_sqlstate
+from tracked import unseen
 
 ROLES = "CREATE ROLE a LOGIN; CREATE ROLE b LOGIN; CREATE ROLE auditor LOGIN BYPASSRLS"
 ROWS = "VALUES ('a', 1, 10), ('a', 2, 5), ('b', 1, 70), ('b', 3, 7)"
@@ -274,7 +275,9 @@ def test_a_barrier_view_tells_of_no_hidden_group(db, owner):
     db.execute(ROLES)
     owner.execute(f"""{COUNTERS["tracked"]}; CREATE TABLE members AS SELECT 'a' AS tenant;
         CREATE VIEW mine WITH (security_barrier) AS SELECT * FROM v WHERE tenant IN (TABLE members);
-        GRANT SELECT ON mine TO a; UPDATE v_buckets SET sc_rows = -1 WHERE tenant = 'b'""")
+        GRANT SELECT ON mine TO a""")
+    unseen(db, "INSERT INTO t VALUES ('b', 9, 1)")
+    db.execute("DELETE FROM t WHERE k = 9")
     a = db.connect(user="a", settings={"enable_nestloop": "off"})
     said = notices(a)
     assert (seen(a, "mine"), said) == (OF_A, [])

@@ -227,7 +227,9 @@ def test_counters_and_calls(server, release, old_server):
         assert {name: now[kind].get(name) for name in kept} == kept
     with Database(server, "shop") as db, Database(old_server, "shop") as old:
         # The one option that an upgrade sets; test_upgrade_policies.py covers it.
-        for (query,) in db.rows("SELECT oid::regclass::text FROM pg_class WHERE relname ~ '_query$'"):
+        for (query,) in db.rows(
+            "SELECT oid::regclass::text FROM pg_class WHERE relname ~ '_query$'"
+        ):
             db.execute(f"ALTER VIEW {query} RESET (security_invoker)")
         for before, after in zip(estate.definitions(old), estate.definitions(db), strict=True):
             known = {row[0] for row in before}
