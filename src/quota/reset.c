@@ -30,6 +30,7 @@ quota_of_view_row(CounterTable *table, const NullableDatum *scanned)
 {
 	NullableDatum key[QUOTA_KEY_COLUMNS];
 
+	Assert(table->nkeys > QUOTA_ORIGIN);
 	for (int i = 0; i <= table->nkeys + QUOTA_USED; i++)
 		if (scanned[i].isnull && i != QUOTA_MONTHLY)
 			ereport(
