@@ -122,6 +122,7 @@ def test_a_leaders_client_that_stops_reading_holds_nobody_up(db, lane, verb):
     """Its commit sends more than a socket holds, and the error too has to wait behind that."""
     connection = lane.connect(gate=LEADER, settings={"commit_hook.notice_bytes": 4_000_000})
     pid = connection.info.backend_pid
+    lane.callback(connection.close)  # nothing else would free a leader that is blocked
     lane.fill()
     lane.close_gate(LEADER)
     connection.execute(f"BEGIN; {add('a')}")
