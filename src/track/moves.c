@@ -83,7 +83,7 @@ note_departure(const Tracker *tracker, Oid relid, ItemPointer tid, bool from_def
 	table_close(rel, NoLock);
 }
 
-/* Was the row that the statement has just inserted in another partition before?  The TID may be NULL. */
+/* Was the row that has just been inserted in another partition before?  The TID may be NULL. */
 bool
 arrival_is_move(const Tracker *tracker, Oid relid, ItemPointer tid)
 {

@@ -314,8 +314,9 @@ def test_old_counts_are_retracked_by_their_names(server):
         keeper.execute("""
             CREATE TABLE copied (LIKE comments INCLUDING ALL); INSERT INTO copied TABLE comments;
             GRANT ALL ON copied TO app;
-            ALTER TABLE comments RENAME TO former; ALTER TABLE copied RENAME TO comments""")
-        for name in "scores", "peaks", "vote_count":
+            ALTER TABLE comments RENAME TO former; ALTER TABLE copied RENAME TO comments;
+            CALL sc_retrack('peaks')""")
+        for name in "scores", "vote_count":
             keeper.execute("CALL sc_retrack(%s)", [name])
         estate.assert_carries_on(db, 2)
 

@@ -87,3 +87,25 @@ def test_counting_goes_on_before_the_update(old_db, new_library):
     assert db.rows("TABLE ever ORDER BY 1") == [(1, 2, 30), (2, 2, 6)]
     db.execute("TRUNCATE t")
     assert db.rows("TABLE v") == []
+
+
+def test_a_count_that_missed_a_subscriptions_rows_is_not_read(old_db, new_library, new_server):
+    publisher = new_server({"wal_level": "logical"})
+    publisher.execute("CREATE TABLE t (k int, x int); CREATE PUBLICATION p FOR TABLE t")
+    track(old_db, inserts_only=True)
+    old_db.execute(f"""CREATE SUBSCRIPTION s CONNECTION '{publisher.conninfo()}' PUBLICATION p
+                       WITH (enabled = false)""")
+    db = new_library(old_db)
+    db.execute("ALTER EXTENSION sharded_counter UPDATE")
+    cure_by_hint(db)
+    assert_exact(db)
+
+
+def test_an_old_count_of_a_virtual_column(need_version, old_db, upgrade):
+    need_version(18)
+    old_db.execute("""CREATE TABLE f (b bytea, shown text GENERATED ALWAYS AS (b::text) VIRTUAL);
+                      INSERT INTO f VALUES ('a'), ('b')""")
+    old_db.execute("CALL sc_track('n', 'SELECT shown, count(*) FROM f GROUP BY 1')")
+    db = upgrade(old_db)
+    db.execute("SET bytea_output = escape; UPDATE f SET b = 'c'; RESET bytea_output")
+    assert db.rows("TABLE n") == [(r"\x63", 2)]
