@@ -378,6 +378,16 @@ def test_an_error_for_every_new_key_is_blamed_on_none(fast, sqlstate):
     assert flushed(fast) == {str(i): i for i in range(1, 101)} | {"stored": 2}
 
 
+def test_an_error_for_every_stored_key_is_blamed_on_none(fast):
+    fast.execute(HUNDRED_KEYS)
+    flushed(fast)
+    fast.execute("CREATE PUBLICATION refuses_updates FOR TABLE sc_buckets (key, total)")
+    fast.execute(HUNDRED_KEYS)
+    fast.wait_until("SELECT errors >= 2 FROM sc_async_status")
+    fast.execute("DROP PUBLICATION refuses_updates")
+    assert flushed(fast) == {str(i): 2 * i for i in range(1, 101)}
+
+
 def test_waiting_amounts_never_wrap(fast):
     session = fast.connect(settings={"lock_timeout": "1ms"})
     with locked(fast):

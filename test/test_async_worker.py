@@ -188,6 +188,21 @@ def test_a_copy_of_the_server_leaves_saved_increments_to_the_original(new_server
     assert flushed(copy) == {"a": 7}
 
 
+def test_a_server_in_recovery_takes_up_no_saved_increments(new_server):
+    """It may be a copy of the files, whose original stores them too."""
+    db = new_server(PRELOADED)
+    start_worker(db)
+    db.execute("BEGIN; LOCK sc_buckets; PREPARE TRANSACTION 'p'")
+    db.execute("SELECT sc_increment_async('a', 7)")
+    db.cluster.stop()
+    (db.cluster.datadir / "standby.signal").touch()
+    restart(db)
+    db.cluster.promote()
+    db.execute("ROLLBACK PREPARED 'p'")
+    assert flushed(db) == {}
+    assert "dropped asynchronous increments of 7 for key 'a'" in db.cluster.log()
+
+
 def test_a_worker_that_cannot_connect_keeps_its_queue(new_server):
     db = new_server(PRELOADED)
     with other_database(db, "second") as second:

@@ -171,3 +171,22 @@ def test_a_take_in_a_cursor_acts_on_the_present(db, level):
     taker.execute("BEGIN; DECLARE c CURSOR FOR SELECT sc_stock_left('a'), sc_stock_take('a')")
     assert taker.value("SELECT sc_stock_take('a')")
     assert taker.rows("FETCH c") == [(1, False)]
+
+
+def test_a_failed_cursor_has_no_hold_on_later_reads(hundreds):
+    hundreds.execute("BEGIN; DECLARE c CURSOR FOR SELECT 1 / (i - 1) FROM generate_series(1, 2) i")
+    with raises_sqlstate("22012"):
+        hundreds.execute("SAVEPOINT s; FETCH c")
+    hundreds.execute("ROLLBACK TO s")
+    for total in range(101, 106):
+        hundreds.execute("SELECT sc_increment('a')")
+        assert hundreds.value("SELECT sc_total('a')") == total
+
+
+def test_a_cursor_has_no_hold_on_the_statement_that_opened_it(db):
+    db.execute("""CREATE FUNCTION opener(int) RETURNS int STABLE LANGUAGE plpgsql
+                  AS 'DECLARE c refcursor; BEGIN OPEN c FOR SELECT 1; RETURN 0; END'""")
+    rows = db.rows(
+        "SELECT opener(i), sc_increment('a'), sc_total('a') FROM generate_series(1, 3) i"
+    )
+    assert [row[2] for row in rows] == [1, 2, 3]

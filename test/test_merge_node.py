@@ -131,3 +131,29 @@ def test_a_pending_key_meets_what_a_partial_index_implies(db):
         db.execute(plan)
         assert "partial" in str(db.rows(f"EXPLAIN {query}"))
         assert db.rows(query) == [(2,)]
+
+
+@pytest.mark.parametrize("plan", [BY_INDEX, BY_BITMAP])
+def test_a_scan_that_is_started_again_twice_before_it_is_read(db, plan):
+    db.execute("""
+        CREATE TABLE t (a int, k text, n sc_count, PRIMARY KEY (a, k)); SELECT sc_shard('t');
+        CREATE INDEX ON t_buckets (k);
+        INSERT INTO t SELECT i, 'k' || i, 1 FROM generate_series(1, 20000) i""")
+    db.execute(f"ANALYZE; {plan}; SET app.k = 'k1'; BEGIN; INSERT INTO t VALUES (0, 'x', 1)")
+    assert db.rows("""
+        SELECT (SELECT sum(n) FROM t WHERE k = current_setting('app.k') AND i <> 2)
+        FROM generate_series(1, 3) i""") == [(1,), (None,), (1,)]
+
+
+@pytest.mark.parametrize(
+    "more", ["INSERT INTO t VALUES (2, 'k2', 1)", "INSERT INTO t_buckets VALUES (2, 'k2', 1, 1)"]
+)
+def test_a_bitmaps_recheck_splits_no_key(db, more):
+    db.execute("""
+        CREATE TABLE t (a int, b text, n sc_count, PRIMARY KEY (a, b)); SELECT sc_shard('t');
+        CREATE INDEX ON t_buckets USING hash (b);
+        INSERT INTO t SELECT i, 'k' || i, 8 FROM generate_series(1, 20000) i""")
+    db.execute(f"ANALYZE; {BY_BITMAP}; BEGIN; {more}")
+    query = "SELECT * FROM t WHERE (a, n) < (2, 5) OR b = 'k3'"
+    assert "BitmapOr" in str(db.rows(f"EXPLAIN {query}"))
+    assert sorted(db.rows(query)) == [(1, "k1", 8), (3, "k3", 8)]

@@ -166,7 +166,7 @@ write_in_transaction(void *argument)
 		queue_note_flush(batch->queue);
 }
 
-/* Sets begun if the table would store a new row. */
+/* Sets begun if the table would store and change a new row. */
 static void
 rehearse_in_transaction(void *argument)
 {
@@ -179,7 +179,7 @@ rehearse_in_transaction(void *argument)
 		named_row(row, PointerGetDatum(good_key), 0,
 				  GetCurrentTransactionStartTimestamp());
 		PushActiveSnapshot(GetTransactionSnapshot());
-		rehearse_insert(table, row);
+		rehearse_upsert(table, row);
 		PopActiveSnapshot();
 		batch->begun = true;
 	}

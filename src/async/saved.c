@@ -7,12 +7,14 @@
  * worker can run, so that nothing is ever counted twice.
  *
  * Only a clean shutdown will do.  After any other, a worker may have committed
- * deltas that it had yet to clear.
+ * deltas that it had yet to clear.  And only a primary may take them up: a server
+ * that starts in recovery may be a copy, and replay another's storing of them.
  */
 #include "postgres.h"
 
 #include <unistd.h>
 
+#include "access/xlog.h"
 #include "catalog/pg_control.h"
 #include "common/controldata_utils.h"
 #include "miscadmin.h"
@@ -97,7 +99,7 @@ server_stopped_cleanly(void)
 	bool is_intact;
 	DBState state = get_controlfile(DataDir, &is_intact)->state;
 
-	return is_intact && (state == DB_SHUTDOWNED || state == DB_SHUTDOWNED_IN_RECOVERY);
+	return is_intact && state == DB_SHUTDOWNED;
 }
 
 static void
@@ -196,6 +198,23 @@ load_key(FILE *file, const Header *header, text *name)
 	key->taken = record.taken;
 }
 
+static void
+drop_if_recovering(void)
+{
+	ListCell *cell;
+
+	if (access(STANDBY_SIGNAL_FILE, F_OK) != 0 &&
+		access(RECOVERY_SIGNAL_FILE, F_OK) != 0)
+		return;
+	foreach(cell, queues_with_keys())
+	{
+		abandon(
+			lfirst(cell),
+			"They were saved by a primary, and this server is starting in recovery.");
+		queue_sweep(lfirst(cell));
+	}
+}
+
 /* In the postmaster, whenever it has made the shared memory */
 void
 load_saved_queues(void)
@@ -212,6 +231,7 @@ load_saved_queues(void)
 		pfree(name);
 		FreeFile(file);
 		(void) durable_unlink(SAVED_FILE, FATAL);
+		drop_if_recovering();
 	}
 	on_shmem_exit(save_queues, 0);
 }

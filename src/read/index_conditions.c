@@ -267,7 +267,17 @@ index_conditions_begin(CustomScanState *node)
 	return conditions;
 }
 
-/* The inputs must be scanned anew too, since they point to the old values. */
+/* A Sort that has yet to run passes no rescan on, so a scan may hold the old values. */
+static bool
+forget_runtime_keys(PlanState *node, void *unused)
+{
+	if (IsA(node, IndexScanState))
+		((IndexScanState *) node)->iss_RuntimeKeysReady = false;
+	else if (IsA(node, BitmapIndexScanState))
+		((BitmapIndexScanState *) node)->biss_RuntimeKeysReady = false;
+	return walk_input_nodes(node, forget_runtime_keys, NULL);
+}
+
 void
 index_conditions_rewind(IndexConditions *conditions)
 {
@@ -275,6 +285,7 @@ index_conditions_rewind(IndexConditions *conditions)
 
 	foreach(cell, conditions->operands)
 		((Operand *) lfirst(cell))->is_known = false;
+	(void) walk_input_nodes(conditions->node, forget_runtime_keys, NULL);
 	MemoryContextReset(conditions->scan_context);
 	conditions->is_ready = false;
 }

@@ -472,6 +472,29 @@ adapt_input(const PlannerInfo *root, const CounterTable *table, Index rti,
 	return sort_by_key_and_bucket(table, scan, &path->path);
 }
 
+/*
+ * Under an OR, a bitmap scan rechecks each row by the conditions as they were written,
+ * even one that the index had only a part of, and that could split a key.  The scan
+ * gets the planner's other way to treat a lossy condition: as a filter.
+ */
+static void
+filter_instead_of_rechecking(const CounterTable *table, BitmapHeapScan *scan)
+{
+	ListCell *cell;
+
+	foreach(cell, scan->bitmapqualorig)
+	{
+		Node *condition = lfirst(cell);
+
+		if (!is_orclause(condition) ||
+			(keys_are_uniform(table) &&
+			 reads_only_key(table, scan->scan.scanrelid, condition)))
+			continue;
+		scan->scan.plan.qual = list_append_unique(scan->scan.plan.qual, condition);
+		scan->bitmapqualorig = foreach_delete_current(scan->bitmapqualorig, cell);
+	}
+}
+
 /* What every row of the scan is known to meet */
 static List *
 index_conditions(const Plan *scan)
@@ -530,14 +553,18 @@ plan_merge(PlannerInfo *root, RelOptInfo *rel, CustomPath *path, List *tlist,
 	/* Most keys come from this one. */
 	Plan *main_scan = without_gates(llast(custom_plans));
 	Path *main_path = llast(path->custom_paths);
-	List *indexed = copyObject(index_conditions(main_scan));
-	List *filtered = copyObject(main_scan->qual);
+	List *indexed;
+	List *filtered;
 	int first_param = assign_special_exec_param(root);
 	List *search_values = NIL;
 	List *searches;
 	Plan *input;
 	bool backward;
 
+	if (IsA(scan, BitmapHeapScan))
+		filter_instead_of_rechecking(table, (BitmapHeapScan *) scan);
+	indexed = copyObject(index_conditions(main_scan));
+	filtered = copyObject(main_scan->qual);
 	for (int operands = count_operands(indexed); operands > 0; operands--)
 		(void) assign_special_exec_param(root);
 

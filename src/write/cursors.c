@@ -125,7 +125,9 @@ deltas_of_cursor(Snapshot snapshot)
 	{
 		const Cursor *cursor = dlist_container(Cursor, link, iter.cur);
 
-		if (cursor->snapshot == snapshot && cursor->overtaken)
+		/* Others can have its snapshot, or after a failure that address, while it is idle. */
+		if (cursor->portal->status == PORTAL_ACTIVE && cursor->snapshot == snapshot &&
+			cursor->overtaken)
 			return cursor->deltas;
 	}
 	return NULL;

@@ -13,6 +13,7 @@
 
 #include "access/htup_details.h"
 #include "access/xact.h"
+#include "miscadmin.h"
 #include "utils/snapmgr.h"
 
 #include "table/merge.h"
@@ -122,27 +123,40 @@ undo_tentative_write(const TentativeWrite *tentative)
 	PopActiveSnapshot();
 }
 
-/*
- * Inserts a row in an empty bucket, so that every index and constraint is put to
- * the test.  The caller only wants to know that this works, and rolls it back.
- */
-void
-rehearse_insert(CounterTable *root, NullableDatum *row)
+/* False if the bucket is busy, or does not have a row as expected */
+static bool
+rehearse_write(CounterTable *table, NullableDatum *row, int32 bucket, bool has_row)
 {
-	CounterTable *table = check_row(root, row);
-	uint32 hash = key_hash(table, row);
 	BucketWrite write = {.row = row};
+	bool claimed;
 	Probe probe;
 
+	CommandCounterIncrement();
 	probe_begin(&probe, table, NULL);
-	for (int32 bucket = first_own_bucket();; bucket++)
-	{
-		if (!claim_if_free(&probe, row, hash, bucket, &write.claim))
-			continue;
-		if (!write.claim.has_row)
-			break;
-		claim_release(&write.claim);
-	}
+	claimed = claim_if_free(&probe, row, key_hash(table, row), bucket, &write.claim);
 	probe_end(&probe);
-	upsert_buckets(table, &write, 1);
+	if (!claimed)
+		return false;
+	if (write.claim.has_row == has_row)
+		upsert_buckets(table, &write, 1);
+	else
+		claim_release(&write.claim);
+	return write.claim.has_row == has_row;
+}
+
+/*
+ * Inserts a row in an empty bucket, which puts every index and constraint to the test,
+ * and updates it.  The caller only wants to know that both work, and rolls them back.
+ */
+void
+rehearse_upsert(CounterTable *root, NullableDatum *row)
+{
+	CounterTable *table = check_row(root, row);
+	int32 bucket = first_own_bucket();
+
+	while (!rehearse_write(table, row, bucket, false))
+		bucket++;
+	/* Another writer may hold the claim for a moment, as it finds the row busy. */
+	while (!rehearse_write(table, row, bucket, true))
+		CHECK_FOR_INTERRUPTS();
 }

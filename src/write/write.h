@@ -51,7 +51,7 @@ extern struct BucketWrite *claim_buckets(CounterTable *table, WriteMode mode,
 extern TentativeWrite *write_tentatively(CounterTable *table, NullableDatum **deltas,
 										 int count);
 extern void undo_tentative_write(const TentativeWrite *tentative);
-extern void rehearse_insert(CounterTable *root, NullableDatum *row);
+extern void rehearse_upsert(CounterTable *root, NullableDatum *row);
 
 /* flush.c */
 extern bool write_all_pending(void);
