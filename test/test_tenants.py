@@ -268,6 +268,7 @@ def test_a_merge_function_sees_no_hidden_key(db, owner, make):
                                      ('b', 1, 0, 1, 10), ('b', 1, 0, 2, 20)""")
     said = notices(a)
     assert a.rows("SELECT k, m FROM v ORDER BY k") == [(1, 3), (2, None)]
+    a.execute("CALL sc_compact('v')")
     assert said == ["3"]
 
 

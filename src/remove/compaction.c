@@ -286,6 +286,11 @@ has_work(const Compaction *compaction, const CounterTable *table)
 {
 	if (compaction->mode == SETTLE_IN_BACKGROUND && !OidIsValid(table->unsettled_index))
 		return false;
+
+	/* What a merge function says could tell the caller of a hidden key. */
+	if (policies_bind_caller(table) && !merges_without_user_code(table) &&
+		!owns_relation(table->view, GetUserId()))
+		return false;
 	return (compaction->mode == COMPACT_COMPLETELY ||
 			!is_copy_of_publisher(table->relid)) &&
 		   !(runs_in_background(compaction) && table_is_distributed(table));

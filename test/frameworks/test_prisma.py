@@ -8,6 +8,8 @@ driver adapter reads no "char" column.  So the tests look at which tables those 
 import pytest
 from node_project import TRAFFIC, new_project  # noqa: F401
 
+from support import raises_sqlstate
+
 # Migrate also reads a column of type "name", which only a later adapter can.
 CONFIG = """
     import { PrismaPg } from "adapter-pg-for-migrate";
@@ -100,8 +102,8 @@ def test_the_page(project, new_database):
     assert db.rows("SELECT key, total FROM counters.sc_counters") == [("signups", 1)]
     assert db.rows("TABLE counters.sc_quotas") == []
 
-    db.execute("DROP SCHEMA public CASCADE")
-    assert db.value("SELECT counters.sc_total('signups')") == 1
+    with raises_sqlstate("2BP01", "its counts would be lost"):
+        db.execute("DROP SCHEMA public CASCADE")
 
     # This engine sends a migration statement by statement.  It must also work sent whole.
     project.db = new_database(extension=False, owner="app")
