@@ -548,6 +548,16 @@ def test_an_altered_table_of_reservations_is_an_error(db, change):
         settle(db, held, 1)
 
 
+@pytest.mark.parametrize("slices", ["{}", "{1,2}", "{{1,NULL}}", "{" + "{1,2}," * 32 + "{1,2}}"])
+def test_altered_slices_are_an_error_until_they_are_null(db, slices):
+    take(db)
+    db.execute("UPDATE sc_quota_buckets SET slices = %s", [slices])
+    with raises_sqlstate("55000", match="Set it to null"):
+        take(db)
+    db.execute("UPDATE sc_quota_buckets SET slices = NULL")
+    assert take(db, sliding=True).remaining == 98
+
+
 def test_no_other_table_can_be_linked_as_quotas(db, owner):
     owner.execute("""
         CREATE TABLE mine (key text COLLATE "C", period interval, monthly boolean,
