@@ -151,3 +151,11 @@ def test_pg_partman_retention(db, need_extension):
     db.execute("SELECT partman.run_maintenance()")
     db.wait_until(RECOUNTED)
     assert db.value("TABLE v") == db.value("SELECT count(*) FROM events") == 20
+
+
+def test_recounting_does_not_turn_compaction_on(db):
+    db.execute(EVENTS)
+    stale_count(db, "SELECT day, count(*) FROM events GROUP BY day")
+    db.wait_until(RECOUNTED)
+    db.wait_until(f"SELECT NOT EXISTS ({UPKEEP})")
+    assert db.rows("SELECT day, sc_rows FROM v_buckets ORDER BY 1") == [(1, 0), (2, 2)]

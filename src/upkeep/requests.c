@@ -247,7 +247,7 @@ post_lapse(Post *post, TimestampTz lapse)
 static void
 post_untidy(Post *post, const LeafSet *leaves, TransactionId next_xid, int64 now)
 {
-	if (my_post == NULL)
+	if (!in_hand.tidy)
 		post->tidy_interval = compact_interval * INT64CONST(1000000);
 	if (post->untidy_at == 0)
 	{
@@ -308,7 +308,7 @@ upkeep_before_commit(void)
 	TimestampTz lapse = earliest_lapse();
 	Request request = {.settle = any_key_unsettled() && my_post == NULL,
 					   .mend = mend_after_commit,
-					   .untidy = compact_interval > 0 || my_post != NULL
+					   .untidy = compact_interval > 0 || in_hand.tidy
 									 ? leaves_with_spare_rows()
 									 : NULL};
 	int64 now;
@@ -419,18 +419,20 @@ upkeep_take_chores(Chores *chores)
 	TransactionId next_xid = ReadNextTransactionId();
 	int64 now = monotonic_time();
 	TimestampTz wall_time = GetCurrentTimestamp();
+	bool is_needed;
 
 	SpinLockAcquire(&shared->mutex);
-	if (!find_chores(my_post, now, wall_time, &in_hand) &&
-		!is_worth_waiting(my_post, now, wall_time))
-		vacate_post();
+	is_needed = find_chores(my_post, now, wall_time, &in_hand) ||
+				is_worth_waiting(my_post, now, wall_time);
 	if (in_hand.sweep)
 		my_post->lapse = DT_NOEND;
 	if (in_hand.tidy)
 		take_tidying(next_xid, now);
+	if (!is_needed)
+		vacate_post();
 	SpinLockRelease(&shared->mutex);
 	*chores = in_hand;
-	return my_post != NULL;
+	return is_needed;
 }
 
 void
