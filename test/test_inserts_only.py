@@ -124,11 +124,37 @@ def test_a_partition_that_comes_back_is_not_counted_again(parted, meanwhile):
     assert counts(parted) == [(1, 2), (2, 1), (3, 1)]
 
 
+@pytest.mark.parametrize("meanwhile", ["SELECT", "CALL sc_retrack('v')"])
+def test_rows_that_leave_a_detached_partition_count_once(parted, meanwhile):
+    parted.execute("INSERT INTO t VALUES (4, 4); ALTER TABLE t DETACH PARTITION t2")
+    parted.execute(meanwhile)
+    parted.execute("""CREATE TABLE t3 PARTITION OF t FOR VALUES IN (2);
+                      WITH gone AS (DELETE FROM t2 WHERE k = 2 RETURNING *)
+                      INSERT INTO t TABLE gone""")
+    follow_hint(parted, "ALTER TABLE t ATTACH PARTITION t2 DEFAULT")
+    assert counts(parted) == [(1, 2), (2, 1), (4, 1)]
+    parted.execute("DELETE FROM t2; INSERT INTO t VALUES (4, 4), (4, 4)")
+    assert counts(parted) == [(1, 2), (2, 1), (4, 2)]
+
+
+def test_a_mark_on_another_roles_table_excuses_no_row(parted, owner):
+    parted.execute("GRANT INSERT ON t TO owner")
+    owner.execute("""
+        CREATE TABLE mine AS SELECT 2 k, 5 x;
+        CREATE TRIGGER a BEFORE TRUNCATE ON mine WHEN ('v'::regclass IS NOT NULL)
+            EXECUTE FUNCTION _sc_track_truncate();
+        CREATE TRIGGER b AFTER DELETE ON mine FOR EACH ROW
+            WHEN (_sc_track_row('v', old.tableoid, old.ctid)) EXECUTE FUNCTION _sc_link('source');
+        DELETE FROM mine; INSERT INTO t VALUES (2, 5)""")
+    assert counts(parted) == [(1, 2), (2, 2)]
+
+
 def test_a_partition_that_comes_back_with_new_rows(parted):
     parted.execute("ALTER TABLE t DETACH PARTITION t1; TRUNCATE t1; INSERT INTO t1 VALUES (3, 1)")
     parted.execute(failure_of(parted, ATTACH).message_detail.partition("run: ")[2])
     parted.execute(ATTACH)
     assert counts(parted) == [(1, 2), (2, 1), (3, 1)]
+    assert parted.rows("SELECT FROM pg_trigger WHERE tgname = 'v_left'") == []
 
 
 def test_a_partition_that_left_empty_is_like_any_table(parted):

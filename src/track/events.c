@@ -90,6 +90,7 @@ partition_added(Oid parent, Oid partition)
 		Tracker *tracker = tracker_try_open(lfirst_oid(cell), RowExclusiveLock);
 		ListCell *table;
 
+		unwatch_deletes(lfirst_oid(cell), partition);
 		if (tracker == NULL)
 		{
 			if (has_uncounted_rows(lfirst_oid(cell), partition))
@@ -130,6 +131,8 @@ partition_detached(Oid parent, Oid partition, bool concurrent)
 		foreach(leaf, leaf_tables(partition, AccessShareLock))
 			if (!keeps_mark || holds_no_rows(lfirst_oid(leaf)))
 				unwatch_truncation(view, lfirst_oid(leaf));
+			else
+				watch_deletes(view, lfirst_oid(leaf));
 	}
 }
 

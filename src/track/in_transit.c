@@ -1,6 +1,6 @@
 /*
  * in_transit.c
- *		Rows that this transaction has deleted from a default partition.
+ *		Rows that this transaction has deleted from a default or a detached partition.
  *
  * A partition cannot be added while the default one has rows that belong in it.  So tools
  * delete those, add it, and insert them again or attach them with it.  A row that comes

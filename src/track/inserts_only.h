@@ -13,7 +13,7 @@
 /* moves.c */
 extern bool is_under_default_partition(Oid relid, Oid source);
 extern void note_departure(const Tracker *tracker, Oid relid, ItemPointer tid,
-						   bool from_default);
+						   bool may_return);
 extern bool arrival_is_move(const Tracker *tracker, Oid relid, ItemPointer tid);
 
 /* in_transit.c */
@@ -26,7 +26,9 @@ extern bool take_row_in_transit(const Tracker *tracker, Oid relid, ItemPointer t
 extern void refuse_counted_partition(Oid view, Oid top);
 extern bool has_uncounted_rows(Oid view, Oid top);
 extern List *tables_counted_by(Oid view);
-extern void mark_as_counted(Oid view, List *tables);
+extern void mark_as_counted(Oid view, Oid source, List *tables);
+extern void unwatch_deletes(Oid view, Oid top);
+extern Tracker *tracker_of_former_table(Oid view, Oid relid);
 
 /* unbroken.c */
 extern void refuse_losing_trigger(const CountTrigger *trigger, const char *verb);

@@ -68,7 +68,7 @@ expect_arrival(Oid view)
 
 /* The statement has just deleted this version of a row. */
 void
-note_departure(const Tracker *tracker, Oid relid, ItemPointer tid, bool from_default)
+note_departure(const Tracker *tracker, Oid relid, ItemPointer tid, bool may_return)
 {
 	Relation rel = table_open(relid, NoLock);
 	TupleTableSlot *row = fetch_row_version(rel, tid);
@@ -77,7 +77,7 @@ note_departure(const Tracker *tracker, Oid relid, ItemPointer tid, bool from_def
 		HeapTupleHeaderIndicatesMovedPartitions(
 			ExecFetchSlotHeapTuple(row, false, NULL)->t_data))
 		expect_arrival(tracker->table->view);
-	else if (from_default)
+	else if (may_return)
 		note_row_in_transit(tracker, rel, row);
 	ExecDropSingleTupleTableSlot(row);
 	table_close(rel, NoLock);

@@ -4,6 +4,7 @@
  *
  * A partition that is detached with rows, or a source that is swapped out, keeps the
  * count's TRUNCATE trigger as a mark.  Outside the source that trigger does nothing.
+ * The table also gets one for DELETE, since its rows may be on their way back (in_transit.c).
  */
 #include "postgres.h"
 
@@ -69,11 +70,50 @@ tables_counted_by(Oid view)
 	return tables;
 }
 
+/* Those that are outside its source */
 void
-mark_as_counted(Oid view, List *tables)
+mark_as_counted(Oid view, Oid source, List *tables)
 {
 	ListCell *cell;
 
 	foreach(cell, tables)
-		watch_truncation(view, lfirst_oid(cell));
+		if (!is_within_source(lfirst_oid(cell), source))
+		{
+			watch_truncation(view, lfirst_oid(cell));
+			watch_deletes(view, lfirst_oid(cell));
+		}
+}
+
+/* A table that has been attached has its parent's triggers again. */
+void
+unwatch_deletes(Oid view, Oid top)
+{
+	ListCell *leaf;
+	ListCell *cell;
+
+	foreach(leaf, leaf_tables(top, NoLock))
+		foreach(cell, source_triggers_of(view, lfirst_oid(leaf)))
+		{
+			const CountTrigger *trigger = lfirst(cell);
+
+			if (trigger->job == COUNTS_ROWS && !trigger->is_clone)
+				drop_trigger(trigger->oid);
+		}
+}
+
+/*
+ * The count, if it has inserts_only and this table has left its source.  Anybody can put the
+ * mark on a table of their own, and must not get to insert rows uncounted by that.
+ */
+Tracker *
+tracker_of_former_table(Oid view, Oid relid)
+{
+	TrackedParts parts;
+
+	return read_parts(view, &parts) && parts.inserts_only &&
+				   !is_within_source(relid, parts.source) &&
+				   has_privs_of_role(owner_of(relid), owner_of(parts.source)) &&
+				   find_count_trigger(view, relid, WATCHES_TRUNCATION) != NULL
+			   ? tracker_try_open(view, AccessShareLock)
+			   : NULL;
 }

@@ -49,6 +49,7 @@ typedef struct RowCounter
 	Tracker *tracker;
 	const History *history; /* if set, the measures that it has are left out */
 	bool watches_moves;		/* if so, tableoid and ctid follow the columns */
+	bool only_compares;
 	MemoryContext row_context;
 	Progress progress;
 	int64 rows;
@@ -82,6 +83,18 @@ count_in_new_measures(Tracker *tracker, const NullableDatum *columns,
 	collect(tracker->table, delta);
 }
 
+/* collect would refuse a subscriber's copy, of which write_differences writes nothing. */
+static void
+count_for_comparison(Tracker *tracker, const NullableDatum *columns)
+{
+	NullableDatum *delta = delta_of_row(tracker, columns);
+
+	if (delta == NULL)
+		return;
+	check_key(tracker->table, delta);
+	pending_add(tracker->table, delta);
+}
+
 static bool
 receive_row(TupleTableSlot *slot, DestReceiver *receiver)
 {
@@ -93,6 +106,8 @@ receive_row(TupleTableSlot *slot, DestReceiver *receiver)
 	row_from_slot(slot, columns, natts);
 	if (counter->history != NULL)
 		count_in_new_measures(counter->tracker, columns, counter->history);
+	else if (counter->only_compares)
+		count_for_comparison(counter->tracker, columns);
 	else if (!counter->watches_moves ||
 			 !take_row_in_transit(
 				 counter->tracker, DatumGetObjectId(columns[natts - 2].value),
@@ -147,6 +162,8 @@ count_existing_rows(Tracker *tracker, Oid relid, Oid role, const History *histor
 					 DestTuplestore},
 		.tracker = tracker,
 		.history = history,
+		.only_compares =
+			!tracker->parts.inserts_only && is_copy_of_publisher(tracker->table->relid),
 		.watches_moves = relid != tracker->parts.source && has_rows_in_transit(),
 		.row_context = AllocSetContextCreate(
 			CurrentMemoryContext, "sharded_counter source row", ALLOCSET_SMALL_SIZES)};

@@ -154,6 +154,26 @@ watch_truncation(Oid view, Oid top)
 	restore_role(&saved);
 }
 
+/* For a table that has left an inserts_only count's source; see reattach.c. */
+void
+watch_deletes(Oid view, Oid relid)
+{
+	const char *name = choose_trigger_name(relid, view, "left");
+	SavedRole saved;
+
+	become_owner_for_ddl(BOOTSTRAP_SUPERUSERID, &saved);
+	spi_connect();
+	spi_run("CREATE TRIGGER %s AFTER DELETE ON %s FOR EACH ROW "
+			"WHEN (%s._sc_track_row('%u'::regclass, OLD.tableoid, OLD.ctid)) "
+			"EXECUTE FUNCTION %s._sc_link('" LINK_SOURCE "')",
+			quote_identifier(name), qualified_name(relid), extension_prefix(), view,
+			extension_prefix());
+	refuse_overloads();
+	spi_finish();
+	restore_role(&saved);
+	fire_trigger_always(relid, name);
+}
+
 void
 unwatch_truncation(Oid view, Oid leaf)
 {

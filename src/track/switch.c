@@ -429,7 +429,7 @@ switch_to_replacement(Oid view)
 
 	link_parts(view, &new.parts, new.buckets, record);
 	create_source_triggers(tracker_open(view, AccessExclusiveLock));
-	mark_as_counted(view, counted_tables);
+	mark_as_counted(view, new.parts.source, counted_tables);
 	if (new.parts.source != old.parts.source)
 		warn_of_row_security(view);
 }

@@ -346,6 +346,7 @@ extern const CountTrigger *stray_trigger(const Tracker *tracker);
 extern void create_source_triggers(const Tracker *tracker);
 extern void watch_truncation(Oid view, Oid top);
 extern void unwatch_truncation(Oid view, Oid leaf);
+extern void watch_deletes(Oid view, Oid relid);
 extern void watch_inserts(Oid view, const TrackedParts *parts);
 extern bool is_renewing_triggers(void);
 extern void renew_triggers(Oid view, const TrackedParts *parts);

@@ -41,7 +41,7 @@ typedef struct RowCall
 	int old_ctid_at; /* or 0 if it is not passed */
 	int new_ctid_at;
 	bool watches_moves;
-	bool is_default_partition;
+	bool rows_may_return;
 	VirtualArguments *virtual_arguments;
 	int16 lens[FUNC_MAX_ARGS];
 	bool byvals[FUNC_MAX_ARGS];
@@ -137,6 +137,22 @@ find_ctids(RowCall *call, List *arguments, MemoryContext context)
 		list_truncate(list_copy(arguments), old_ctid_at), context);
 }
 
+/* The table is not in the source, or the count cannot be kept up. */
+static void
+begin_uncounted_call(RowCall *call, Oid view, Oid relid, List *arguments)
+{
+	TrackedParts parts;
+
+	if (is_ctid_of(arguments, 2, INNER_VAR))
+	{
+		call->tracker = tracker_of_former_table(view, relid);
+		call->watches_moves = call->rows_may_return = call->tracker != NULL;
+	}
+	else if (is_tableoid_of(arguments, 1, OUTER_VAR) && read_parts(view, &parts) &&
+			 is_within_source(relid, parts.source))
+		refuse_rows_if_interrupted(view);
+}
+
 /*
  * The arguments are the view, then tableoid and the columns of OLD, NEW or
  * both, and then perhaps their ctids.  Of OLD, an inserts_only count gets only
@@ -169,11 +185,7 @@ begin_row_call(FunctionCallInfo fcinfo)
 	check_can_write("INSERT");
 	if ((tracker = tracker_open_for_table(PG_GETARG_OID(0), relid)) == NULL)
 	{
-		TrackedParts parts;
-
-		if (!has_old && read_parts(PG_GETARG_OID(0), &parts) &&
-			is_within_source(relid, parts.source))
-			refuse_rows_if_interrupted(PG_GETARG_OID(0));
+		begin_uncounted_call(call, PG_GETARG_OID(0), relid, arguments);
 		return call;
 	}
 	if (publisher_sends_counts(tracker) ||
@@ -187,7 +199,7 @@ begin_row_call(FunctionCallInfo fcinfo)
 		if (!is_ctid_of(arguments, 2, INNER_VAR))
 			refuse_trigger_call("_sc_track_row");
 		call->watches_moves = true;
-		call->is_default_partition =
+		call->rows_may_return =
 			is_under_default_partition(relid, tracker->parts.source);
 		return call;
 	}
@@ -240,7 +252,7 @@ sc_track_row(PG_FUNCTION_ARGS)
 		call = fcinfo->flinfo->fn_extra = begin_row_call(fcinfo);
 	if (call->watches_moves)
 		note_departure(call->tracker, PG_GETARG_OID(1), ctid_at(fcinfo, 2),
-					   call->is_default_partition);
+					   call->rows_may_return);
 	if (unlikely(call->virtual_arguments != NULL))
 		args = arguments_for_count(call->virtual_arguments, call->tracker, fcinfo,
 								   ctid_at(fcinfo, call->old_ctid_at),
