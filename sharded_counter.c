@@ -95,13 +95,6 @@ sc_increment(PG_FUNCTION_ARGS)
 	PG_RETURN_VOID();
 }
 
-static Datum
-total_of(const NullableDatum *row)
-{
-	return row == NULL || row[NAMED_TOTAL].isnull ? Int64GetDatum(0)
-												  : row[NAMED_TOTAL].value;
-}
-
 /* sc_total(key text) returns bigint */
 Datum
 sc_total(PG_FUNCTION_ARGS)
@@ -111,7 +104,7 @@ sc_total(PG_FUNCTION_ARGS)
 	CounterTable *table = builtin_open(&access);
 
 	check_key(table, &key);
-	return total_of(read_key(table, &key));
+	return named_total(read_key(table, &key));
 }
 
 /* sc_reset(key text) returns bigint */
@@ -125,5 +118,5 @@ sc_reset(PG_FUNCTION_ARGS)
 	check_can_write("sc_reset()");
 	table = builtin_open(&access);
 	check_key(table, &key);
-	return total_of(reset_key(table, &key));
+	return named_total(reset_key(table, &key));
 }

@@ -33,4 +33,12 @@ named_row(NullableDatum *row, Datum key, int64 amount, TimestampTz last_seen)
 	row[NAMED_LAST_SEEN] = (NullableDatum){TimestampTzGetDatum(last_seen)};
 }
 
+/* The total in a row, or 0 for a key that has none */
+static inline Datum
+named_total(const NullableDatum *row)
+{
+	return row == NULL || row[NAMED_TOTAL].isnull ? Int64GetDatum(0)
+												  : row[NAMED_TOTAL].value;
+}
+
 #endif /* SC_NAMED_H */

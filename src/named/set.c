@@ -30,17 +30,13 @@ sc_set(PG_FUNCTION_ARGS)
 	Datum key = required_argument(fcinfo, 0, "key").value;
 	int64 total = DatumGetInt64(required_argument(fcinfo, 1, "total").value);
 	NullableDatum row[NAMED_COLUMNS];
-	NullableDatum *replaced;
 	CounterTable *table;
 
 	check_can_write("sc_set()");
 	table = builtin_open(&access);
 	counter_check_privilege(table->view, ACL_INSERT);
 	named_row(row, key, total, GetCurrentTransactionStartTimestamp());
-	replaced = set_key(table, row);
-	if (replaced == NULL || replaced[NAMED_TOTAL].isnull)
-		PG_RETURN_INT64(0);
-	return replaced[NAMED_TOTAL].value;
+	return named_total(set_key(table, row));
 }
 
 /* Locks the counter whose view has this row type, and checks the caller's privileges. */
