@@ -14,11 +14,12 @@
 --
 -- A claim is an advisory lock, which is only ever tried for and lasts until the transaction ends.
 -- So writers never meet on a row.  After 16 claims a transaction appends rows instead, which keeps
--- its locks few and spares it long chains of its own row versions.
+-- its locks few and spares it long chains of its own row versions.  It does so too where 64 buckets
+-- are all taken or closed, which keeps a remover's locks few.
 --
--- Whoever removes or moves rows first takes the key's turn, by writing its bucket -1, and so waits
--- for others of that kind.  It then closes the buckets: it holds a shared advisory lock on each
--- number, which makes writers pass over it, and waits for the claims that are already out.
+-- Whoever removes or moves rows closes their buckets: it holds a shared advisory lock on each number,
+-- which makes writers pass over it, and waits for the claims that are already out.  Only then, since
+-- a claim's holder may want it too, it takes the key's turn, by writing its bucket -1.
 --
 -- Locks and the sc_sql.* settings only steer writers apart.  No count depends on either.
 
@@ -110,6 +111,9 @@ BEGIN
     WHEN 'unknown' THEN RAISE wrong_object_type USING MESSAGE = format('"%s" is not a counter', subject);
     WHEN 'long' THEN RAISE program_limit_exceeded USING MESSAGE = format('key is too long for counter "%s"', subject),
         DETAIL = 'The limit is 2000 bytes.', HINT = 'Count under a hash of the key, such as md5().';
+    WHEN 'stranger' THEN RAISE object_not_in_prerequisite_state USING
+        MESSAGE = format('the functions of "%s" were written for another counter', subject),
+        HINT = 'If its bucket table was renamed, call sc_regenerate() on the counter.';
     WHEN 'replica' THEN RAISE object_not_in_prerequisite_state USING
         MESSAGE = format('cannot change counter "%s" while session_replication_role is replica', subject),
         HINT = 'First run: SET session_replication_role = origin;';
@@ -171,13 +175,16 @@ CREATE OR REPLACE FUNCTION @home@._sc_template() RETURNS text IMMUTABLE RETURN $
 
 -- With GROUP BY, a join would aggregate every key.  Here a key's first row stands for it.  That is
 -- known by its place: an old snapshot can show a removed row beside our own in the same bucket.
+-- BETWEEN leaves no row out, but is taken to, so statistics from a time of few keys mislead no plan.
 CREATE OR REPLACE VIEW {view} ({view_columns}) {view_options} AS
-SELECT {shown} FROM {table} r, LATERAL (SELECT {merged_values} FROM {table} t WHERE {same_key}) merged
+SELECT {shown} FROM {table} r, LATERAL (
+    SELECT {merged_values} FROM {table} t WHERE {same_key} AND t.{bucket} BETWEEN r.{bucket} AND 2147483647) merged
 WHERE r.ctid = (SELECT t.ctid FROM {table} t WHERE {same_key} ORDER BY t.{bucket} LIMIT 1);
 
--- This holds on to both relations: DROP VIEW is refused, and after a rename a write fails, rather
+-- These hold on to both relations: DROP VIEW is refused, and after a rename a write fails, rather
 -- than go to another table that has taken the name.
 CREATE FUNCTION {schema}._sc_row({view}, {table}) RETURNS {table} IMMUTABLE RETURN ROW({from_view})::{table};
+CREATE FUNCTION {schema}._sc_view({table}) RETURNS oid IMMUTABLE RETURN {view_oid};
 
 CREATE FUNCTION {schema}._sc_check(r {table}) RETURNS boolean RETURN CASE
     WHEN {null_column} IS NOT NULL
@@ -190,7 +197,7 @@ CREATE FUNCTION {schema}._sc_add(r {table}) RETURNS boolean {body}
 DECLARE tries integer;
 BEGIN
     -- The setting is a tally of the claims so far.
-    WHILE (octet_length(current_setting('sc_sql.claims', true)) < 16) IS NOT FALSE
+    WHILE (octet_length(current_setting('sc_sql.claims', true)) < 16) IS NOT FALSE AND r.{bucket} < 64
         AND current_setting('transaction_isolation') <> 'serializable'
     LOOP
         IF {home}._sc_claim({oid}, {key_hash}, r.{bucket})
@@ -211,7 +218,7 @@ BEGIN
             tries := coalesce(tries + 1, 1);
             r.{bucket} := CASE WHEN tries >= 32 THEN tries
                 ELSE 1 + date_part('microseconds', clock_timestamp())::integer % 31 END;
-            EXIT WHEN {home}._sc_is_open({oid}, r.{bucket});
+            EXIT WHEN tries = 64 OR {home}._sc_is_open({oid}, r.{bucket});
         END LOOP;
     END LOOP;
 
@@ -231,20 +238,16 @@ BEGIN
 END {quote};
 
 -- At commit, merges the rows that this transaction has appended.  A snapshot that lasts could be
--- too old for any stored row, so then each key gets a new one.
+-- too old for any stored row, so then each key gets a new one, as it does if no bucket is free.
 CREATE FUNCTION {schema}._sc_fold(r {table}, first_appended integer) RETURNS void {by_index} {body}
 BEGIN
     PERFORM set_config({folding}, '', true);
     IF current_setting('transaction_read_only')::boolean THEN
         RETURN;
-    ELSIF current_setting('transaction_isolation') = 'repeatable read' THEN
-        r.{bucket} := nextval({sequence});
-    ELSE
-        r.{bucket} := 32768;
-        WHILE NOT {home}._sc_claim({oid}, 0::bigint, r.{bucket}) LOOP
-            r.{bucket} := r.{bucket} + 1;
-        END LOOP;
     END IF;
+    r.{bucket} := coalesce((SELECT b FROM generate_series(32768, 32783) b
+        WHERE current_setting('transaction_isolation') <> 'repeatable read' AND {home}._sc_claim({oid}, 0::bigint, b)
+        LIMIT 1), nextval({sequence}));
     WITH gone AS (DELETE FROM {table} t WHERE t.{bucket} >= 65536 AND t.{bucket} >= first_appended
                   AND {home}._sc_is_own(t.xmin) RETURNING *)
     INSERT INTO {table} AS t SELECT {merged_row} FROM gone t GROUP BY {keys} {on_conflict} DO UPDATE SET {merge};
@@ -273,9 +276,11 @@ BEGIN
     RETURN r;
 END {quote};
 
--- Removes a key, or without waiting what is free of it.
+-- Removes a key, or without waiting what is free of it.  Its buckets can change until we have the turn.
 CREATE FUNCTION {schema}._sc_drain(r {table}, wait boolean) RETURNS {table} {by_index} {body}
 BEGIN
+    PERFORM {home}._sc_close({oid}, {key_hash},
+        ARRAY(SELECT t.{bucket} FROM {table} t WHERE {same_key}), true) WHERE wait;
     PERFORM {schema}._sc_take_turn(r);
     RETURN {schema}._sc_remove(r, {home}._sc_close({oid}, {key_hash},
         ARRAY(SELECT t.{bucket} FROM {table} t WHERE {same_key} ORDER BY 1), wait));
@@ -286,7 +291,7 @@ CREATE FUNCTION {schema}._sc_delete(r {table}, leaf regclass, buckets integer[],
 RETURNS boolean {by_index} {body}
 DECLARE removed {table};
 BEGIN
-    PERFORM {schema}._sc_take_turn(r), {home}._sc_close({oid}, {key_hash}, buckets, true);
+    PERFORM {home}._sc_close({oid}, {key_hash}, buckets, true), {schema}._sc_take_turn(r);
     IF NOT EXISTS (SELECT FROM {table} t WHERE {same_key}) THEN
         RETURN false;
     END IF;
@@ -305,6 +310,13 @@ BEGIN
         HINT = 'The transaction might succeed if retried.';
 END {quote};
 
+-- Being STABLE, like its caller, this sees the rows that DELETE's scan saw.
+CREATE FUNCTION {schema}._sc_delete_scanned(r {table}) RETURNS boolean STABLE {by_index} {body}
+BEGIN
+    RETURN {schema}._sc_delete(r, min(t.tableoid)::regclass, array_agg(t.{bucket}), array_agg(t.ctid))
+    FROM {table} t WHERE {same_key};
+END {quote};
+
 -- Compacts the keys that have a row in the next few pages.  Returns where to go on, or null.
 CREATE FUNCTION {schema}._sc_compact({table}, page bigint) RETURNS bigint {by_index} SET lock_timeout = 1 {body}
 DECLARE r {table};
@@ -317,6 +329,7 @@ BEGIN
             r := {schema}._sc_drain(r, false);
             INSERT INTO {table} SELECT r.* WHERE r.{bucket} IS NOT NULL;
         EXCEPTION WHEN lock_not_available OR serialization_failure THEN NULL;  -- it is in use
+        WHEN numeric_value_out_of_range THEN RAISE WARNING 'skipping a key of % whose total is out of range', {oid};
         END;
     END LOOP;
     RETURN page + 8 FROM (SELECT {oid} UNION SELECT relid FROM pg_partition_tree({oid})) p (part)
@@ -340,22 +353,22 @@ END {quote};
 
 CREATE VIEW {calls} AS SELECT NULL::text AS command, NULL::{view} AS counter, NULL::bigint AS number WHERE false;
 
--- The one way in to the owner's rights.  Being STABLE, it sees the rows that DELETE's scan saw.
+-- The one way in to the owner's rights.  Whoever is granted EXECUTE can put it on a table of their own.
 CREATE FUNCTION {calls}() RETURNS trigger STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp {body}
 DECLARE r {table};
 BEGIN
-    IF TG_NAME = 'sc_write' AND TG_OP = 'INSERT' THEN
+    IF TG_RELID = {schema}._sc_view(r) AND TG_OP = 'INSERT' THEN
         r := {schema}._sc_row(NEW, NULL::{table});
         RETURN CASE WHEN {schema}._sc_check(r) AND {schema}._sc_add(r) THEN NEW END;
-    ELSIF TG_NAME = 'sc_write' AND TG_OP = 'DELETE' THEN
-        r := {schema}._sc_row(OLD, NULL::{table});
-        RETURN CASE WHEN {schema}._sc_delete(r, min(t.tableoid)::regclass, array_agg(t.{bucket}), array_agg(t.ctid))
-            THEN OLD END FROM {table} t WHERE {same_key};
-    ELSIF TG_NAME = 'sc_fold' THEN
+    ELSIF TG_RELID = {schema}._sc_view(r) AND TG_OP = 'DELETE' THEN
+        RETURN CASE WHEN {schema}._sc_delete_scanned({schema}._sc_row(OLD, NULL::{table})) THEN OLD END;
+    ELSIF {oid} IN (TG_RELID, pg_partition_root(TG_RELID)) THEN
         PERFORM {schema}._sc_fold(r, NEW.{bucket});
     ELSIF TG_RELID = {calls_oid} THEN
         NEW.number := {schema}._sc_run(CASE WHEN NEW.command <> 'compact'
             THEN {schema}._sc_row(NEW.counter, NULL::{table}) END, NEW.command, NEW.number);
+    ELSE
+        PERFORM {home}._sc_refuse('stranger'::text, TG_TABLE_NAME::text);
     END IF;
     RETURN NEW;
 END {quote};
@@ -510,14 +523,14 @@ BEGIN
     words := words || jsonb_build_object(
         'home', '@home@', 'schema', schema, 'view', counters, 'table', buckets, 'calls', calls,
         'name', quote_literal(@home@._sc_name(counters)), 'oid', format('%L::regclass', buckets),
-        'calls_oid', format('%L::regclass', calls), 'sequence', quote_literal(numbers),
-        'folding', quote_literal('sc_sql.folding_' || to_hex(hashtext(buckets::text))),
+        'calls_oid', format('%L::regclass', calls), 'view_oid', format('%L::regclass', counters),
+        'sequence', quote_literal(numbers), 'folding', quote_literal('sc_sql.folding_' || to_hex(hashtext(buckets::text))),
         'view_options', coalesce(@home@._sc_options(counters), ''),
         'on_conflict', (SELECT format('ON CONFLICT ON CONSTRAINT %I', conname) FROM pg_constraint
                         WHERE conrelid = buckets AND contype = 'p'),
         -- A plan that was made while the table was small would make a large transaction quadratic.
         'by_index', 'SET enable_seqscan = off SET jit = off SET plan_cache_mode = force_generic_plan',
-        'amount', CASE counters::text WHEN '@home@.sc_counters' THEN 'coalesce(removed.total, 0)' ELSE 'NULL' END);
+        'amount', CASE counters WHEN to_regclass('@home@.sc_counters') THEN 'coalesce(removed.total, 0)' ELSE 'NULL' END);
     -- One pass, and a quote that no name can contain, so that a name is never taken for SQL.
     quote := '$sc_' || left(encode(sha256(textsend(words::text)), 'hex'), 24) || '$';
     words := words || jsonb_build_object('quote', quote, 'body',
@@ -666,7 +679,8 @@ BEGIN
     INSERT INTO @home@.sc_counters VALUES (key, delta, pg_catalog.now());
 END $$;
 
-CREATE OR REPLACE FUNCTION @home@.sc_total(key text) RETURNS bigint LANGUAGE plpgsql STABLE PARALLEL RESTRICTED AS $$
+CREATE OR REPLACE FUNCTION @home@.sc_total(key text) RETURNS bigint
+LANGUAGE plpgsql STABLE PARALLEL RESTRICTED SET enable_seqscan = off AS $$
 #variable_conflict use_variable
 BEGIN
     IF key IS NULL THEN
@@ -738,6 +752,10 @@ BEGIN
     FOREACH counters IN ARRAY CASE WHEN counters IS NULL THEN @home@._sc_compactable() ELSE ARRAY[counters] END LOOP
         page := 0;
         WHILE page IS NOT NULL LOOP
+            IF may_commit THEN  -- at SERIALIZABLE it would fail, and fail readers
+                COMMIT;
+                SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+            END IF;
             page := @home@._sc_call(counters, 'compact', false, page);
             IF may_commit THEN
                 COMMIT;

@@ -2,6 +2,7 @@
 
 import datetime
 import random
+import time
 from decimal import Decimal
 from functools import partial
 
@@ -9,7 +10,7 @@ import psycopg
 import pytest
 
 from editions import ROLES, SCHEMA, USAGE, database_with, impatient, locks_held
-from support import concurrently, meanwhile, pgbench, raises_sqlstate
+from support import concurrently, meanwhile, notices, pgbench, raises_sqlstate
 
 MANY = 40  # more increments than the edition in SQL makes in place
 
@@ -345,6 +346,27 @@ def test_a_join_reads_only_its_keys(keeper):
     assert plan["Plan"]["Shared Hit Blocks"] + plan["Plan"]["Shared Read Blocks"] < 30
 
 
+def test_plans_from_a_time_of_one_key_scan_no_table(keeper):
+    keeper.execute("""ALTER TABLE sc_buckets SET (autovacuum_enabled = off);
+        INSERT INTO sc_buckets SELECT 'hot', i, 1 FROM generate_series(0, 31) i""")
+    keeper.execute("ANALYZE sc_buckets")
+    for _ in range(10):
+        keeper.execute("""SELECT sc_increment('a'); SELECT sc_total('a');
+                          DELETE FROM sc_counters WHERE key = 'a'""")
+    keeper.execute("INSERT INTO sc_buckets SELECT i, 0, 1 FROM generate_series(1, 3000) i")
+    scans = "SELECT seq_scan FROM pg_stat_xact_user_tables WHERE relname = 'sc_buckets'"
+    for statement, result in [
+        ("SELECT sum(total) FROM sc_counters", 3032),
+        ("SELECT sum(sc_total(i::text)) FROM generate_series(1, 100) i", 100),
+        ("DELETE FROM sc_counters WHERE length(key) = 2 RETURNING total", 1),
+    ]:
+        keeper.execute("BEGIN")
+        before = keeper.value(scans)
+        assert keeper.rows(statement)[0] == (result,)
+        assert keeper.value(scans) - before <= 1, statement
+        keeper.execute("COMMIT")
+
+
 def test_increments_never_wait(db, keeper, level):
     keeper.execute(
         "SELECT sc_increment(key, 100) FROM unnest('{x, reset, set, deleted}'::text[]) key"
@@ -518,6 +540,26 @@ def test_setters_take_turns(db, keeper, start, ending):
     assert totals(keeper) == {"k": 200, "other": 1}
 
 
+@pytest.mark.parametrize(
+    "removal", ["SELECT sc_reset('k')", "DELETE FROM sc_counters RETURNING total"]
+)
+def test_a_writer_can_remove_the_key_that_another_is_removing(db, keeper, removal):
+    keeper.execute("SELECT sc_increment('k', 10)")
+    keeper.execute("BEGIN; SELECT sc_increment('k')")
+    other = db.connect(user="keeper")
+    pid, results = other.info.backend_pid, []
+
+    def remove_too():
+        # Only the edition in SQL makes the other wait.
+        while not results and not db.value(f"SELECT pg_blocking_pids({pid})"):
+            time.sleep(0.01)
+        results.append(keeper.rows(removal))
+        keeper.execute("COMMIT")
+
+    concurrently(lambda: results.append(other.rows(removal)), remove_too)
+    assert (sum(n for rows in results for (n,) in rows), totals(keeper)) == (11, {})
+
+
 def test_a_set_never_adds_to_one_that_it_cannot_see(db, keeper):
     late = db.connect(user="keeper", level="repeatable read")
     late.execute("BEGIN; SELECT sc_total('k')")
@@ -547,6 +589,29 @@ def test_compaction_passes_over_what_is_in_use(db, keeper):
     assert set(totals(db).values()) == {3}
     assert db.value("SELECT count(*) FROM sc_buckets WHERE key NOT IN ('1', '2')") == 698
     assert db.value("SELECT count(DISTINCT xmin::text) FROM sc_buckets WHERE key > '2'") > 1
+
+
+def test_compaction_passes_over_a_total_out_of_range(keeper):
+    keeper.execute("""INSERT INTO sc_buckets
+                      VALUES ('a', 0, 9e18), ('a', 1, 9e18), ('b', 0, 1), ('b', 1, 1)""")
+    said = notices(keeper)
+    keeper.execute("CALL sc_compact()")
+    assert ["out of range" in warning for warning in said] == [True]
+    keeper.execute("DELETE FROM sc_buckets WHERE key = 'a'")
+    assert keeper.rows("SELECT key, total FROM sc_buckets") == [("b", 2)]
+
+
+def test_compaction_fails_no_serializable_reader(db, keeper):
+    keeper.execute("INSERT INTO sc_buckets VALUES ('a', 0, 1), ('a', 1, 1)")
+    reader, compactor = (db.connect(user="keeper", level="serializable") for _ in range(2))
+    reader.execute("BEGIN; SELECT sc_total('a')")
+    compactor.execute("""DO $$ BEGIN
+        CALL sc_compact();
+        ASSERT current_setting('transaction_isolation') = 'serializable';
+    END $$""")
+    assert db.value("SELECT count(*) FROM sc_buckets") == 1
+    reader.execute("SELECT sc_increment('a'); COMMIT")
+    assert totals(keeper) == {"a": 3}
 
 
 def test_large_transactions_hold_few_locks(keeper):

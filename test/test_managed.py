@@ -41,6 +41,7 @@ def keeper(db):
 def assert_every_call_works(connection, schema=SCHEMA):
     connection.execute(EVERY_CALL.format(schema))
     assert connection.value(f"SELECT {schema}.sc_total('a')") == 40
+    assert connection.value(f"SELECT {schema}.sc_set('a', 40)") == 40
     drained = connection.rows(f"DELETE FROM {schema}.sc_counters RETURNING key, total")
     assert sorted(drained) == [("a", 40), ("b", 6), ("d", 1)]
 
@@ -135,6 +136,18 @@ def test_the_view_for_calls_gives_no_privilege(db, keeper):
     assert app.value("SELECT sc_total('a')") == 1
 
 
+@pytest.mark.parametrize(
+    "trigger", ["sc_write BEFORE INSERT", "sc_write BEFORE DELETE", "sc_fold AFTER INSERT"]
+)
+def test_the_owners_function_serves_no_other_table(db, keeper, trigger):
+    keeper.execute("GRANT EXECUTE ON FUNCTION _sc_buckets_calls() TO app")
+    app = db.connect(user="app")
+    app.execute(f"""CREATE TEMP TABLE mine (bucket int);
+        CREATE TRIGGER {trigger} ON mine FOR EACH ROW EXECUTE FUNCTION _sc_buckets_calls()""")
+    with raises_sqlstate("55000", "written for another counter"):
+        app.execute("INSERT INTO mine VALUES (0); DELETE FROM mine")
+
+
 def test_a_hostile_search_path(db, keeper):
     db.execute("CREATE SCHEMA shared AUTHORIZATION app; GRANT USAGE ON SCHEMA shared TO PUBLIC")
     keeper.execute("GRANT ALL ON sc_counters TO app")
@@ -211,6 +224,15 @@ def test_a_key_of_many_rows_is_removed_by_a_hashed_list(db, keeper):
     assert "hashed SubPlan" in removal
 
 
+def test_a_remover_does_not_chase_writers_through_the_buckets(db, keeper):
+    writer = impatient(db)
+    keeper.execute("BEGIN")
+    for _ in range(150):
+        writer.execute("SELECT sc_increment('a') FROM generate_series(1, 17)")
+        assert keeper.value("SELECT sc_reset('a')") == 17
+    assert db.value("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'") <= 64 + 16
+
+
 def test_a_waiting_reset_holds_up_no_increment(db, keeper):
     keeper.execute("SELECT sc_increment('a', 100)")
     keeper.execute("BEGIN; SELECT sc_increment('a', 10)")
@@ -222,7 +244,7 @@ def test_a_waiting_reset_holds_up_no_increment(db, keeper):
         keeper.execute("COMMIT")
 
     removed, _ = concurrently(lambda: resetter.value("SELECT sc_reset('a')"), increment)
-    assert (removed, keeper.value("SELECT sc_total('a')")) == (110, 1)
+    assert (removed, keeper.value("SELECT sc_total('a')")) == (111, 0)
     assert db.rows("SELECT FROM pg_locks WHERE locktype = 'advisory'") == []
 
 
@@ -268,7 +290,7 @@ def test_a_renamed_table_is_never_taken_for_another(db, keeper):
         keeper.execute(f"SELECT sc_shard('{name}'); INSERT INTO {name} VALUES (1, 1)")
     keeper.execute("ALTER TABLE a_buckets RENAME TO old; ALTER TABLE b_buckets RENAME TO a_buckets")
     for name in "ab":
-        with pytest.raises(Exception, match="does not exist"):
+        with pytest.raises(Exception, match="does not exist|written for another counter"):
             keeper.execute(f"INSERT INTO {name} VALUES (1, 100)")
         keeper.execute(f"SELECT sc_regenerate('{name}'); INSERT INTO {name} VALUES (1, 1)")
     assert keeper.rows("SELECT a.n, b.n FROM a, b") == [(2, 2)]
