@@ -412,20 +412,21 @@ switch_to_replacement(Oid view)
 	carry_over_without_defaults(old.buckets, new.buckets);
 	carry_over_without_defaults(old.parts.state, new.parts.state);
 	carry_over_without_defaults(old.parts.query, new.parts.query);
+	restart_subscriptions_to(old.buckets);
+	switch_buckets(old.buckets, old_indexes, new.buckets, new_indexes);
 	if (is_published)
+	{
+		/* A subscriber's worker must lock the buckets before the state, as its readers do. */
+		publish_part(new.buckets, true);
 		retire_published_state(old.parts.state,
 							   !new.parts.inserts_only &&
 								   !is_same_query(query_of_view(old.parts.query),
 												  query_of_view(new.parts.query)));
-	restart_subscriptions_to(old.buckets);
-	switch_buckets(old.buckets, old_indexes, new.buckets, new_indexes);
+	}
 	take_place_of(old.parts.state, new.parts.state);
 	take_place_of(old.parts.query, new.parts.query);
 	if (is_published)
-	{
-		publish_part(new.buckets, true);
 		publish_part(new.parts.state, false);
-	}
 
 	link_parts(view, &new.parts, new.buckets, record);
 	create_source_triggers(tracker_open(view, AccessExclusiveLock));
