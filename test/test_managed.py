@@ -290,7 +290,7 @@ def test_a_renamed_table_is_never_taken_for_another(db, keeper):
         keeper.execute(f"SELECT sc_shard('{name}'); INSERT INTO {name} VALUES (1, 1)")
     keeper.execute("ALTER TABLE a_buckets RENAME TO old; ALTER TABLE b_buckets RENAME TO a_buckets")
     for name in "ab":
-        with pytest.raises(Exception, match="does not exist|written for another counter"):
+        with pytest.raises(Exception, match=r"does not exist|written for another counter"):
             keeper.execute(f"INSERT INTO {name} VALUES (1, 100)")
         keeper.execute(f"SELECT sc_regenerate('{name}'); INSERT INTO {name} VALUES (1, 1)")
     assert keeper.rows("SELECT a.n, b.n FROM a, b") == [(2, 2)]
