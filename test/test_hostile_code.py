@@ -4,6 +4,8 @@ src/README.md lists the places.  vetted() does whatever the setting test.act nam
 a test can choose the moment.
 """
 
+import time
+
 import psycopg
 import pytest
 
@@ -11,6 +13,7 @@ from async_support import PRELOADED, flushed, start_worker, status
 from spills import LEAST_MEMORY
 from sql_keys import key_type
 from support import raises_sqlstate
+from totals import spread
 
 # What each does, and the SQLSTATE that it then fails with
 ACTS = {
@@ -80,6 +83,7 @@ PLACES = {
     "domain": (aggregate("(a + b)::checked") + table(value="amount"), TEXT),
     "index": (f"{table()} CREATE INDEX ON t_buckets (vetted(k))", TEXT),
     "predicate": (f"{table()} CREATE INDEX ON t_buckets (k) WHERE vetted(k) = 0", TEXT),
+    "statistics": (f"{table()} CREATE STATISTICS s ON (k || vetted(1)::text) FROM t_buckets", TEXT),
     "check": (f"{table()} ALTER TABLE t_buckets ADD CHECK (vetted(k) = 0)", TEXT),
 }
 SETTINGS = "SELECT name, setting FROM pg_settings WHERE name <> 'test.act'"
@@ -176,6 +180,46 @@ def test_calls_and_reads(db, need_extension, place):
         assert db.value("TABLE v" if place == "tracked" else "SELECT sum(n) FROM t") == total, act
 
 
+# A worker has no setting of ours, and no current query.
+ACTS_BY_KEY_IN_WORKERS = """
+    CREATE OR REPLACE FUNCTION vetted(anyelement) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$
+    BEGIN
+        IF current_query() IS NULL AND $1 <> '' THEN PERFORM public.act($1); END IF;
+        RETURN 0;
+    END $$"""
+
+
+@pytest.mark.parametrize("place", ["comparison", "merge"])
+def test_the_upkeep_worker(db, need_extension, place):
+    """Each act has a table.  Whatever becomes of its compaction, the worker goes on to the next."""
+    need_extension("postgres_fdw")
+    prepare(db)
+    db.execute(f"""
+        {ACTS_BY_KEY_IN_WORKERS};
+        {key_type(comparing="vetted(a.name)" if place == "comparison" else "0")}
+        CREATE DOMAIN label AS text;
+        CREATE FUNCTION either(a label, b label) RETURNS label STRICT
+            RETURN left(a, 99 + {"vetted(a::text)" if place == "merge" else "0"});
+        CREATE AGGREGATE sc_merge(label) (sfunc = either, stype = label);
+        ALTER DATABASE {db.name} SET sharded_counter.compact_interval = 1""")
+    tables = {f"t_{act}": act for act in [*ACTS, ""]}
+    for name in tables:
+        db.execute(f"""CREATE TABLE {name} (k tag PRIMARY KEY, n sc_count, act label);
+                       SELECT sc_shard('{name}')""")
+    start = db.cluster.logfile.stat().st_size
+    spread(
+        db, ";".join(f"INSERT INTO {t} VALUES (ROW('{a}'), 1, '{a}')" for t, a in tables.items())
+    )
+    for name, act in tables.items():
+        if act and act not in FOREIGN and ACTS[act][1]:
+            failure = f"OID {db.value('SELECT %s::regclass::oid', [f'{name}_buckets'])}:"
+            while failure not in db.cluster.log(start):
+                time.sleep(0.05)
+        else:
+            db.wait_until(f"SELECT count(*) = 1 FROM {name}_buckets")
+        assert db.rows(f"SELECT n, act FROM {name}") == [(2, act)]
+
+
 @pytest.mark.parametrize(
     "definition",
     [
@@ -188,12 +232,7 @@ def test_the_asynchronous_worker(new_server, need_extension, definition):
     need_extension("postgres_fdw")
     db = new_server(PRELOADED)
     prepare(db)
-    db.execute(f"""
-        CREATE OR REPLACE FUNCTION vetted(anyelement) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$
-        BEGIN
-            IF current_query() IS NULL AND $1 <> '' THEN PERFORM public.act($1); END IF;
-            RETURN 0;
-        END $$; {definition}""")
+    db.execute(f"{ACTS_BY_KEY_IN_WORKERS}; {definition}")
     pid = start_worker(db)
     for act in ACTS:
         db.execute("SELECT sc_increment_async(%s), sc_increment_async('good')", [act])

@@ -4,6 +4,7 @@ import psycopg
 import pytest
 
 from groups import Lane
+from sql_keys import key_type
 from support import raises_sqlstate
 
 ADD = "SELECT sc_increment('k')"
@@ -201,6 +202,15 @@ def test_tables_whose_writes_could_fail_or_run_a_users_code(db, lane, change):
     db.execute(change)
     lane.fill(INSERT)
     writes_alone(lane, lane.connect(), INSERT)
+
+
+@pytest.mark.parametrize(("type_", "key"), [("tag", "ROW('k')"), ("tag[]", "ARRAY[ROW('k')::tag]")])
+def test_keys_that_compare_by_a_users_function_are_written_alone(db, lane, type_, key):
+    db.execute(f"{key_type()} CREATE TABLE u (k {type_} PRIMARY KEY, n sc_count)")
+    db.execute("SELECT sc_shard('u')")
+    add = f"INSERT INTO u VALUES ({key}, 1)"
+    lane.fill(add)
+    writes_alone(lane, lane.connect(), add)
 
 
 def test_stock_is_written_alone(db, lane):
