@@ -9,36 +9,9 @@
 
 #include "access/xact.h"
 #include "common/hashfn.h"
-#include "utils/rel.h"
 #include "utils/snapmgr.h"
 
 #include "quota/quota.h"
-
-/*
- * An update that leaves its page adds an index entry, and the test of its uniqueness reads
- * every version of the row that cannot be pruned, which is quadratic in all.  The key of
- * a live row is unique already, as a HOT update takes for granted.  The executor has no
- * switch for the test but this backend's copy of the index's flag, so nothing but our own
- * statement may run meanwhile.
- */
-static void
-update_without_unique_check(CounterTable *table, BucketWrite *write)
-{
-	Relation index = index_open(table->index, AccessShareLock);
-
-	Assert(index->rd_index->indisunique);
-	index->rd_index->indisunique = false;
-	PG_TRY();
-	{
-		upsert_buckets(table, write, 1);
-	}
-	PG_FINALLY();
-	{
-		index->rd_index->indisunique = true;
-	}
-	PG_END_TRY();
-	index_close(index, NoLock);
-}
 
 /*
  * Writes the bucket that a probe has just claimed, and ends the probe.  False if a
@@ -71,10 +44,7 @@ charge_claimed(const Quota *quota, Probe *probe, BucketWrite *write,
 	set_usage(table, row, &usage);
 	row[table->nkeys + QUOTA_SLICES] = sliced;
 	write->row = row;
-	if (write->claim.has_row && table->has_plain_writes && table_is_current(table))
-		update_without_unique_check(quota->table, write);
-	else
-		upsert_buckets(quota->table, write, 1);
+	upsert_busy_bucket(quota->table, write);
 	write->row = NULL;
 	CommandCounterIncrement();
 	return !write->missed;
