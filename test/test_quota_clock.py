@@ -196,6 +196,20 @@ def test_a_refund_opens_no_gap_whichever_take_it_was_for(db, clock):
     assert take(db, 51, **SLIDING)[:3] == (False, 50, 30)
 
 
+def test_an_open_refund_hides_no_later_take_from_the_window(db, clock):
+    take(db, 50, **SLIDING)
+    clock.set(NOON + 40 * SECOND)
+    other = db.connect()
+    other.execute("BEGIN")
+    take(other, 10, **SLIDING)
+    assert refund(other, 50, **A_MINUTE) == 50
+    take(other, 50, **SLIDING)
+    clock.set(NOON + 70 * SECOND)
+    assert left(db, **SLIDING) == 40
+    other.execute("COMMIT")
+    assert left(db, **SLIDING) == 40
+
+
 def test_an_open_settlement_takes_nothing_else_out_of_the_window(db, clock):
     held = reserve(db, 50, expires_after="30 s", **A_MINUTE)
     other = db.connect()

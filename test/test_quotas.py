@@ -141,6 +141,75 @@ def test_a_take_does_not_read_the_versions_that_cannot_be_pruned(db, holder):
         taker.execute("INSERT INTO sc_quota_buckets TABLE sc_quota_buckets")
 
 
+def test_takes_leave_the_session_knowing_which_columns_are_the_key(db):
+    taker = db.connect(settings=IMPATIENT)
+    for _ in range(2):
+        take(taker)
+    begin(db).execute("SELECT FROM sc_quota_buckets FOR KEY SHARE")
+    with raises_sqlstate("55P03"):
+        taker.execute("UPDATE sc_quota_buckets SET key = 'other'")
+
+
+@pytest.mark.parametrize("index", ["", "CREATE INDEX ON sc_quota_buckets (origin)"])
+def test_every_index_finds_a_row_that_has_left_its_page(db, index):
+    db.execute(f"CREATE EXTENSION amcheck; {index}")
+    db.execute(f"""SELECT FROM generate_series(1, 1000) i,
+                               sc_quota_take('k', 5000, '{AGE}', sign(i)::int)""")
+    db.execute("""SELECT bt_index_parent_check(indexrelid, heapallindexed => true) FROM pg_index
+                  WHERE indrelid = 'sc_quota_buckets'::regclass""")
+    assert left(db, limit=5000) == 4000
+
+
+def test_takes_that_race_an_update_by_hand_all_count(db):
+    script = f"SELECT sc_quota_take('k', 1000000, '{AGE}');"
+    by_hand = partial(db.connect().execute, "UPDATE sc_quota_buckets SET used = used")
+    meanwhile(lambda: pgbench(db, script, clients=4, transactions=1000), by_hand)
+    assert shown(db) == [(4000, 0)]
+
+
+def test_a_take_heeds_what_an_update_would(db):
+    take(db)
+    held = reserve(db, 5)
+    db.execute("""CREATE PUBLICATION quotas FOR TABLE sc_quota_buckets;
+                  ALTER TABLE sc_quota_buckets REPLICA IDENTITY NOTHING""")
+    with raises_sqlstate("55000", match="replica identity"):
+        take(db)
+
+    # An overrun in the period before adds no slice, and this one has lapsed.
+    db.execute("""DROP PUBLICATION quotas;
+                  ALTER TABLE sc_quota_buckets ALTER slices SET NOT NULL;
+                  UPDATE sc_quota_buckets SET slices = '{{0,1}}';
+                  UPDATE sc_quota_reservations SET resets_at = origin""")
+    with raises_sqlstate("23502"):
+        settle(db, held, 6)
+
+
+@pytest.mark.parametrize("savepoint", ["", "SAVEPOINT s"])
+def test_transactions_that_refund_their_own_takes_lose_no_refund(db, savepoint):
+    take(db, 5)
+    both = begin(db), begin(db)
+    for connection in both:
+        take(connection, 10)
+        connection.execute(savepoint)
+        assert refund(connection, 10) == 10
+    assert (refund(db, 8), left(db)) == (5, 80)
+    for connection in both:
+        connection.execute("COMMIT")
+    assert left(db) == 100
+
+
+def test_a_refund_still_counts_in_a_row_that_its_transaction_swept(new_server):
+    db = new_server(NO_WORKER)
+    take(db, 5)
+    other = begin(db)
+    take(other, 10)
+    assert (refund(other, 20), stored(other)) == (15, (0, 0))
+    take(other, 3)
+    assert refund(db, 5) == 0
+    other.execute("COMMIT")
+    assert shown(db) == [(3, 0)]
+
+
 @pytest.mark.parametrize("sweep", [False, True])
 def test_open_takes_count_at_the_end_of_a_long_history(new_server, sweep):
     db = new_server(NO_WORKER)

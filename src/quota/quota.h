@@ -66,7 +66,8 @@ typedef struct Usage
 /*
  * Each node's buckets are divided into bands.  Other transactions count an open
  * one by the most that it has made each row grow.  If it could give back in the
- * row where it takes, they would miss the take.
+ * row where it takes, they would miss the take.  Only a refund goes there, so that
+ * they can tell it from a refund of what is committed; see quota_refund.
  */
 typedef enum Band
 {

@@ -109,7 +109,12 @@ quota_settle(CounterTable *table, Datum id, int64 amount)
 	return found;
 }
 
-/* Returns what it gave back: nothing once the time is past resets_at. */
+/*
+ * Returns what it gave back: nothing once the time is past resets_at.
+ *
+ * Others cannot give back what we may be giving back.  If we have taken, we refund in
+ * that same row, so that they count only what goes beyond our own takes.
+ */
 int64
 quota_refund(const Quota *quota, int64 amount, TimestampTz resets_at)
 {
@@ -122,8 +127,10 @@ quota_refund(const Quota *quota, int64 amount, TimestampTz resets_at)
 	if (amount > 0)
 	{
 		Usage change = {survey.period.end, .used = {-amount}};
+		bool has_taken = survey.vacancies[BAND_ADMISSIONS].own != NO_BUCKET;
 
-		charge_surveyed(&survey, BAND_CORRECTIONS, &change);
+		charge_surveyed(&survey, has_taken ? BAND_ADMISSIONS : BAND_CORRECTIONS,
+						&change);
 		sweep_if_unused(&survey, &change);
 		note_lapse(lapse_of(&quota->calendar, survey.period.end));
 	}

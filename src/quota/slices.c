@@ -83,6 +83,19 @@ read_slices(NullableDatum stored, RowSlices *slices)
 		pfree(array);
 }
 
+/* How much of the previous period's slices a row has given back */
+int64
+amount_cancelled(const RowSlices *slices, Period period)
+{
+	int64 sum = 0;
+
+	for (int i = 0; i < slices->count; i++)
+		if (slices->items[i].amount < 0 && slices->items[i].leaves_at >= period.start &&
+			slices->items[i].leaves_at < period.end)
+			sum = wrapping_subtract(sum, slices->items[i].amount);
+	return sum;
+}
+
 static NullableDatum
 stored_form(const RowSlices *slices)
 {

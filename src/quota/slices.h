@@ -33,6 +33,7 @@ extern Slice slice_for_take(const Calendar *calendar, Period period, TimestampTz
 extern Slice slice_for_giving_back(const Schedule *schedule, Period period, Age age,
 								   int64 amount);
 extern void read_slices(NullableDatum stored, RowSlices *slices);
+extern int64 amount_cancelled(const RowSlices *slices, Period period);
 extern NullableDatum add_slices(NullableDatum stored, Period period,
 								const Slice *by_age);
 

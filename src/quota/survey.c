@@ -33,7 +33,7 @@ typedef struct Tally
 		is_new; /* the open ones start from nothing, though the bucket may have a row */
 	bool is_scanned; /* its history could not be passed over */
 	Usage firm;
-	int64 peak[LIVE_AGES];		/* of the open ones, as used plus reserved */
+	int64 peak[LIVE_AGES];		/* of the open ones, by weight_of */
 	int64 trough[LIVE_AGES];	/* of the open ones, as used */
 	int64 peak_used[LIVE_AGES]; /* of the version whose slices are kept */
 	TimestampTz resets_at;		/* the latest of all */
@@ -47,6 +47,17 @@ total_of(const Usage *usage, Age age)
 	return wrapping_add(usage->used[age], usage->reserved[age]);
 }
 
+/*
+ * What a version is compared by.  A refund cancels the takes that leave a window first,
+ * so it makes up for no later take in the same row.
+ */
+static int64
+weight_of(const Usage *usage, const RowSlices *slices, Period period, Age age)
+{
+	return wrapping_add(total_of(usage, age),
+						age == AGE_PREVIOUS ? amount_cancelled(slices, period) : 0);
+}
+
 static void
 begin_tally(Tally *tally, int32 bucket)
 {
@@ -56,29 +67,24 @@ begin_tally(Tally *tally, int32 bucket)
 	tally->firm_slices.count = tally->peak_slices.count = 0;
 }
 
-/* Returns whether the version is the greatest so far. */
-static bool
-count_open(Tally *tally, const Usage *usage, TupleTableSlot *version)
+static void
+count_open(Tally *tally, const Usage *usage, const RowSlices *slices, Period period)
 {
-	bool is_peak = false;
-
 	for (Age age = 0; age < LIVE_AGES; age++)
 	{
-		if (!tally->is_open ||
-			wrapping_subtract(total_of(usage, age), tally->peak[age]) > 0)
+		int64 weight = weight_of(usage, slices, period, age);
+
+		if (!tally->is_open || wrapping_subtract(weight, tally->peak[age]) > 0)
 		{
-			tally->peak[age] = total_of(usage, age);
-			is_peak = true;
+			tally->peak[age] = weight;
+			tally->peak_slices = *slices;
+			memcpy(tally->peak_used, usage->used, sizeof(usage->used));
 		}
 		if (!tally->is_open ||
 			wrapping_subtract(usage->used[age], tally->trough[age]) < 0)
 			tally->trough[age] = usage->used[age];
 	}
-	if (is_peak)
-		memcpy(tally->peak_used, usage->used, sizeof(usage->used));
 	tally->is_open = true;
-	tally->is_new |= !(header_in(version)->t_infomask & HEAP_UPDATED);
-	return is_peak;
 }
 
 static void
@@ -87,23 +93,26 @@ count_version(const QuotaSurvey *survey, Tally *tally, TupleTableSlot *version,
 {
 	const CounterTable *table = survey->quota->table;
 	NullableDatum row[QUOTA_COLUMNS];
-	RowSlices *slices = NULL;
+	RowSlices open_slices;
 	Usage usage;
 
 	(void) read_stored_row(table, version, row);
 	usage = usage_of(table, row);
 	tally->resets_at = Max(tally->resets_at, usage.resets_at);
 	usage = usage_in(&usage, survey->period);
+	read_slices(survey->options & SURVEY_SLICES ? slices_of(table, row)
+												: (NullableDatum){.isnull = true},
+				firm ? &tally->firm_slices : &open_slices);
 	if (firm)
 	{
 		tally->firm = usage;
 		tally->is_ours = version_is_own(version);
-		slices = &tally->firm_slices;
 	}
-	else if (count_open(tally, &usage, version))
-		slices = &tally->peak_slices;
-	if (slices != NULL && (survey->options & SURVEY_SLICES))
-		read_slices(slices_of(table, row), slices);
+	else
+	{
+		count_open(tally, &usage, &open_slices, survey->period);
+		tally->is_new |= !(header_in(version)->t_infomask & HEAP_UPDATED);
+	}
 }
 
 static void
@@ -139,9 +148,11 @@ close_tally(QuotaSurvey *survey, const Tally *tally)
 		if (tally->is_open)
 		{
 			int64 base_used = tally->is_new ? 0 : used;
-			int64 growth = wrapping_subtract(
-				tally->peak[age], tally->is_new ? 0 : total_of(&tally->firm, age));
-			int64 loss = wrapping_subtract(base_used, tally->trough[age]);
+			int64 base = tally->is_new ? 0
+									   : weight_of(&tally->firm, &tally->firm_slices,
+												   survey->period, age);
+			int64 growth = wrapping_subtract(tally->peak[age], base);
+			int64 loss = wrapping_subtract(Max(base_used, used), tally->trough[age]);
 
 			survey->open[age] = saturating_add(survey->open[age], Max(growth, 0));
 			used = wrapping_subtract(used, Max(loss, 0));

@@ -39,7 +39,8 @@ quota_needs_sweep(const CounterTable *table, const NullableDatum *row, int32 buc
 
 	if (is_due_for_sweep(lapse_of(&quota.calendar, usage.resets_at)))
 		return true;
-	if (band_of(bucket) == BAND_ADMISSIONS && !usage_is_zero(&usage))
+	if (band_of(bucket) == BAND_ADMISSIONS && !usage_is_zero(&usage) &&
+		usage.used[AGE_CURRENT] >= 0)
 		return false;
 	return (band_of(bucket) == BAND_RESETS || adds_up_to_nothing(&quota)) &&
 		   is_due_for_sweep(DT_NOBEGIN);
