@@ -133,6 +133,16 @@ def test_a_clock_that_steps_back_hides_no_slot(clocked_db, clock):
     assert [acquire(clocked_db, 2).allowed for _ in range(3)] == [True, True, False]
 
 
+def test_a_clock_that_steps_back_revives_no_slot_that_acquisitions_pass_over(clocked_db, clock):
+    slot = acquire(clocked_db, 1, "10 s").slot
+    clock.set(NOON + 11 * SECOND)
+    other = begin(clocked_db)
+    assert acquire(other).allowed
+    other.execute("ROLLBACK")
+    clock.set(NOON + 9 * SECOND)
+    assert (renew(clocked_db, slot), acquire(clocked_db).allowed) == (False, True)
+
+
 @pytest.mark.parametrize("holder", ["an old snapshot", "its own transaction"])
 def test_an_acquisition_does_not_read_released_slots(db, holder):
     cycle = "sc_slot_release(slot) FROM sc_slot_acquire('k', sign(i)::int)"

@@ -209,7 +209,7 @@ slot_renew(CounterTable *table, Datum id, Span lifetime)
 
 	if (slot == NULL)
 		return false;
-	if ((renewed = can_be_changed(&pool, slot)))
+	if ((renewed = can_be_changed(&pool, slot) && !is_passed_over(&pool, slot)))
 	{
 		/* Another of its rows might expire later than we are asked to. */
 		if (list_length(slot->buckets) > 1)

@@ -130,6 +130,23 @@ recent_slots(const Pool *pool, NullableDatum key)
 	return slots;
 }
 
+/* Does recent_slots stop short of it?  Then it has expired, even if the clock has stepped back. */
+bool
+is_passed_over(const Pool *pool, const Slot *slot)
+{
+	NullableDatum row[SLOT_COLUMNS];
+	BucketScan scan;
+	bool found = false;
+
+	bucket_scan_begin(&scan, pool->table, SnapshotAny, SCAN_KEY);
+	seek_by_columns(&scan, slot->key, SLOT_KEY, 1);
+	while (!found && index_getnext_slot(scan.scan, BackwardScanDirection, scan.slot))
+		found = is_own_bucket(read_stored_row(pool->table, scan.slot, row));
+	bucket_scan_end(&scan);
+	return found && DatumGetTimestampTz(slot->key[SLOT_ACQUIRED_AT].value) <
+						DatumGetTimestampTz(row[SLOT_OLDEST_HELD].value);
+}
+
 Slot *
 read_slot(const Pool *pool, const NullableDatum *key)
 {

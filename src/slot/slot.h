@@ -53,6 +53,7 @@ typedef struct Slot
 extern void pool_begin(Pool *pool, CounterTable *table, NullableDatum key);
 extern void pool_end(Pool *pool);
 extern List *recent_slots(const Pool *pool, NullableDatum key);
+extern bool is_passed_over(const Pool *pool, const Slot *slot);
 extern Slot *read_slot(const Pool *pool, const NullableDatum *key);
 extern bool find_slot_key(CounterTable *table, Datum id, NullableDatum *key);
 
