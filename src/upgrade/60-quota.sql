@@ -63,7 +63,10 @@ DO $do$
 DECLARE
     former regprocedure;
     called text;
+    style text := current_setting('DateStyle');
 BEGIN
+    -- In another style, the default origin could be read back as another time.
+    PERFORM set_config('DateStyle', 'ISO', true);
     FOR former, called IN
         SELECT p.oid, proname FROM pg_proc p
         JOIN pg_depend ON (classid, objid, deptype) = ('pg_proc'::regclass, p.oid, 'e')
@@ -74,13 +77,15 @@ BEGIN
             EXECUTE format('DROP FUNCTION %s', former);
         EXCEPTION WHEN dependent_objects_still_exist THEN
             EXECUTE format(
-                'CREATE OR REPLACE FUNCTION @extschema@.%s(%s) BEGIN ATOMIC'
-                ' SELECT * FROM @extschema@.%s($1, $2, $3, $4, $5, $6, ''UTC''::text); END',
-                called, pg_get_function_arguments(former), replace(called, '_1_1', ''));
+                'CREATE OR REPLACE FUNCTION %s(%s) BEGIN ATOMIC'
+                ' SELECT * FROM %s($1, $2, $3, $4, $5, $6, ''UTC''::text); END',
+                former::regproc, pg_get_function_arguments(former),
+                '@extschema@.' || replace(called, '_1_1', ''));
             EXECUTE format('ALTER EXTENSION sharded_counter DROP FUNCTION %s', former);
             EXECUTE format('ALTER FUNCTION %s OWNER TO pg_database_owner', former);
         END;
     END LOOP;
+    PERFORM set_config('DateStyle', style, true);
 END
 $do$;
 SET LOCAL search_path = @extschema@, pg_temp;

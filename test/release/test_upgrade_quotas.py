@@ -76,3 +76,17 @@ def test_functions_and_views_that_call_quotas_go_on_working(old_db, upgrade, new
     copy.cluster.psql(db.run("pg_dump").stdout)
     for each in db, copy:
         assert each.rows("SELECT hold(10), remaining FROM peek") == [(80, 99)]
+
+
+def test_a_view_keeps_its_quota_whatever_the_schema_and_the_style_of_dates(old_db, new_library):
+    """China's CST would be read back as Chicago's."""
+    old_db.execute(f"""
+        DROP EXTENSION sharded_counter;
+        CREATE SCHEMA "100%";
+        CREATE EXTENSION sharded_counter SCHEMA "100%";
+        CREATE VIEW use_one AS SELECT remaining FROM "100%".sc_quota_take('k', 100, '{AGE}');
+        TABLE use_one""")
+    db = new_library(old_db)
+    db.cluster.psql("""SET DateStyle = SQL; SET TimeZone = 'Asia/Shanghai';
+                       ALTER EXTENSION sharded_counter UPDATE""")
+    assert db.value("TABLE use_one") == 98
