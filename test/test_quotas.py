@@ -198,12 +198,24 @@ def test_transactions_that_refund_their_own_takes_lose_no_refund(db, savepoint):
     assert left(db) == 100
 
 
+def test_a_crowd_gets_back_all_that_it_took(db, level):
+    db.execute("CREATE TABLE refunds (amount bigint)")
+    cycle = f"""SELECT sc_quota_take('k', 1000000, '{AGE}', 10);
+                INSERT INTO refunds SELECT sc_quota_refund('k', '{AGE}', 10);
+             """
+    script = f"{cycle} BEGIN;\n {cycle} SAVEPOINT s;\n {cycle} COMMIT;"
+    pgbench(db, script, clients=4, transactions=300, level=level)
+    assert db.rows("SELECT amount, count(*) FROM refunds GROUP BY 1") == [(10, 3600)]
+
+
 def test_a_refund_still_counts_in_a_row_that_its_transaction_swept(new_server):
     db = new_server(NO_WORKER)
     take(db, 5)
     other = begin(db)
     take(other, 10)
-    assert (refund(other, 20), stored(other)) == (15, (0, 0))
+    assert refund(other, 20) == 15
+    other.execute("CALL sc_compact()")
+    assert stored(other) == (0, 0)
     take(other, 3)
     assert refund(db, 5) == 0
     other.execute("COMMIT")
@@ -231,8 +243,6 @@ def test_open_takes_count_at_the_end_of_a_long_history(new_server, sweep):
 def test_what_is_all_given_back_leaves_no_rows(new_server):
     db = new_server(NO_WORKER)
     assert settle(db, reserve(db, 5), 0)
-    take(db, 5, key="refunded")
-    assert refund(db, 5, key="refunded") == 5
     assert stored(db) == (0, 0)
 
     # Neither of these can tell that it is the last.
@@ -244,6 +254,27 @@ def test_what_is_all_given_back_leaves_no_rows(new_server):
     assert stored(db) == (3, 0)
     db.execute("CALL sc_compact()")
     assert stored(db) == (0, 0)
+
+
+def test_the_worker_removes_what_is_all_refunded(db):
+    take(db, 5)
+    assert refund(db, 5) == 5
+    other = begin(db)
+    take(other, 5, key="at once")
+    assert refund(other, 5, key="at once") == 5
+    other.execute("COMMIT")
+    db.wait_until("SELECT count(*) = 0 FROM sc_quota_buckets")
+
+
+def test_an_open_cancellation_costs_no_other_its_refund(new_server):
+    db = new_server(NO_WORKER)
+    take(db, 50)
+    assert refund(db, 50) == 50
+    other = begin(db)
+    assert settle(other, reserve(other, 1), 0)
+    take(other)
+    take(db, 10)
+    assert refund(db, 10) == 10
 
 
 def test_resets_and_settlements_under_load_keep_the_books(db):

@@ -108,6 +108,7 @@ typedef struct QuotaSurvey
 	int64 refundable[LIVE_AGES]; /* the least that this node's use could come to */
 	Schedule schedule;			 /* of the firm and the open amounts */
 	bool has_long_history;		 /* of versions that cannot be pruned */
+	bool has_use;				 /* in some firm row, though others may cancel it */
 	Vacancies vacancies[NUM_BANDS];
 } QuotaSurvey;
 

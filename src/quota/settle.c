@@ -131,8 +131,11 @@ quota_refund(const Quota *quota, int64 amount, TimestampTz resets_at)
 
 		charge_surveyed(&survey, has_taken ? BAND_ADMISSIONS : BAND_CORRECTIONS,
 						&change);
-		sweep_if_unused(&survey, &change);
-		note_lapse(lapse_of(&quota->calendar, survey.period.end));
+
+		/* The worker removes the rows if they now add up to nothing. */
+		note_lapse(amount >= survey.refundable[AGE_CURRENT]
+					   ? survey.now
+					   : lapse_of(&quota->calendar, survey.period.end));
 	}
 	survey_end(&survey);
 	return amount;

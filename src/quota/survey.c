@@ -138,6 +138,7 @@ close_tally(QuotaSurvey *survey, const Tally *tally)
 	if (tally->resets_at == DT_NOBEGIN)
 		return;
 	sum->resets_at = Max(sum->resets_at, tally->resets_at);
+	survey->has_use |= tally->firm.used[AGE_CURRENT] != 0;
 	for (Age age = 0; age < LIVE_AGES; age++)
 	{
 		int64 used = tally->firm.used[age];

@@ -110,7 +110,7 @@ forget_reservations(Reservations *reservations, const Quota *quota, TimestampTz 
 	return list_length(tids);
 }
 
-/* This takes no predicate locks, since a settlement or a refund may be the caller. */
+/* This takes no predicate locks, since a settlement may be the caller. */
 static List *
 own_buckets(const Quota *quota)
 {
@@ -212,8 +212,9 @@ quota_sweep(CounterTable *table, const NullableDatum *key)
 }
 
 /*
- * After a change that may leave the quota with nothing.  If others are using it, or each
- * row that we deleted would stay in the way of later surveys, the worker sees to it.
+ * After a settlement that may leave the quota with nothing.  If others are using it, or each
+ * row that we deleted would stay in the way of later surveys, the worker sees to it.  So it
+ * does if a row has use: were we to write its bucket anew, others would take that for a refund.
  */
 void
 sweep_if_unused(const QuotaSurvey *survey, const Usage *change)
@@ -221,7 +222,7 @@ sweep_if_unused(const QuotaSurvey *survey, const Usage *change)
 	Usage sum = survey->firm;
 
 	usage_add(&survey->quota->calendar, &sum, change);
-	if (usage_is_zero(&sum) && !survey->has_long_history)
+	if (usage_is_zero(&sum) && !survey->has_long_history && !survey->has_use)
 		(void) delete_idle_rows(survey->quota, survey->now);
 	if (survey->refundable[AGE_CURRENT] <= -change->used[AGE_CURRENT])
 		note_lapse(survey->now);
