@@ -110,6 +110,13 @@ free_table(CounterTable *table)
 	MemoryContextDelete(table->context);
 }
 
+/* Is any counter's description at hand, as it is once the transaction has used one? */
+bool
+any_table_described(void)
+{
+	return all_tables != NIL;
+}
+
 /* When the transaction has ended */
 void
 free_stale_tables(void)

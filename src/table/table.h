@@ -111,6 +111,7 @@ extern int errhint_add_column(Oid relid);
 
 /* cache.c */
 extern void table_cache_init(void);
+extern bool any_table_described(void);
 extern void free_stale_tables(void);
 extern void table_watch(CounterTable *table, Oid relid);
 extern CounterTable *table_if_cached(Oid relid);

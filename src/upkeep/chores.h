@@ -34,7 +34,7 @@ extern bool upkeep_take_post(Oid database);
 extern bool upkeep_take_chores(Chores *chores);
 extern void upkeep_note_settled(int64 began);
 extern void upkeep_note_sweep(int64 began, bool finished);
-extern void upkeep_note_tidied(int64 usecs_wasted, bool finished);
+extern void upkeep_note_tidied(int64 usecs_wasted, const LeafSet *unfinished);
 extern void upkeep_note_mended(int64 began, int64 retry_at);
 
 /* failures.c */

@@ -14,6 +14,8 @@
  * Writers also report the tables in which they leave spare rows.  An interval later the
  * worker tidies those: it compacts the keys with a spare row that nobody has written
  * since the report.  If it passes over others, it reports their table again.
+ * Reports do not outlast the server, so a database's first tidying covers every table,
+ * and each session that uses a counter sees to it that there has been one.
  *
  * The worker waits for a tidying, or to try mending again, only while few workers are
  * running.  Otherwise it leaves, and the next request after that time starts it.
@@ -70,8 +72,10 @@ typedef struct Post
 	TimestampTz lapse; /* by the wall clock */
 	int64 next_sweep_at;
 
-	int64 untidy_at; /* the last report; 0 while no table is untidy */
+	bool was_surveyed; /* or will be, by a tidying of all tables */
+	int64 untidy_at;   /* the last report; 0 while no table is untidy */
 	LeafSet untidy;
+	LeafSet tidied_early; /* reported just before the last tidying, so due once more */
 	TransactionId idle_before;
 	int64 tidy_interval; /* the last writer's */
 	int64 next_tidy_at;
@@ -94,6 +98,7 @@ typedef struct Request
 	bool settle;
 	bool sweep;
 	bool mend;
+	bool survey;
 	const LeafSet *untidy; /* NULL if no table is */
 } Request;
 
@@ -259,6 +264,16 @@ post_untidy(Post *post, const LeafSet *leaves, TransactionId next_xid, int64 now
 }
 
 static void
+post_survey(Post *post, TransactionId next_xid, int64 now)
+{
+	LeafSet all;
+
+	memset(&all, 0xFF, sizeof(all));
+	post_untidy(post, &all, next_xid, now);
+	post->was_surveyed = true;
+}
+
+static void
 make_request(const Request *request, int64 now)
 {
 	TransactionId next_xid;
@@ -269,7 +284,8 @@ make_request(const Request *request, int64 now)
 
 	if (!IsUnderPostmaster || RecoveryInProgress() || !attach_posts())
 		return;
-	next_xid = request->untidy != NULL ? ReadNextTransactionId() : InvalidTransactionId;
+	next_xid = request->untidy != NULL || request->survey ? ReadNextTransactionId()
+														  : InvalidTransactionId;
 	wall_time = GetCurrentTimestamp();
 
 	SpinLockAcquire(&shared->mutex);
@@ -279,6 +295,8 @@ make_request(const Request *request, int64 now)
 		post->unsettled_at = now;
 	if (request->sweep)
 		post_lapse(post, earliest_lapse());
+	if (request->survey && !post->was_surveyed)
+		post_survey(post, next_xid, now);
 	if (request->untidy != NULL)
 		post_untidy(post, request->untidy, next_xid, now);
 	if (request->mend)
@@ -305,24 +323,29 @@ void
 upkeep_before_commit(void)
 {
 	static int64 asked_to_settle;
+	static bool asked_for_survey;
 	TimestampTz lapse = earliest_lapse();
 	Request request = {.settle = any_key_unsettled() && my_post == NULL,
 					   .mend = mend_after_commit,
+					   .survey = !asked_for_survey && compact_interval > 0 &&
+								 my_post == NULL && any_table_described(),
 					   .untidy = compact_interval > 0 || in_hand.tidy
 									 ? leaves_with_spare_rows()
 									 : NULL};
 	int64 now;
 
-	if (likely(!request.settle && !request.mend && request.untidy == NULL &&
-			   lapse == DT_NOEND))
+	if (likely(!request.settle && !request.mend && !request.survey &&
+			   request.untidy == NULL && lapse == DT_NOEND))
 		return;
 	now = monotonic_time();
 	mend_after_commit = false;
+	asked_for_survey |= request.survey;
 	request.settle = request.settle && may_ask(&asked_to_settle, now);
 	request.sweep = may_report(lapse, now);
 	if (request.untidy != NULL && !may_report_untidy(request.untidy, now))
 		request.untidy = NULL;
-	if (request.settle || request.sweep || request.mend || request.untidy != NULL)
+	if (request.settle || request.sweep || request.mend || request.survey ||
+		request.untidy != NULL)
 		make_request(&request, now);
 }
 
@@ -345,9 +368,9 @@ request_mending(void)
 
 /* The caller holds the lock. */
 static void
-put_tidying_back(void)
+put_tidying_back(const LeafSet *leaves)
 {
-	(void) leaf_set_add_all(&my_post->untidy, &in_hand.leaves);
+	(void) leaf_set_add_all(&my_post->untidy, leaves);
 	my_post->untidy_at = Max(my_post->untidy_at, 1);
 }
 
@@ -358,7 +381,7 @@ vacate_post(void)
 	if (in_hand.sweep)
 		my_post->lapse = DT_NOBEGIN;
 	if (in_hand.tidy)
-		put_tidying_back();
+		put_tidying_back(&in_hand.leaves);
 	my_post->has_worker = false;
 	my_post->launched_at = 0;
 	my_post = NULL;
@@ -401,15 +424,16 @@ static void
 take_tidying(TransactionId next_xid, int64 now)
 {
 	in_hand.leaves = my_post->untidy;
+	(void) leaf_set_add_all(&in_hand.leaves, &my_post->tidied_early);
 	in_hand.idle_before = my_post->idle_before;
 	my_post->idle_before = next_xid;
 	my_post->next_tidy_at = now + my_post->tidy_interval;
 
 	/* The rows of a recent report may not be there to see yet. */
-	if (now < my_post->untidy_at + COMMIT_USECS)
-		return;
+	if (now >= my_post->untidy_at + COMMIT_USECS)
+		my_post->untidy_at = 0;
+	my_post->tidied_early = my_post->untidy_at != 0 ? my_post->untidy : (LeafSet){0};
 	my_post->untidy = (LeafSet){0};
-	my_post->untidy_at = 0;
 }
 
 /* There may be none yet.  If this is false, the post is no longer this worker's. */
@@ -456,15 +480,16 @@ upkeep_note_sweep(int64 began, bool finished)
 	SpinLockRelease(&shared->mutex);
 }
 
+/* The set is NULL if every table was finished. */
 void
-upkeep_note_tidied(int64 usecs_wasted, bool finished)
+upkeep_note_tidied(int64 usecs_wasted, const LeafSet *unfinished)
 {
 	int64 rested_at = monotonic_time() + TIDY_PAUSE_FACTOR * usecs_wasted;
 
 	SpinLockAcquire(&shared->mutex);
 	my_post->next_tidy_at = Max(my_post->next_tidy_at, rested_at);
-	if (!finished)
-		put_tidying_back();
+	if (unfinished != NULL)
+		put_tidying_back(unfinished);
 	in_hand.tidy = false;
 	SpinLockRelease(&shared->mutex);
 }

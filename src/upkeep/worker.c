@@ -245,17 +245,30 @@ static void
 tidy(const Chores *chores)
 {
 	Round round = {TIDY_IN_BACKGROUND, {chores->idle_before}, LEAVES_SQL};
+	LeafSet unfinished = {0};
 	bool all_were_free = true;
 	int64 began;
 	int64 usecs_looking;
 
 	begin_round(&round, "compacting counters");
-	for (began = monotonic_time(); has_next_table(&round); round.position++)
-		if (leaf_set_has(&chores->leaves, list_nth_oid(round.leaves, round.position)))
-			all_were_free &= try_next_table(&round);
+	if (round.progress.stopped)
+		unfinished = chores->leaves;
+	for (began = monotonic_time(); round.position < list_length(round.leaves);
+		 round.position++)
+	{
+		Oid leaf = list_nth_oid(round.leaves, round.position);
+
+		if (leaf_set_has(&chores->leaves, leaf) &&
+			(progress_must_stop(&round.progress) || !try_next_table(&round) ||
+			 round.progress.stopped))
+		{
+			leaf_set_add(&unfinished, leaf);
+			all_were_free = false;
+		}
+	}
 	usecs_looking = monotonic_time() - began - round.tidying.usecs_useful;
 	upkeep_note_tidied(usecs_looking - round.tidying.usecs_useful,
-					   end_round(&round) && all_were_free);
+					   end_round(&round) && all_were_free ? NULL : &unfinished);
 }
 
 /* Leaves a failure on record only if the counter still needs mending. */

@@ -137,8 +137,7 @@ note_spare_rows(Oid leaf)
 	if (!left_spare_rows)
 		spare_rows_in = (LeafSet){0};
 	left_spare_rows = true;
-	spare_rows_in.words[leaf % LEAF_SET_BITS / 64] |= UINT64CONST(1)
-													  << (leaf % LEAF_SET_BITS % 64);
+	leaf_set_add(&spare_rows_in, leaf);
 }
 
 /* NULL if there are none */

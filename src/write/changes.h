@@ -51,6 +51,13 @@ leaf_set_has(const LeafSet *set, Oid leaf)
 		   0;
 }
 
+static inline void
+leaf_set_add(LeafSet *set, Oid leaf)
+{
+	set->words[leaf % LEAF_SET_BITS / 64] |= UINT64CONST(1)
+											 << (leaf % LEAF_SET_BITS % 64);
+}
+
 /* Returns whether the first set has grown. */
 static inline bool
 leaf_set_add_all(LeafSet *set, const LeafSet *other)
