@@ -143,6 +143,8 @@
 #define copy_disabled_nodes(to, from) ((to)->disabled_nodes = (from)->disabled_nodes)
 #define check_is_enforced(check) ((check)->ccenforced)
 #define run_executor(query) ExecutorRun(query, ForwardScanDirection, 0)
+#define EXECUTOR_RUN_PARAMETERS QueryDesc *query, ScanDirection direction, uint64 count
+#define EXECUTOR_RUN_ARGUMENTS query, direction, count
 #else
 #define over_input(query, node) ((Node *) (node))
 #define begin_index_scan(heap, index, snapshot, nkeys) \
@@ -153,6 +155,9 @@
 #define copy_disabled_nodes(to, from) ((void) 0)
 #define check_is_enforced(check) true
 #define run_executor(query) ExecutorRun(query, ForwardScanDirection, 0, true)
+#define EXECUTOR_RUN_PARAMETERS \
+	QueryDesc *query, ScanDirection direction, uint64 count, bool once
+#define EXECUTOR_RUN_ARGUMENTS query, direction, count, once
 #endif
 
 #endif /* SC_COMPAT_H */

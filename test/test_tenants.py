@@ -301,7 +301,8 @@ TWIN_POLICIES = """
 
 
 @pytest.mark.parametrize("kind", WRITABLE)
-def test_writes_are_bound_as_on_a_plain_table(db, make, kind):
+@pytest.mark.parametrize("loaded", [False, True])
+def test_writes_are_bound_as_on_a_plain_table(db, make, kind, loaded):
     make(kind)
     db.execute(TWINS)
     db.execute(TWIN_POLICIES.format(name="plain", table="plain"))
@@ -309,8 +310,10 @@ def test_writes_are_bound_as_on_a_plain_table(db, make, kind):
     db.execute("CREATE ROLE login LOGIN SUPERUSER")
 
     def outcome(statement, name, route):
-        # A new session, in which the statement itself loads the library
+        # In a new session, the statement itself loads the library.
         with db.connect(user="login") as session:
+            if loaded:
+                session.execute("LOAD 'sharded_counter'")
             session.execute("BEGIN; SET ROLE a")
             try:
                 count = session.execute(statement.format(name + route)).rowcount
@@ -337,6 +340,36 @@ def test_writes_are_bound_as_on_a_plain_table(db, make, kind):
             assert outcome(statement, "v", route) == outcomes[statement, route], (statement, route)
     assert outcomes["INSERT INTO {} VALUES ('a', 9, 1)", "_of_b"] == "42501"
     assert outcomes["DELETE FROM {}", "_of_b"] == (2, OF_A)
+
+
+@pytest.mark.parametrize("tenant", ["a", "b"])
+@pytest.mark.parametrize("how", ["copy", "spill", "nested", "caught"])
+def test_the_insert_that_loads_the_library_is_bound(db, make, how, tenant):
+    a = make()
+    a.execute("SET work_mem = '64kB'")
+    row = f"INSERT INTO v VALUES ('{tenant}', 0, 1)"
+
+    def write():
+        if how == "copy":
+            with a.cursor().copy("COPY v FROM STDIN") as copy:
+                copy.write_row((tenant, 0, 1))
+        elif how == "spill":
+            a.execute(f"""INSERT INTO v SELECT CASE k WHEN 0 THEN '{tenant}' ELSE 'a' END, k, 1
+                          FROM generate_series(-5000, 0) k""")
+        elif how == "nested":
+            a.execute(f"""CREATE FUNCTION pg_temp.f() RETURNS int LANGUAGE sql AS $$
+                          {row}; SELECT 1 $$; INSERT INTO v VALUES ('a', 1, pg_temp.f())""")
+        else:
+            a.execute(f"""DO $$ BEGIN
+                          INSERT INTO v VALUES ('a', 0, 1), ('a', 0, 1 / (random() * 0)::int);
+                          EXCEPTION WHEN division_by_zero THEN {row}; END $$""")
+
+    if tenant == "a":
+        write()
+    else:
+        with raises_sqlstate("42501", "row-level security"):
+            write()
+    assert db.rows("SELECT tenant, n FROM v WHERE k = 0") == ([("a", 1)] if tenant == "a" else [])
 
 
 @pytest.mark.parametrize("kind", ["typed", "inserts_only"])

@@ -89,6 +89,13 @@ def compact_every(db, interval):
     db.disconnect()
 
 
+def wait_for_survey(db):
+    """A database's first use has the worker look at every table."""
+    db.execute("INSERT INTO sc_buckets VALUES ('old', 1, 1); SELECT sc_total('old')")
+    db.wait_until(SETTLED)
+    db.wait_until(f"SELECT NOT EXISTS ({UPKEEP})")
+
+
 def test_storage_levels_off_with_nothing_scheduled(installation):
     with Cluster(installation, {"max_prepared_transactions": 2, "fsync": False}) as cluster:
         cluster.start()
@@ -122,6 +129,7 @@ def test_a_key_is_compacted_only_once_it_is_quiet(db):
 def test_it_reads_only_the_tables_that_were_left_untidy(db):
     compact_every(db, "1s")
     db.execute("CREATE TABLE cold (k int PRIMARY KEY, n sc_count); SELECT sc_shard('cold')")
+    wait_for_survey(db)
     db.execute("INSERT INTO cold_buckets VALUES (1, 1, 0), (1, 1, 1)")
     db.execute("CREATE TABLE hot (k int PRIMARY KEY, n sc_count); SELECT sc_shard('hot')")
     db.execute("INSERT INTO cold VALUES (2, 1)")
@@ -129,6 +137,77 @@ def test_it_reads_only_the_tables_that_were_left_untidy(db):
     db.wait_until("SELECT count(*) = 1 FROM hot_buckets")
     db.wait_until(f"SELECT NOT EXISTS ({UPKEEP})")
     assert db.value("SELECT count(*) FROM cold_buckets") == 3
+
+
+def test_a_busy_table_does_not_keep_it_reading_the_others(db):
+    compact_every(db, "1s")
+    for name in "cold", "hot":
+        db.execute(
+            f"CREATE TABLE {name} (k int PRIMARY KEY, n sc_count); SELECT sc_shard('{name}')"
+        )
+    db.execute("INSERT INTO hot VALUES (1, 1)")
+    spread(db, "INSERT INTO cold VALUES (1, 1)")
+    # With the first bucket taken, each write to the key leaves a spare row.
+    db.connect().execute("BEGIN; SELECT FROM hot_buckets FOR UPDATE")
+    writer = db.connect()
+
+    def write_for_rounds(rounds):
+        for _ in range(rounds):
+            writer.execute("INSERT INTO hot_buckets VALUES (2, 1, 1)")
+            while db.value("SELECT count(*) FROM hot_buckets WHERE (k, bucket) = (2, 1)"):
+                writer.execute("INSERT INTO hot VALUES (1, 1)")
+                time.sleep(0.02)
+
+    write_for_rounds(4)
+    assert db.value("SELECT count(*) FROM cold_buckets") == 1
+    db.execute("INSERT INTO cold_buckets VALUES (1, 1, 1)")
+    write_for_rounds(2)
+    assert db.value("SELECT count(*) FROM cold_buckets") == 2
+
+
+def test_a_locked_table_does_not_keep_it_reading_the_others(db):
+    compact_every(db, "1s")
+    db.execute("CREATE TABLE held (k int PRIMARY KEY, n sc_count); SELECT sc_shard('held')")
+    wait_for_survey(db)
+    rollbacks = "SELECT xact_rollback FROM pg_stat_database WHERE datname = current_database()"
+    holder = db.connect()
+    spread(db, f"{ADD}; INSERT INTO held VALUES (1, 1)")
+    holder.execute("BEGIN; LOCK held_buckets")
+    db.wait_until(SETTLED)
+    db.wait_until(f"SELECT ({rollbacks}) > {db.value(rollbacks) + 2}")
+    db.execute("INSERT INTO sc_buckets VALUES ('a', 1, 1)")
+    db.wait_until(f"SELECT ({rollbacks}) > {db.value(rollbacks) + 2}")
+    assert not db.value(SETTLED)
+    holder.execute("COMMIT")
+    db.wait_until("SELECT count(*) = 1 FROM held_buckets")
+
+
+def test_it_compacts_what_was_left_before_a_restart(new_server):
+    db = new_server()
+    db.execute("CREATE TABLE jobs (batch int); SELECT sc_quota_take('q', 5, '1 day')")
+    db.execute("CALL sc_track('v', 'SELECT batch, count(*) FROM jobs GROUP BY 1')")
+    db.execute("INSERT INTO jobs VALUES (1), (2)")
+    db.execute("DELETE FROM jobs WHERE batch = 2")
+    spread(db, ADD)
+    db.execute("ALTER SYSTEM SET sharded_counter.compact_interval = 1")
+    db.cluster.restart()
+    db.disconnect()
+    assert db.value("SELECT sc_total('a')") == 2
+    db.wait_until("SELECT (SELECT count(*) FROM v_buckets) + count(*) = 2 FROM sc_buckets")
+    db.wait_until(f"SELECT NOT EXISTS ({UPKEEP})")
+    assert "WARNING" not in db.cluster.log()
+
+
+def test_a_key_that_was_in_use_is_compacted_later(db):
+    compact_every(db, "1s")
+    wait_for_survey(db)
+    holder = db.connect()
+    spread(db, "SELECT sc_increment('a'), sc_increment('b')")
+    holder.execute("BEGIN; SELECT FROM sc_buckets WHERE key = 'a' AND bucket = 0 FOR UPDATE")
+    db.wait_until("SELECT count(*) = 1 FROM sc_buckets WHERE key = 'b'")
+    time.sleep(3)
+    holder.execute("COMMIT")
+    db.wait_until(SETTLED)
 
 
 def test_it_does_not_wait_for_a_long_interval(db):
@@ -174,6 +253,52 @@ def test_it_does_not_fail_a_long_delete(db):
     drain = "DELETE FROM sc_counters WHERE gated() RETURNING key, total"
     assert concurrently(lambda: drainer.rows(drain), let_the_worker_try)[0] == [("a", 2)]
     db.wait_until(SETTLED)
+
+
+# These take their snapshot before they are planned, which held() puts off.
+HELD = """CREATE FUNCTION held() RETURNS boolean IMMUTABLE LANGUAGE plpgsql
+          AS $$ BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN true; END $$"""
+DRAINS = {
+    "read": """CREATE TABLE drained AS
+               WITH d AS (DELETE FROM sc_counters WHERE held() RETURNING total) TABLE d""",
+    "unread": """CREATE TABLE drained AS WITH d AS (DELETE FROM sc_counters WHERE held())
+                 SELECT sc_total('a') AS total""",
+}
+
+
+@pytest.mark.parametrize("drain", DRAINS)
+def test_it_does_not_fail_a_delete_that_has_only_its_snapshot_yet(db, drain):
+    compact_every(db, "1s")
+    db.execute(f"{HELD}; SELECT pg_advisory_lock(1)")
+    drainer = db.connect()
+    drainer.execute("INSERT INTO sc_buckets VALUES ('a', 0, 1), ('a', 1, 1)")
+
+    def let_the_worker_compact():
+        db.wait_until_blocked(drainer.info.backend_pid)
+        spread(db, ADD)
+        db.wait_until(SETTLED)
+        db.execute("SELECT pg_advisory_unlock(1)")
+
+    concurrently(lambda: drainer.execute(DRAINS[drain]), let_the_worker_compact)
+    assert db.rows("SELECT total, sc_total('a') FROM drained") == [(4, 0)]
+
+
+def test_a_rule_sees_what_its_delete_removes(db):
+    db.execute(f"""SELECT pg_advisory_lock(1); {ADD};
+        CREATE TABLE log (total bigint CHECK (pg_advisory_xact_lock_shared(1) IS NOT NULL));
+        CREATE VIEW logged AS TABLE sc_counters;
+        CREATE RULE logs AS ON DELETE TO logged DO ALSO INSERT INTO log VALUES (old.total)""")
+    drainer = db.connect()
+
+    def add_between_the_two():
+        db.wait_until_blocked(drainer.info.backend_pid)
+        db.execute("SELECT sc_increment('b', 10)")
+        db.execute("SELECT pg_advisory_unlock(1)")
+
+    # A function's statement keeps one snapshot for all that rules make of it.
+    drain = "DO $$ BEGIN DELETE FROM logged; END $$"
+    concurrently(lambda: drainer.execute(drain), add_between_the_two)
+    assert db.rows("SELECT total, sc_total('b') FROM log") == [(1, 10)]
 
 
 def test_a_broken_counter_stops_no_other(db):

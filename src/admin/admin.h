@@ -145,7 +145,7 @@ extern void diagnose_view(const CounterTable *root, Diagnosis *diagnosis);
 extern void read_as_invoker(Oid view);
 extern char *write_trigger_sql(Oid view);
 
-/* view_writes.c */
+/* view_statements.c */
 extern void view_writes_init(void);
 extern PGDLLEXPORT Datum sc_view_write(PG_FUNCTION_ARGS);
 

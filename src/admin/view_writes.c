@@ -3,34 +3,45 @@
  *		INSERT, COPY and DELETE on a counter's view.
  *
  * PostgreSQL has checked the caller's privileges on the view, and locked it.
+ *
+ * Policies go by the statement, and we cannot see the INSERT that has loaded the library
+ * until it ends.  So its rows are checked then, and an error still takes them all back.
  */
 #include "postgres.h"
 
 #include "commands/trigger.h"
 #include "executor/executor.h"
-#include "optimizer/planner.h"
-#include "parser/parsetree.h"
+#include "miscadmin.h"
 #include "utils/lsyscache.h"
+#include "utils/memutils.h"
 #include "utils/rel.h"
+#include "utils/snapmgr.h"
+#include "utils/tuplestore.h"
 
 #include "admin/admin.h"
+#include "admin/view_writes.h"
 #include "remove/remove.h"
 #include "table/kind.h"
-#include "table/policy.h"
 #include "table/privileges.h"
 
 PG_FUNCTION_INFO_V1(sc_view_write);
-
-static planner_hook_type next_planner_hook;
-static ExecutorStart_hook_type next_executor_start_hook;
-static ExecutorEnd_hook_type next_executor_end_hook;
 
 /* What one statement keeps from row to row */
 typedef struct ViewWrite
 {
 	CounterTable *table;
 	KeyFilter filter;
+
+	/* For a statement that we cannot see yet */
+	Tuplestorestate *unchecked;
+	const Trigger *trigger;
+	Relation view;
+	dlist_node link;
+	MemoryContextCallback end;
 } ViewWrite;
+
+/* Those that have unchecked rows */
+static dlist_head unseen = DLIST_STATIC_INIT(unseen);
 
 static ViewWrite *
 write_of(FunctionCallInfo fcinfo)
@@ -92,16 +103,90 @@ refuse_update(const CounterTable *table)
 }
 
 static void
-insert_row(CounterTable *table, const NullableDatum *row, KeyFilter *filter)
+check_new_row(ViewWrite *write, const NullableDatum *row)
 {
+	if (!policies_pass(&write->filter, write->table, CMD_INSERT, row))
+		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
+				errmsg("new row violates row-level security policy for counter \"%s\"",
+					   get_rel_name(write->table->view)));
+}
+
+static void
+forget_unseen(void *write)
+{
+	dlist_delete(&((ViewWrite *) write)->link);
+}
+
+static void
+check_later(ViewWrite *write, const TriggerData *trigger)
+{
+	if (write->unchecked == NULL)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(write->filter.context);
+
+		write->unchecked = tuplestore_begin_heap(false, false, work_mem);
+		write->trigger = trigger->tg_trigger;
+		write->view = trigger->tg_relation;
+		write->end = (MemoryContextCallback){forget_unseen, write};
+		MemoryContextRegisterResetCallback(write->filter.context, &write->end);
+		dlist_push_head(&unseen, &write->link);
+		MemoryContextSwitchTo(caller);
+	}
+	tuplestore_puttupleslot(write->unchecked, trigger->tg_trigslot);
+}
+
+static void
+check_stored_rows(ViewWrite *write)
+{
+	TupleTableSlot *slot =
+		MakeSingleTupleTableSlot(RelationGetDescr(write->view), &TTSOpsMinimalTuple);
+	MemoryContext row_context = AllocSetContextCreate(
+		write->filter.context, "sharded_counter unchecked row", ALLOCSET_SMALL_SIZES);
+
+	while (tuplestore_gettupleslot(write->unchecked, true, false, slot))
+	{
+		MemoryContext caller = MemoryContextSwitchTo(row_context);
+
+		CHECK_FOR_INTERRUPTS();
+		check_new_row(write, row_of_view(write->table, slot));
+		MemoryContextSwitchTo(caller);
+		MemoryContextReset(row_context);
+	}
+	ExecDropSingleTupleTableSlot(slot);
+	tuplestore_end(write->unchecked);
+}
+
+/* At the end of every statement, while its executor is still there */
+void
+check_unseen_inserts(const QueryDesc *query)
+{
+	dlist_iter iter;
+
+	dlist_foreach(iter, &unseen)
+	{
+		ViewWrite *write = dlist_container(ViewWrite, link, iter.cur);
+
+		if (!bind_filter(&write->filter, query->estate, write->trigger))
+			continue;
+		PushActiveSnapshot(query->snapshot);
+		check_stored_rows(write);
+		PopActiveSnapshot();
+	}
+}
+
+static void
+insert_row(ViewWrite *write, const TriggerData *trigger, const NullableDatum *row)
+{
+	CounterTable *table = write->table;
+
 	if (table->kind->insert == NULL)
 		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				errmsg("cannot insert into counter \"%s\"", get_rel_name(table->view)),
 				errhint("%s", table->kind->write_hint));
-	if (!policies_pass(filter, table, CMD_INSERT, row))
-		ereport(ERROR, errcode(ERRCODE_INSUFFICIENT_PRIVILEGE),
-				errmsg("new row violates row-level security policy for counter \"%s\"",
-					   get_rel_name(table->view)));
+	if (table->has_row_security && write->filter.use == FOR_UNKNOWN_STATEMENT)
+		check_later(write, trigger);
+	else
+		check_new_row(write, row);
 	table->kind->insert(table, row);
 }
 
@@ -136,113 +221,8 @@ sc_view_write(PG_FUNCTION_ARGS)
 	table = open_for_statement(write, trigger->tg_relation);
 	row = row_of_view(table, trigger->tg_trigslot);
 	if (TRIGGER_FIRED_BY_INSERT(trigger->tg_event))
-		insert_row(table, row, &write->filter);
+		insert_row(write, trigger, row);
 	else if (!delete_row(table, row, &write->filter, trigger->tg_trigslot->tts_mcxt))
 		return PointerGetDatum(NULL);
 	return PointerGetDatum(trigger->tg_trigtuple);
-}
-
-static void
-refuse_on_conflict(const RangeTblEntry *target)
-{
-	if (target->relkind == RELKIND_VIEW && OidIsValid(bucket_table_of(target->relid)))
-		ereport(
-			ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-			errmsg("cannot use ON CONFLICT with counter \"%s\"",
-				   get_rel_name(target->relid)),
-			errhint(
-				"Leave out ON CONFLICT: a plain INSERT merges into an existing key."));
-}
-
-static void
-check_query(const Query *query)
-{
-	if (query->onConflict != NULL)
-		refuse_on_conflict(rt_fetch(query->resultRelation, query->rtable));
-}
-
-/* Until the library is loaded, the planner refuses a conflict target in its own words. */
-static PlannedStmt *
-before_planning(Query *query, const char *text, int options, ParamListInfo params)
-{
-	ListCell *cell;
-
-	check_query(query);
-	foreach(cell, query->cteList)
-		check_query(castNode(Query, lfirst_node(CommonTableExpr, cell)->ctequery));
-	return next_planner_hook(query, text, options, params);
-}
-
-/* Calls the function for each part of the statement that writes to a view. */
-static void
-for_each_view_write(const QueryDesc *query, void (*function)(const ModifyTable *plan,
-															 const RangeTblEntry *view))
-{
-	const List *others = query->estate->es_auxmodifytables;
-
-	for (int i = -1; i < list_length(others); i++)
-	{
-		const PlanState *node = i < 0 ? query->planstate : list_nth(others, i);
-		const ModifyTable *plan = (ModifyTable *) node->plan;
-		const RangeTblEntry *target;
-
-		if (!IsA(plan, ModifyTable))
-			continue;
-		target = exec_rt_fetch(linitial_int(plan->resultRelations), query->estate);
-		if (target->relkind == RELKIND_VIEW)
-			function(plan, target);
-	}
-}
-
-static bool
-may_delete(const ModifyTable *plan)
-{
-	return plan->operation == CMD_DELETE || plan->operation == CMD_MERGE;
-}
-
-static void
-begin_view_write(const ModifyTable *plan, const RangeTblEntry *view)
-{
-	if (may_delete(plan))
-		note_delete_began(view->relid);
-}
-
-/*
- * A bare ON CONFLICT DO NOTHING passes the planner, and would add what it was
- * meant to skip.  By the statement's end our trigger has loaded the library.
- */
-static void
-end_view_write(const ModifyTable *plan, const RangeTblEntry *view)
-{
-	if (plan->onConflictAction != ONCONFLICT_NONE)
-		refuse_on_conflict(view);
-	if (may_delete(plan))
-		note_delete_ended(view->relid);
-}
-
-static void
-before_execution(QueryDesc *query, int flags)
-{
-	next_executor_start_hook(query, flags);
-	for_each_view_write(query, begin_view_write);
-}
-
-static void
-after_execution(QueryDesc *query)
-{
-	for_each_view_write(query, end_view_write);
-	next_executor_end_hook(query);
-}
-
-void
-view_writes_init(void)
-{
-	next_planner_hook = planner_hook != NULL ? planner_hook : standard_planner;
-	planner_hook = before_planning;
-	next_executor_start_hook =
-		ExecutorStart_hook != NULL ? ExecutorStart_hook : standard_ExecutorStart;
-	ExecutorStart_hook = before_execution;
-	next_executor_end_hook =
-		ExecutorEnd_hook != NULL ? ExecutorEnd_hook : standard_ExecutorEnd;
-	ExecutorEnd_hook = after_execution;
 }

@@ -10,8 +10,9 @@
  * Between batches nothing is locked, so the table may be altered or dropped.
  *
  * Locking rules: a DELETE fails if a key that it has read is compacted before it gets
- * there.  So a DELETE on a view holds an object lock on the view, which nothing else uses, for as long as it runs,
- * and a worker commits a batch only if it can have that lock at once.
+ * there.  So a DELETE on a view holds an object lock on the view, which nothing else
+ * uses, from before its snapshot to its end (admin/view_statements.c), and a worker
+ * commits a batch only if it can have that lock at once.
  */
 #include "postgres.h"
 
@@ -261,6 +262,8 @@ compact_local_batch(Compaction *compaction, CounterTable *table)
 		}
 		lock_rows_of_key(table, key, GetActiveSnapshot(), false, &rows);
 		work += rows.fold.nrows;
+		if (rows.busy > 0 && compaction->mode == TIDY_IN_BACKGROUND)
+			note_spare_rows(compaction->leaf);
 		if (!should_rewrite(compaction, table, &rows, key))
 			continue;
 		tids = list_concat(tids, rows.tids);
@@ -313,7 +316,7 @@ note_delete_began(Oid view)
 	(void) lock_until_end(&tag, RowExclusiveLock, true);
 }
 
-/* The statement may have begun before the library was loaded. */
+/* Harmless for any other view */
 void
 note_delete_ended(Oid view)
 {

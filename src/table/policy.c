@@ -17,7 +17,6 @@
 #include "access/sysattr.h"
 #include "access/table.h"
 #include "catalog/pg_policy.h"
-#include "commands/trigger.h"
 #include "executor/executor.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
@@ -29,7 +28,6 @@
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
-#include "utils/memutils.h"
 #include "utils/rel.h"
 #include "utils/rls.h"
 #include "utils/snapmgr.h"
@@ -219,59 +217,6 @@ run_filter(PlannedStmt *plan, const CounterTable *root, const NullableDatum *key
 	FreeQueryDesc(query);
 	pfree(parameters);
 	return passes;
-}
-
-/*
- * The executor that is firing a row trigger, or NULL.  A trigger is not told, and no hook
- * would be in time: the trigger can be what loads the library.  But it runs in a child of
- * the executor's memory context, in which the EState is always the first thing made.
- */
-static EState *
-executor_of_trigger(void)
-{
-	static ptrdiff_t offset;
-	MemoryContext query = CurrentMemoryContext->parent;
-	EState *estate;
-
-	if (offset == 0)
-	{
-		estate = CreateExecutorState();
-		offset = (char *) estate - (char *) estate->es_query_cxt;
-		FreeExecutorState(estate);
-	}
-	if (query == NULL || strcmp(query->name, "ExecutorState") != 0 || offset < 0 ||
-		offset + sizeof(EState) > ALLOCSET_DEFAULT_INITSIZE)
-		return NULL;
-	estate = (EState *) ((char *) query + offset);
-	return IsA(estate, EState) && estate->es_query_cxt == query ? estate : NULL;
-}
-
-/* For an INSTEAD OF trigger on a counter's view, which has yet to switch memory contexts */
-KeyFilter
-filter_for_trigger(FunctionCallInfo fcinfo)
-{
-	const Trigger *trigger = ((TriggerData *) fcinfo->context)->tg_trigger;
-	EState *estate = executor_of_trigger();
-	ListCell *cell;
-
-	foreach(cell, estate != NULL ? estate->es_opened_result_relations : NIL)
-	{
-		const ResultRelInfo *target = lfirst(cell);
-		const TriggerDesc *triggers = target->ri_TrigDesc;
-
-		for (int i = 0; triggers != NULL && i < triggers->numtriggers; i++)
-			if (&triggers->triggers[i] == trigger)
-			{
-				RangeTblEntry *entry =
-					exec_rt_fetch(target->ri_RangeTableIndex, estate);
-
-				return (KeyFilter){
-					fcinfo->flinfo->fn_mcxt, FOR_STATEMENT,
-					permissions_in(estate, entry)->checkAsUser,
-					(permissions_in(estate, entry)->requiredPerms & ACL_SELECT) != 0};
-			}
-	}
-	return (KeyFilter){fcinfo->flinfo->fn_mcxt, FOR_UNKNOWN_STATEMENT};
 }
 
 /* May the filter's user SELECT, INSERT or DELETE this key?  It can run any user's function. */

@@ -45,7 +45,6 @@ typedef struct KeyFilter
 extern List *policies_of(Oid relid);
 extern bool policies_bind_caller(const CounterTable *table);
 extern List *policy_conditions(Oid relid, CmdType command, Oid role, bool reads);
-extern KeyFilter filter_for_trigger(FunctionCallInfo fcinfo);
 extern bool policies_pass(KeyFilter *filter, const CounterTable *root, CmdType command,
 						  const NullableDatum *key);
 

@@ -20,6 +20,7 @@
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
+#include "admin/view_writes.h"
 #include "table/node.h"
 #include "table/privileges.h"
 #include "table/role.h"
