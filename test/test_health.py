@@ -4,7 +4,7 @@ import pytest
 
 from doc_examples import example
 from support import concurrently, notices, raises_sqlstate
-from tracked import QUERY, TABLES, track, unseen
+from tracked import AS_A_DUMP, QUERY, TABLES, track, unseen
 
 SHARDED = "CREATE TABLE v (k int PRIMARY KEY, n sc_count); SELECT sc_shard('v')"
 GAP = """ALTER TABLE t DISABLE TRIGGER v_insert; INSERT INTO t VALUES (7, 1);
@@ -198,7 +198,7 @@ def test_a_gap_survives_a_dump(db, new_database):
 def test_an_inserts_only_count_that_a_restore_broke_keeps_its_history(db, table, change):
     track(db, table, inserts_only=True)
     db.execute("DELETE FROM t")
-    db.connect(settings={"check_function_bodies": "off", "search_path": ""}).execute(change)
+    db.connect().execute(f"{AS_A_DUMP}; {change}")
     cure(db, "stale", "missing" if "DROP" in change else "is stale")
     db.execute("INSERT INTO t VALUES (2, 1)")
     assert db.rows("TABLE v ORDER BY 1") == [(1, 2, 30), (2, 2, 6)]

@@ -262,3 +262,16 @@ def test_its_triggers_stay_as_they_are(parted, loss):
     assert counts(parted) == [(1, 3), (2, 1)]
     follow_hint(parted, loss)
     assert parted.value("SELECT to_regclass('v')") is None
+
+
+@pytest.mark.parametrize("target", ["top", "p", "p1"])
+def test_a_row_that_leaves_the_source_hides_no_insert(db, target):
+    db.execute("""CREATE TABLE top (k int) PARTITION BY RANGE (k);
+                  CREATE TABLE p PARTITION OF top FOR VALUES FROM (1) TO (3) PARTITION BY LIST (k);
+                  CREATE TABLE p1 PARTITION OF p FOR VALUES IN (1);
+                  CREATE TABLE p2 PARTITION OF p FOR VALUES IN (2);
+                  CREATE TABLE outside PARTITION OF top DEFAULT; INSERT INTO top VALUES (1), (2)""")
+    db.execute("CALL sc_track('v', 'SELECT k, count(*) AS n FROM p GROUP BY k', true)")
+    db.execute(f"""WITH moved AS (UPDATE top SET k = CASE k WHEN 1 THEN 2 ELSE 9 END RETURNING k)
+                   INSERT INTO {target} SELECT 1 FROM moved""")
+    assert counts(db) == [(1, 3), (2, 1)]

@@ -189,3 +189,28 @@ def test_verify_and_repair_agree_on_decimal_places(db, result):
     assert len(db.rows("SELECT FROM sc_verify('v')")) == 1
     assert db.value("SELECT sc_repair('v')") == 1
     assert db.rows("SELECT FROM sc_verify('v')") == []
+
+
+@pytest.mark.parametrize(("passed", "other"), [("old", "new"), ("new", "old")])
+def test_a_forged_trigger_that_reads_a_version_that_it_does_not_pass(owner, passed, other):
+    track(owner)
+    owner.execute(f"""
+        CREATE TRIGGER forged AFTER UPDATE ON t FOR EACH ROW
+            WHEN (_sc_track_row('v', {passed}.tableoid, {other}.k + 1, {passed}.x, {passed}.ctid))
+            EXECUTE FUNCTION _sc_link('source')""")
+    with raises_sqlstate("39P01", "must be called by a trigger that sc_track made"):
+        owner.execute("SET bytea_output = escape; UPDATE t SET x = 0")
+
+
+def test_a_child_table_that_no_event_trigger_saw(db):
+    track(db)
+    reader = db.connect()
+    assert_exact(reader)
+    db.execute("""ALTER EVENT TRIGGER sc_after_ddl DISABLE;
+                  CREATE TABLE child () INHERITS (t); INSERT INTO child VALUES (1, 1)""")
+    with raises_sqlstate("55000", "is stale"):
+        reader.execute("TABLE v")
+    with raises_sqlstate("0A000", "inherit"):
+        reader.execute("SELECT sc_repair('v')")
+    db.execute("DROP TABLE child")
+    assert_exact(reader)

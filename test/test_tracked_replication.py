@@ -155,3 +155,24 @@ def test_a_subscriber_that_takes_a_count_over_counts_once(pair, again):
     pair.assert_agree()
     pair.refresh()
     pair.assert_agree()
+
+
+def test_a_row_that_changes_partition_on_the_subscriber_alone(pair):
+    pair.publisher.execute("CREATE TABLE u (k int PRIMARY KEY)")
+    pair.subscriber.execute("""CREATE TABLE u (k int PRIMARY KEY) PARTITION BY LIST (k);
+                               CREATE TABLE u1 PARTITION OF u FOR VALUES IN (1);
+                               CREATE TABLE u2 PARTITION OF u DEFAULT""")
+    pair.subscriber.execute("CALL sc_track('n', 'SELECT k, count(*) FROM u GROUP BY k', true)")
+    pair.subscribe("TABLE u, beats")
+    pair.publisher.execute("""INSERT INTO u VALUES (1); UPDATE u SET k = 2; UPDATE u SET k = 1;
+                              DELETE FROM u; INSERT INTO u VALUES (3)""")
+    pair.catch_up()
+    assert pair.subscriber.rows("TABLE n ORDER BY 1") == [(1, 1), (3, 1)]
+
+
+def test_a_subscription_is_no_restore(pair):
+    for setting in "check_function_bodies = off", "client_min_messages = warning":
+        pair.subscriber.execute(f"ALTER ROLE postgres SET {setting}")
+    pair.subscriber.execute("INSERT INTO t VALUES (1, 1)")
+    pair.subscribe("TABLE t, beats")
+    assert pair.subscriber.rows("TABLE ever ORDER BY 1") == [(1, 3, 31), (2, 1, 5)]

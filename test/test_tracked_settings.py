@@ -1,5 +1,6 @@
 """No setting of a writer's changes a tracked count, nor who its functions run as."""
 
+import psycopg
 import pytest
 
 from support import notices
@@ -29,11 +30,21 @@ CASES = {
 }
 
 
+def has_xml(db):
+    try:
+        db.execute("SELECT xmlelement(name a)")
+    except psycopg.errors.FeatureNotSupported:
+        return False
+    return True
+
+
 @pytest.mark.parametrize("recorded", [True, False], ids=["recorded", "defaults"])
 @pytest.mark.parametrize("case", CASES)
 def test_a_row_leaves_the_group_that_it_joined(db, need_version, case, recorded):
     expression, body, setting, version = CASES[case]
     need_version(version)
+    if "xml" in expression and not has_xml(db):
+        pytest.skip("the server was built without XML")
     query = f"SELECT {expression} AS g, count(*) FROM t GROUP BY 1"
     db.execute(f"CREATE TABLE t ({COLUMNS}); INSERT INTO t VALUES {ROW}")
     if body:

@@ -269,15 +269,19 @@ delta_of_row(Tracker *tracker, const NullableDatum *columns)
 	return counts ? program->row : NULL;
 }
 
-/* Counts a row, or takes it back out.  The counter is open with RowExclusiveLock. */
-void
+/*
+ * Counts a row, or takes it back out.  False if WHERE leaves it out.  The counter is open
+ * with RowExclusiveLock.
+ */
+bool
 count_row(Tracker *tracker, const NullableDatum *columns, bool removed)
 {
 	NullableDatum *delta = delta_of_row(tracker, columns);
 
 	if (delta == NULL)
-		return;
+		return false;
 	if (removed)
 		negate_row(tracker, delta);
 	collect(tracker->table, delta);
+	return true;
 }

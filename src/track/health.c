@@ -20,7 +20,7 @@
 #define STATE_RIGHTS (ACL_INSERT | ACL_DELETE | ACL_TRUNCATE)
 
 /* GetLockConflicts would miss a holder that is between two transactions. */
-bool
+static bool
 is_locked_by_anybody(const LOCKTAG *tag, LOCKMODE lockmode)
 {
 	LockData *all = GetLockStatusData();

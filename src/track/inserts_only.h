@@ -12,9 +12,11 @@
 
 /* moves.c */
 extern bool is_under_default_partition(Oid relid, Oid source);
-extern void note_departure(const Tracker *tracker, Oid relid, ItemPointer tid,
-						   bool may_return);
-extern bool arrival_is_move(const Tracker *tracker, Oid relid, ItemPointer tid);
+extern const void *writer_of_rows(const Tracker *tracker, FunctionCallInfo fcinfo);
+extern void note_departure(const Tracker *tracker, const void *writer, Oid relid,
+						   ItemPointer tid, bool may_return);
+extern bool arrival_is_move(const Tracker *tracker, const void *writer, Oid relid,
+							ItemPointer tid);
 
 /* in_transit.c */
 extern void note_row_in_transit(const Tracker *tracker, Relation rel,

@@ -60,14 +60,14 @@ compare_partitions(Oid view, const TrackedParts *parts)
 		Oid relid = list_nth_oid(tables, i);
 		char kind = get_rel_relkind(relid);
 
-		if (kind == RELKIND_PARTITIONED_TABLE)
-		{
-			mismatch.parents = lappend_oid(mismatch.parents, relid);
+		/* A plain source has no children, unless they inherit from it unseen. */
+		if (kind == RELKIND_PARTITIONED_TABLE || relid == source)
 			tables = list_concat(tables,
 								 catalog_oids(InheritsRelationId, InheritsParentIndexId,
 											  Anum_pg_inherits_inhparent, relid,
 											  Anum_pg_inherits_inhrelid, snapshot));
-		}
+		if (kind == RELKIND_PARTITIONED_TABLE)
+			mismatch.parents = lappend_oid(mismatch.parents, relid);
 		else if (kind != '\0' && !sorted_list_has(watched, relid))
 			mismatch.has_unwatched_leaf = true;
 	}

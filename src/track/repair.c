@@ -112,7 +112,7 @@ receive_row(TupleTableSlot *slot, DestReceiver *receiver)
 			 !take_row_in_transit(
 				 counter->tracker, DatumGetObjectId(columns[natts - 2].value),
 				 (ItemPointer) DatumGetPointer(columns[natts - 1].value)))
-		count_row(counter->tracker, columns, false);
+		(void) count_row(counter->tracker, columns, false);
 	report_progress(counter->tracker, &counter->progress, ++counter->rows, "rows read");
 	MemoryContextSwitchTo(caller);
 	MemoryContextReset(counter->row_context);

@@ -239,6 +239,7 @@ staleness_before_commit(void)
 	too_late = true;
 	unbroken_before_commit();
 	write_stale_states();
+	restore_before_commit();
 	return stale_counts != NIL;
 }
 
@@ -248,14 +249,17 @@ staleness_at_xact_end(void)
 	stale_counts = NIL;
 	too_late = false;
 	unbroken_at_xact_end();
+	restore_at_xact_end();
 }
 
 /* Subtransactions are numbered as they start, so those from this one on are inside it. */
 void
-staleness_at_subxact_end(bool committed, SubTransactionId subxact)
+staleness_at_subxact_end(bool committed, SubTransactionId subxact,
+						 SubTransactionId parent)
 {
 	ListCell *cell;
 
+	restore_at_subxact_end(committed, subxact, parent);
 	if (committed)
 		return;
 	foreach(cell, stale_counts)

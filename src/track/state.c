@@ -345,7 +345,10 @@ sc_track_ready(PG_FUNCTION_ARGS)
 		if (state.name != NULL)
 			refuse_read(&state, &parts);
 		if (state.is_unverified)
+		{
 			request_mending();
+			refuse_unfinished_restore(state.view);
+		}
 		refuse_unfinished_copy(state.view);
 		check_row_security(parts.source, state.owner);
 		check_reader_of_extremes(state.view, parts.source);

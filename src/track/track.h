@@ -312,7 +312,7 @@ extern int pin_count_time_zone(const CountSettings *settings);
 extern struct RowProgram *build_row_program(const Tracker *tracker);
 extern Oid source_column_type(const Tracker *tracker, int position);
 extern NullableDatum *delta_of_row(Tracker *tracker, const NullableDatum *columns);
-extern void count_row(Tracker *tracker, const NullableDatum *columns, bool removed);
+extern bool count_row(Tracker *tracker, const NullableDatum *columns, bool removed);
 extern void negate_row(const Tracker *tracker, NullableDatum *row);
 
 /* triggers.c */
@@ -320,8 +320,8 @@ extern void refuse_trigger_call(const char *function);
 
 /* virtual.c */
 extern bool reads_virtual_column(Oid source, List *columns);
-extern VirtualArguments *prepare_virtual_arguments(List *arguments,
-												   MemoryContext context);
+extern VirtualArguments *prepare_virtual_arguments(List *arguments, bool has_old,
+												   bool has_new, MemoryContext context);
 extern const NullableDatum *arguments_for_count(VirtualArguments *prepared,
 												const Tracker *tracker,
 												FunctionCallInfo fcinfo,
@@ -370,8 +370,13 @@ extern void refuse_unlogged_part(Oid relid);
 /* restore.c */
 extern bool session_is_restoring(void);
 extern bool counts_are_being_loaded(Oid view);
-extern bool restored_rows_are_counted(const Tracker *tracker);
+extern bool restored_rows_are_counted(const Tracker *tracker, uint32 **tally);
+extern void refuse_unfinished_restore(Oid view);
 extern void begin_loading_counts(Oid view);
+extern void restore_before_commit(void);
+extern void restore_at_xact_end(void);
+extern void restore_at_subxact_end(bool committed, SubTransactionId subxact,
+								   SubTransactionId parent);
 
 /* adopt.c */
 extern void adopt_new_triggers(const struct DdlCommand *command);
@@ -386,7 +391,6 @@ extern void retire_published_state(Oid state, bool query_changes);
 extern void publish_part(Oid relid, bool truncate_copies);
 
 /* health.c */
-extern bool is_locked_by_anybody(const LOCKTAG *tag, LOCKMODE lockmode);
 extern char *recount_sql(Oid view, const TrackedParts *parts);
 extern void diagnose_count(const CounterTable *table, struct Diagnosis *diagnosis);
 
@@ -421,7 +425,8 @@ extern void note_dropped_partition(Oid relid);
 extern void note_attribute_change(Oid row_type, bool dropping);
 extern bool staleness_before_commit(void);
 extern void staleness_at_xact_end(void);
-extern void staleness_at_subxact_end(bool committed, SubTransactionId subxact);
+extern void staleness_at_subxact_end(bool committed, SubTransactionId subxact,
+									 SubTransactionId parent);
 extern void mark_stale(Oid view);
 extern void list_as_stale(Oid view);
 extern void unlist_as_stale(Oid view);

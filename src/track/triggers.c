@@ -43,6 +43,8 @@ typedef struct RowCall
 	int new_ctid_at;
 	bool watches_moves;
 	bool rows_may_return;
+	const void *writer; /* see moves.c */
+	uint32 *tally;		/* of a restore, or NULL */
 	VirtualArguments *virtual_arguments;
 	int16 lens[FUNC_MAX_ARGS];
 	bool byvals[FUNC_MAX_ARGS];
@@ -134,8 +136,9 @@ find_ctids(RowCall *call, List *arguments, MemoryContext context)
 		return;
 	call->old_ctid_at = call->old_at > 0 ? old_ctid_at : 0;
 	call->new_ctid_at = call->new_at > 0 ? new_ctid_at : 0;
-	call->virtual_arguments = prepare_virtual_arguments(
-		list_truncate(list_copy(arguments), old_ctid_at), context);
+	call->virtual_arguments =
+		prepare_virtual_arguments(list_truncate(list_copy(arguments), old_ctid_at),
+								  call->old_at > 0, call->new_at > 0, context);
 }
 
 /* The table is not in the source, or the count cannot be kept up. */
@@ -190,11 +193,14 @@ begin_row_call(FunctionCallInfo fcinfo)
 		return call;
 	}
 	if (publisher_sends_counts(tracker) ||
-		(!has_old && session_is_restoring() && restored_rows_are_counted(tracker)))
+		(!has_old && session_is_restoring() &&
+		 restored_rows_are_counted(tracker, &call->tally)))
 		return call;
 
 	refuse_shared_counts(tracker);
 	call->tracker = tracker;
+	if (tracker->parts.inserts_only)
+		call->writer = writer_of_rows(tracker, fcinfo);
 	if (has_old && tracker->parts.inserts_only)
 	{
 		if (!is_ctid_of(arguments, 2, INNER_VAR))
@@ -252,8 +258,8 @@ sc_track_row(PG_FUNCTION_ARGS)
 	if (unlikely(call == NULL))
 		call = fcinfo->flinfo->fn_extra = begin_row_call(fcinfo);
 	if (call->watches_moves)
-		note_departure(call->tracker, PG_GETARG_OID(1), ctid_at(fcinfo, 2),
-					   call->rows_may_return);
+		note_departure(call->tracker, call->writer, PG_GETARG_OID(1),
+					   ctid_at(fcinfo, 2), call->rows_may_return);
 	if (unlikely(call->virtual_arguments != NULL))
 		args = arguments_for_count(call->virtual_arguments, call->tracker, fcinfo,
 								   ctid_at(fcinfo, call->old_ctid_at),
@@ -262,11 +268,15 @@ sc_track_row(PG_FUNCTION_ARGS)
 		columns_are_unchanged(call, &args[call->old_at], &args[call->new_at]))
 		PG_RETURN_BOOL(false);
 	if (call->old_at > 0)
-		count_row(call->tracker, &args[call->old_at], true);
-	if (call->new_at > 0 && !(call->tracker->parts.inserts_only &&
-							  arrival_is_move(call->tracker, PG_GETARG_OID(1),
-											  ctid_at(fcinfo, call->new_ctid_at))))
-		count_row(call->tracker, &args[call->new_at], false);
+		(void) count_row(call->tracker, &args[call->old_at], true);
+	if (call->new_at == 0 ||
+		(call->tracker->parts.inserts_only &&
+		 arrival_is_move(call->tracker, call->writer, PG_GETARG_OID(1),
+						 ctid_at(fcinfo, call->new_ctid_at))))
+		PG_RETURN_BOOL(false);
+	if (count_row(call->tracker, &args[call->new_at], false) &&
+		unlikely(call->tally != NULL))
+		++*call->tally;
 	PG_RETURN_BOOL(false);
 }
 

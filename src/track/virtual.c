@@ -13,6 +13,7 @@
 #include "catalog/pg_inherits.h"
 #include "executor/executor.h"
 #include "nodes/nodeFuncs.h"
+#include "optimizer/optimizer.h"
 #include "rewrite/rewriteHandler.h"
 #include "utils/datum.h"
 #include "utils/lsyscache.h"
@@ -52,7 +53,8 @@ reads_virtual_column(Oid source, List *columns)
 
 /* For one statement's calls of _sc_track_row.  NULL if no argument is an expression. */
 VirtualArguments *
-prepare_virtual_arguments(List *arguments, MemoryContext context)
+prepare_virtual_arguments(List *arguments, bool has_old, bool has_new,
+						  MemoryContext context)
 {
 	MemoryContext caller;
 	VirtualArguments *prepared;
@@ -64,6 +66,11 @@ prepare_virtual_arguments(List *arguments, MemoryContext context)
 			computed = lappend(computed, lfirst(cell));
 	if (computed == NIL)
 		return NULL;
+
+	/* We can fetch only the versions whose ctids are passed. */
+	foreach(cell, pull_var_clause((Node *) computed, 0))
+		if (!(lfirst_node(Var, cell)->varno == INNER_VAR ? has_old : has_new))
+			refuse_trigger_call("_sc_track_row");
 
 	caller = MemoryContextSwitchTo(context);
 	prepared = palloc0(sizeof(VirtualArguments));

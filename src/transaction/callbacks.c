@@ -88,7 +88,7 @@ at_xact_end(bool committed)
 static void
 at_subxact_end(bool committed, SubTransactionId subxact, SubTransactionId parent)
 {
-	staleness_at_subxact_end(committed, subxact);
+	staleness_at_subxact_end(committed, subxact, parent);
 	batch_at_subxact_end(committed, subxact, parent);
 	changes_at_subxact_end(committed, subxact);
 	pending_at_subxact_end(committed, subxact, parent);

@@ -109,3 +109,14 @@ def test_an_old_count_of_a_virtual_column(need_version, old_db, upgrade):
     db = upgrade(old_db)
     db.execute("SET bytea_output = escape; UPDATE f SET b = 'c'; RESET bytea_output")
     assert db.rows("TABLE n") == [(r"\x63", 2)]
+
+
+def test_a_data_only_restore_asks_for_the_update(old_db, new_library):
+    track(old_db, inserts_only=True)
+    script = old_db.run("pg_dump", "--data-only", "--disable-triggers", "-tt", "-tv_*").stdout
+    old_db.execute("TRUNCATE t, v_buckets")
+    db = new_library(old_db)
+    assert "has not been updated" in db.run("psql", "-Xq", input=script).stderr
+    db.execute("ALTER EXTENSION sharded_counter UPDATE; TRUNCATE v_buckets")
+    db.run("psql", "-Xq", "-vON_ERROR_STOP=1", input=script)
+    assert_exact(db)
