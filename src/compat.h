@@ -37,8 +37,6 @@
 	EnableDisableTrigger(rel, name, InvalidOid, firing, false, true, \
 						 ShareRowExclusiveLock)
 #else
-#define TU_UpdateIndexes bool
-#define TU_All true
 #define owns_relation(relid, role) pg_class_ownercheck(relid, role)
 #define schema_aclcheck(schema, role, mode) pg_namespace_aclcheck(schema, role, mode)
 #define parse_type_name(name, type, typmod) parseTypeString(name, type, typmod, false)

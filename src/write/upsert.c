@@ -26,7 +26,7 @@
 #include "table/sql.h"
 #include "write/by_tid.h"
 #include "write/changes.h"
-#include "write/direct.h"
+#include "write/upsert.h"
 
 /* Fewer rows than this are quicker with a statement each. */
 #define MIN_ROWS_FOR_BATCH 3
@@ -43,13 +43,6 @@ typedef struct Inputs
 	Datum *values;
 	bool *isnull;
 } Inputs;
-
-typedef enum Manner
-{
-	WRITE_PLAINLY,
-	WRITE_TENTATIVELY,
-	WRITE_DIRECTLY /* one row, if the table allows */
-} Manner;
 
 /* What to go back to after the statements */
 typedef struct Caller
@@ -293,7 +286,7 @@ release_claims(const BucketWrite *writes, int count)
 }
 
 static bool
-upsert(CounterTable *table, BucketWrite *writes, int count, Manner manner)
+upsert(CounterTable *table, BucketWrite *writes, int count, bool tentative)
 {
 	bool written;
 	List *inserts = NIL;
@@ -318,12 +311,9 @@ upsert(CounterTable *table, BucketWrite *writes, int count, Manner manner)
 		else
 			inserts = lappend(inserts, &writes[i]);
 	}
-	written = manner == WRITE_DIRECTLY && can_update_directly(table, writes)
-				  ? update_directly(table, writes)
-				  : write_rows(table, updates, UPDATE_ONE, UPDATE_MANY);
-	if (!written)
+	if (!(written = write_rows(table, updates, UPDATE_ONE, UPDATE_MANY)))
 		mark_missed(table, updates);
-	if (manner == WRITE_TENTATIVELY)
+	if (tentative)
 		written =
 			written && write_rows(table, inserts, TRY_INSERT_ONE, TRY_INSERT_MANY);
 	else if (!write_rows(table, inserts, INSERT_ONE, INSERT_MANY))
@@ -343,21 +333,14 @@ upsert(CounterTable *table, BucketWrite *writes, int count, Manner manner)
 void
 upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
 {
-	(void) upsert(table, writes, count, WRITE_PLAINLY);
+	(void) upsert(table, writes, count, false);
 }
 
 /* The same, but false, with only some rows stored, if another statement got to any bucket first */
 bool
 try_upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
 {
-	return upsert(table, writes, count, WRITE_TENTATIVELY);
-}
-
-/* As upsert_buckets, for a row that one transaction may write any number of times */
-void
-upsert_busy_bucket(CounterTable *table, BucketWrite *write)
-{
-	(void) upsert(table, write, 1, WRITE_DIRECTLY);
+	return upsert(table, writes, count, true);
 }
 
 /* Deletes rows that are claimed or that lock_scanned_row has locked, given as ItemPointers. */

@@ -17,8 +17,10 @@ typedef struct BucketWrite
 
 extern void upsert_buckets(CounterTable *table, BucketWrite *writes, int count);
 extern bool try_upsert_buckets(CounterTable *table, BucketWrite *writes, int count);
-extern void upsert_busy_bucket(CounterTable *table, BucketWrite *write);
 extern void release_claims(const BucketWrite *writes, int count);
 extern void delete_locked_rows(CounterTable *table, List *tids);
+
+/* busy_row.c */
+extern void upsert_busy_bucket(CounterTable *table, BucketWrite *write);
 
 #endif /* SC_UPSERT_H */
