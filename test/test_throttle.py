@@ -8,7 +8,7 @@ from fractions import Fraction
 import pytest
 
 from quotas import AGE, IMPATIENT, NOON, begin, row
-from support import concurrently, pgbench, raises_sqlstate
+from support import Database, concurrently, pgbench, raises_sqlstate
 
 pytest_plugins = ["clocks"]
 
@@ -124,6 +124,18 @@ def test_without_room_it_refuses_early_and_never_admits_more(new_server):
     db.execute("SELECT pg_reload_conf()")
     db.wait_until("SELECT current_setting('sharded_counter.throttle_memory') = '1MB'")
     assert not throttle(db.connect(), key="1", quota=3)[0]
+
+
+def test_a_flood_of_keys_refuses_none_of_another_period_or_database(new_server):
+    db = new_server({"sharded_counter.throttle_memory": "64kB"})
+    admitted = """SELECT count(*) FROM generate_series(1, %s) i,
+                  sc_throttle(%s::text || i, 1, %s::interval) WHERE allowed"""
+    assert db.value(admitted, [20000, "flood", "30 days"]) < 20000
+    assert [db.value(admitted, [300, "other", "1 hour"]) for _ in range(2)] == [300, 0]
+    db.execute("CREATE DATABASE second")
+    with Database(db.cluster, "second") as second:
+        second.execute("CREATE EXTENSION sharded_counter")
+        assert [second.value(admitted, [300, "flood", "30 days"]) for _ in range(2)] == [300, 0]
 
 
 def test_buckets_that_are_full_again_make_room(clocked_db, clock):

@@ -50,7 +50,7 @@ zone_named(Datum name)
 		ereport(ERROR, errcode(ERRCODE_INVALID_PARAMETER_VALUE),
 				errmsg("time zone \"%.*s\" not recognized",
 					   pg_mbcliplen(given, (int) strlen(given), NAMEDATALEN), given),
-				errhint("Give a name from pg_timezone_names, such as \"Asia/Tokyo\", "
+				errhint("Give \"UTC\" or a place's name, such as \"Asia/Tokyo\", "
 						"and not an offset or an abbreviation."));
 	pfree(given);
 	return zone;

@@ -5,9 +5,11 @@
  * A key is known only by a seeded hash, which also picks the one set that may hold
  * it.  An entry whose bucket is full again is as good as none, so nothing is swept.
  *
- * When a set has no room, the bucket that is nearest to full is evicted.  The set keeps
- * the latest time of those, and takes any key that it does not know to be that far from
- * full.  So a lack of memory, like two keys with one hash, only ever refuses more.
+ * When a set has no room, a bucket is evicted.  The set keeps the latest time at which
+ * any of those is full, and so does their scope: their database and period.  A key that
+ * is not known may have been evicted, so it is taken to be full at the earlier of the
+ * two.  So a lack of memory, like two keys with one hash, only ever refuses more, and
+ * a flood of keys in one scope does not refuse those of another.
  *
  * Locking rules: each set has a lightweight lock, under which the clock is read.  A time
  * from before the wait for it would count others' later calls as a debt.
@@ -16,6 +18,7 @@
 
 #include "common/hashfn.h"
 #include "miscadmin.h"
+#include "port/atomics.h"
 #include "storage/dsm.h"
 #include "storage/lwlock.h"
 #include "utils/guc.h"
@@ -28,6 +31,10 @@
 
 /* With this many, a set is 1 kB, and hardly any fills up before the table is half full. */
 #define KEYS_PER_SET 41
+
+/* An entry's hash starts with the number of its scope. */
+#define SCOPE_BITS 10
+#define HASH_BITS (64 - SCOPE_BITS)
 
 typedef struct Set
 {
@@ -47,6 +54,7 @@ typedef struct Directory
 	dsm_handle segment;
 	uint64 nsets;
 	uint64 seed;
+	pg_atomic_uint64 evicted_until[1 << SCOPE_BITS]; /* a TimestampTz for each scope */
 } Directory;
 
 static int throttle_memory = 16 * 1024;
@@ -72,6 +80,8 @@ set_up_directory(void *address)
 	*created =
 		(Directory){.tranche = LWLockNewTrancheId(), .segment = DSM_HANDLE_INVALID};
 	LWLockInitialize(&created->lock, created->tranche);
+	for (size_t i = 0; i < lengthof(created->evicted_until); i++)
+		pg_atomic_init_u64(&created->evicted_until[i], (uint64) DT_NOBEGIN);
 }
 
 /* The caller holds the directory's lock. */
@@ -136,10 +146,32 @@ static uint64
 hash_of(const char *key, int length, int64 period)
 {
 	int64 scope[] = {MyDatabaseId, period};
+	uint64 number = hash_bytes((const unsigned char *) scope, sizeof(scope));
+	uint64 hash =
+		hash_bytes_extended((const unsigned char *) key, length,
+							hash_bytes_extended((const unsigned char *) scope,
+												sizeof(scope), directory->seed));
 
-	return hash_bytes_extended((const unsigned char *) key, length,
-							   hash_bytes_extended((const unsigned char *) scope,
-												   sizeof(scope), directory->seed));
+	return number << HASH_BITS | hash >> SCOPE_BITS;
+}
+
+static inline TimestampTz
+scope_evicted_until(uint64 hash)
+{
+	return (TimestampTz) pg_atomic_read_u64(
+		&directory->evicted_until[hash >> HASH_BITS]);
+}
+
+/* Other sets' locks are not held, so others may be doing the same. */
+static void
+note_eviction_in_scope(uint64 hash, TimestampTz full_at)
+{
+	uint64 until = (uint64) scope_evicted_until(hash);
+
+	while ((TimestampTz) until < full_at &&
+		   !pg_atomic_compare_exchange_u64(&directory->evicted_until[hash >> HASH_BITS],
+										   &until, (uint64) full_at))
+		;
 }
 
 /* -1 if the set does not know the key */
@@ -152,18 +184,42 @@ find_entry(const Set *set, uint64 hash)
 	return -1;
 }
 
+/* An entry that is as good as none, or else the one whose eviction sets its scope back least */
+static int
+cheapest_entry(const Set *set, TimestampTz now)
+{
+	int64 least_harm = PG_INT64_MAX;
+	int cheapest = 0;
+
+	for (int i = 0; i < KEYS_PER_SET; i++)
+	{
+		TimestampTz full_at = rounded_up(set->full_at[i]);
+		TimestampTz until;
+
+		if (full_at <= now)
+			return i;
+		until = scope_evicted_until(set->hashes[i]);
+		if (full_at - Max(until, now) < least_harm)
+		{
+			least_harm = full_at - Max(until, now);
+			cheapest = i;
+		}
+	}
+	return cheapest;
+}
+
 static int
 make_entry(Set *set, uint64 hash, TimestampTz now)
 {
-	int fullest = 0;
+	int entry = cheapest_entry(set, now);
+	TimestampTz full_at = rounded_up(set->full_at[entry]);
 
-	for (int i = 1; i < KEYS_PER_SET && rounded_up(set->full_at[fullest]) > now; i++)
-		if (set->full_at[i].usecs < set->full_at[fullest].usecs)
-			fullest = i;
-	set->evictions += rounded_up(set->full_at[fullest]) > now;
-	set->evicted_until = Max(set->evicted_until, rounded_up(set->full_at[fullest]));
-	set->hashes[fullest] = hash;
-	return fullest;
+	/* Even a full bucket is noted, since the clock may yet step back. */
+	set->evictions += full_at > now;
+	set->evicted_until = Max(set->evicted_until, full_at);
+	note_eviction_in_scope(set->hashes[entry], full_at);
+	set->hashes[entry] = hash;
+	return entry;
 }
 
 /* Takes the cost if the bucket holds that much.  *debt is how far from full it is left. */
@@ -186,7 +242,9 @@ draw_from_bucket(const char *key, int length, int64 period, const Draw *draw,
 	LWLockAcquire(&set->lock, LW_EXCLUSIVE);
 	now = GetCurrentTimestamp();
 	entry = find_entry(set, hash);
-	full_at = entry >= 0 ? set->full_at[entry] : (ExactTime){set->evicted_until};
+	full_at = entry >= 0
+				  ? set->full_at[entry]
+				  : (ExactTime){Min(set->evicted_until, scope_evicted_until(hash))};
 	/* The last call may have given a larger quota. */
 	if (full_at.parts >= draw->quota)
 		full_at = (ExactTime){rounded_up(full_at)};
