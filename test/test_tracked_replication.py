@@ -171,8 +171,7 @@ def test_a_row_that_changes_partition_on_the_subscriber_alone(pair):
 
 
 def test_a_subscription_is_no_restore(pair):
-    for setting in "check_function_bodies = off", "client_min_messages = warning":
-        pair.subscriber.execute(f"ALTER ROLE postgres SET {setting}")
+    pair.subscriber.execute("ALTER ROLE postgres SET check_function_bodies = off")
     pair.subscriber.execute("INSERT INTO t VALUES (1, 1)")
     pair.subscribe("TABLE t, beats")
     assert pair.subscriber.rows("TABLE ever ORDER BY 1") == [(1, 3, 31), (2, 1, 5)]

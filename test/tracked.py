@@ -4,8 +4,7 @@ import psycopg
 import pytest
 
 QUERY = "SELECT k, count(*) AS n, sum(x) AS total FROM t GROUP BY k"
-AS_A_DUMP = """SET check_function_bodies = off; SET client_min_messages = warning;
-               SELECT set_config('search_path', '', false)"""
+AS_A_DUMP = "SET check_function_bodies = off; SELECT set_config('search_path', '', false)"
 TABLES = {
     "plain": "CREATE TABLE t (k int, x int)",
     "partitioned": """CREATE TABLE t (k int, x int) PARTITION BY LIST (k);

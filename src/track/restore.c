@@ -65,12 +65,12 @@ static List *steps;
 /* The views for which this session holds locks, in TopMemoryContext */
 static List *announced;
 
-/* Schema tools and functions set some of these too, but only a dump sets them all. */
+/* Some schema tools turn off check_function_bodies too, and a subscription empties the path. */
 bool
 session_is_restoring(void)
 {
 	return !check_function_bodies && namespace_search_path[0] == '\0' &&
-		   client_min_messages == WARNING && !IsLogicalWorker();
+		   !IsLogicalWorker();
 }
 
 static Milestones *
