@@ -200,7 +200,7 @@ def test_verification_waits_for_a_restore_to_end(schema):
         for _ in range(2):  # each round of the worker visits every count, so one is now complete
             schema.execute("DELETE FROM w_buckets")
             schema.wait_until("SELECT NOT EXISTS (TABLE w_state)")
-        assert schema.rows("SELECT k, n FROM v_buckets") == [(1, 1)]
+        assert schema.rows("TABLE v_buckets") == [(1, 0, 1, 20, 1)]
         assert schema.rows("TABLE v_state") == [("unverified",)]
         restorer.execute(ROW)
         assert restorer.rows("TABLE public.v") == [(1, 1, 20)]
