@@ -1,8 +1,10 @@
 """Forming a group of committing transactions at will, and holding it at any step."""
 
+import os
 import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,6 +40,15 @@ class Commit:
 
     def result(self):
         return self.future.result(timeout=60)
+
+
+@contextmanager
+def stopped(commit):
+    os.kill(commit.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(commit.pid, signal.SIGCONT)
 
 
 class Lane(ExitStack):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from groups import LEADER, Lane
+from groups import LEADER, Lane, stopped
 from support import notices, raises_sqlstate
 
 BIGINT_MAX = 2**63 - 1
@@ -69,8 +69,10 @@ def test_a_members_row_that_is_changed_by_hand_fails_nobody_else(
     holder.execute(f"BEGIN; {by_hand}")
     lane.open_gate(LEADER)
     lane.wait_until(leader, "transactionid")
-    holder.execute("COMMIT")
-    leader.result()
+    # Alone, the culprit could otherwise find its bucket busy, and use another.
+    with stopped(culprit):
+        holder.execute("COMMIT")
+        leader.result()
     innocent.result()
     with raises_sqlstate("22003"):
         culprit.result()

@@ -120,29 +120,29 @@ def nodes(new_server, installation):
 def test_three_primaries_converge_through_a_crash_and_a_cut(nodes, filtered):
     if not (filtered or nodes.has_origin):
         pytest.skip("origin = none needs PostgreSQL 16")
-    nodes.mesh(0, 1, 32767, filtered=filtered)
-    nodes.load(0, 1, 32767)
+    nodes.mesh(2, 1, 32767, filtered=filtered)
+    nodes.load(2, 1, 32767)
 
     nodes[1].disconnect()
     nodes[1].cluster.crash()
-    nodes.load(0, 32767)
+    nodes.load(2, 32767)
     nodes[1].cluster.start()
 
-    cut = [(source, target) for source, target in nodes.links if 0 in (source, target)]
+    cut = [(source, target) for source, target in nodes.links if 2 in (source, target)]
     for source, target in cut:
         nodes[target].execute(f"ALTER SUBSCRIPTION node_{source}_to_{target} DISABLE")
-    nodes.load(0, 1, 32767)
+    nodes.load(2, 1, 32767)
     for source, target in cut:
         nodes[target].execute(f"ALTER SUBSCRIPTION node_{source}_to_{target} ENABLE")
-    nodes.assert_converged(0, 1, 32767)
+    nodes.assert_converged(2, 1, 32767)
 
     for db in nodes.by_id.values():
         db.execute("CALL sc_compact()")
-    nodes.assert_converged(0, 1, 32767)
+    nodes.assert_converged(2, 1, 32767)
     for db in nodes.by_id.values():
         assert db.rows("SELECT bucket FROM sc_buckets ORDER BY 1") == [
-            (0,),
             (65536,),
+            (131072,),
             (2147418112,),
         ]
 

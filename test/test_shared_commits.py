@@ -1,14 +1,11 @@
 """A group's outcome: an error never comes with a count, nor a success without one."""
 
-import os
-import signal
 import time
-from contextlib import contextmanager
 
 import psycopg
 import pytest
 
-from groups import AHEAD, LEADER, Lane
+from groups import AHEAD, LEADER, Lane, stopped
 from support import notices, pgbench, raises_sqlstate
 
 BIGINT_MAX = 2**63 - 1
@@ -35,15 +32,6 @@ def writers(db, table="sc_buckets", where="key <> 'crowd'"):
 def finish(*commits):
     for commit in commits:
         commit.result()
-
-
-@contextmanager
-def stopped(commit):
-    os.kill(commit.pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(commit.pid, signal.SIGCONT)
 
 
 def test_a_group_writes_each_key_once_in_one_transaction(db, lane):

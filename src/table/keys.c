@@ -107,6 +107,31 @@ describe_key(KeyOps *ops, Relation index, int position, const Column *column)
 		!family_is_written_in_c(family) || parts_run_user_code(column->type);
 }
 
+/* An error leaves a SQL function in the middle of its statement, so it is looked up anew. */
+static void
+renew_functions(KeyOps *ops)
+{
+	SortSupportData sort = {.ssup_cxt = ops->sort.ssup_cxt,
+							.ssup_collation = ops->collation};
+
+	if (OidIsValid(ops->hash.fn_oid))
+		fmgr_info_cxt(ops->hash.fn_oid, &ops->hash, sort.ssup_cxt);
+	PrepareSortSupportFromOrderingOp(ops->less, &sort);
+	ops->sort = sort;
+}
+
+KeyGuard
+guard_user_code(const CounterTable *table)
+{
+	KeyGuard guard = {table->keys};
+
+	for (int i = 0; table->keys->are_running && i < table->nkeys; i++)
+		renew_functions(&table->keys[i]);
+	table->keys->are_running = true;
+	enter_counter(&guard.saved);
+	return guard;
+}
+
 /* key_compare's way for a table whose keys run a user's code */
 int
 guarded_key_compare(const CounterTable *table, const NullableDatum *a,

@@ -10,29 +10,30 @@
 
 typedef struct KeyGuard
 {
-	bool is_up;
+	KeyOps *keys; /* NULL if they run no user's code */
 	SavedRole saved;
 } KeyGuard;
 
 extern void describe_key(KeyOps *ops, Relation index, int position,
 						 const Column *column);
 
+extern KeyGuard guard_user_code(const CounterTable *table);
+
 /* key_compare, key_hash and bucket scans do this for themselves. */
 static inline KeyGuard
 guard_keys(const CounterTable *table)
 {
-	KeyGuard guard = {.is_up = table->keys_run_user_code};
-
-	if (unlikely(guard.is_up))
-		enter_counter(&guard.saved);
-	return guard;
+	return unlikely(table->keys_run_user_code) ? guard_user_code(table)
+											   : (KeyGuard){NULL};
 }
 
 static inline void
 unguard_keys(KeyGuard guard)
 {
-	if (unlikely(guard.is_up))
-		leave_counter(&guard.saved);
+	if (likely(guard.keys == NULL))
+		return;
+	guard.keys->are_running = false;
+	leave_counter(&guard.saved);
 }
 
 #endif /* SC_KEYS_H */

@@ -45,6 +45,8 @@ typedef struct KeyOps
 	FmgrInfo hash;		 /* fn_oid is invalid if the type has none */
 	bool equal_is_image; /* equal values are the same bytes */
 	bool runs_user_code;
+	bool
+		are_running; /* of the first column: any column's functions have yet to return */
 	SortSupportData sort;
 } KeyOps;
 

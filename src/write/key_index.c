@@ -63,7 +63,10 @@ describe_index(const PendingStore *store, const int *order)
 	{
 		table->columns[i] = store->table->columns[order[i]];
 		table->keys[i] = store->table->keys[order[i]];
+		table->keys[i].sort.ssup_cxt = store->context;
 	}
+	/* A user's function keeps state that two copies must not share; see table/keys.c. */
+	table->keys->are_running = true;
 	return table;
 }
 
