@@ -122,6 +122,24 @@ def test_it_gives_way_to_ddl(db):
     assert db.value("TABLE v") == 25
 
 
+def test_it_gives_way_while_it_reads_the_counts(db):
+    groups = 100_000
+    db.execute(f"{EVENTS}; INSERT INTO events SELECT 1, -i FROM generate_series(4, {groups}) i")
+    stale_count(db, "SELECT n, count(*) FROM events GROUP BY 1")
+    recounting = f"""SELECT EXISTS (SELECT FROM pg_locks WHERE pid IN ({UPKEEP})
+                     AND relation = 'v'::regclass AND mode = 'ShareUpdateExclusiveLock')"""
+    read = "SELECT idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'v_buckets'"
+    # The lock may be asked for too late in a round.
+    for _ in range(5):
+        before = db.value(read)
+        db.wait_until(recounting)
+        db.execute("BEGIN; LOCK events; COMMIT")
+        db.wait_until(f"SELECT ({read}) > {before}")
+        if db.value(read) - before < groups:
+            return
+    pytest.fail("the worker read on to the end")
+
+
 def test_it_leaves_a_trigger_that_was_turned_off(db):
     db.execute(EVENTS)
     stale_count(db, "SELECT sum(n) FROM events", {"sharded_counter.auto_repair": "off"})

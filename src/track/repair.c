@@ -186,7 +186,10 @@ subtract_stored_counts(Tracker *tracker, MemoryContext row_context)
 	CounterTable *table = tracker->table;
 	NullableDatum *row = row_alloc(table);
 	BucketScan scan;
+	Progress progress;
+	int64 rows = 0;
 
+	progress_start(&progress);
 	bucket_scan_begin(&scan, table, GetActiveSnapshot(), SCAN_TABLE);
 	bucket_scan_seek(&scan, NULL, 0);
 	while (bucket_scan_next(&scan))
@@ -196,6 +199,7 @@ subtract_stored_counts(Tracker *tracker, MemoryContext row_context)
 		(void) read_stored_row(table, scan.slot, row);
 		negate_row(tracker, row);
 		pending_add(table, row);
+		report_progress(tracker, &progress, ++rows, "counts read");
 		MemoryContextSwitchTo(caller);
 		MemoryContextReset(row_context);
 	}
@@ -222,6 +226,7 @@ write_differences(Tracker *tracker, MemoryContext row_context)
 	PendingScan *scan;
 	Writer *writer;
 	Progress progress;
+	int64 compared = 0;
 	int64 written = 0;
 
 	if (store == NULL)
@@ -240,8 +245,9 @@ write_differences(Tracker *tracker, MemoryContext row_context)
 			if (written == 0 && is_copy_of_publisher(table->relid))
 				refuse_correcting_copy(table->view);
 			writer_add(writer, delta);
-			report_progress(tracker, &progress, ++written, "groups written");
+			written++;
 		}
+		report_progress(tracker, &progress, ++compared, "groups done");
 		MemoryContextSwitchTo(caller);
 		MemoryContextReset(row_context);
 	}
