@@ -87,7 +87,9 @@ class Ranked(Transactions):
     def totals(self, connection):
         query = f"SELECT total, key FROM {self.view} WHERE {NOT_FILLER} ORDER BY total DESC"
         connection.execute(WITH_INDEX)
-        has_index = connection.value(f"SELECT to_regclass('{self.view}_total_idx') IS NOT NULL")
+        # While the table is unsharded, the index of that name is a plain one.
+        has_index = connection.value(f"""SELECT EXISTS (SELECT FROM pg_index
+            WHERE indexrelid = to_regclass('{self.view}_total_idx') AND indpred IS NOT NULL)""")
         assert uses_index(connection, query) == has_index
         rows = connection.rows(query)
         connection.execute("RESET enable_sort; RESET enable_seqscan")

@@ -1,5 +1,6 @@
 """The upkeep worker: when it comes and goes, what it leaves alone, and whom it gives way to."""
 
+import random
 import re
 import time
 
@@ -7,7 +8,7 @@ import pytest
 
 from async_support import wait_until_gone
 from harness import Cluster
-from support import Database, concurrently, pgbench
+from support import Database, concurrently, meanwhile, pgbench
 from totals import UPKEEP, WITH_INDEX, indexed_rows, spread, upkeep_workers
 
 INDEX = "CALL sc_create_index('sc_counters', 'total DESC')"
@@ -281,6 +282,29 @@ def test_it_does_not_fail_a_delete_that_has_only_its_snapshot_yet(db, drain):
 
     concurrently(lambda: drainer.execute(DRAINS[drain]), let_the_worker_compact)
     assert db.rows("SELECT total, sc_total('a') FROM drained") == [(4, 0)]
+
+
+def test_it_fails_nobody_at_read_committed(db):
+    compact_every(db, "1s")
+    db.execute("SELECT sc_stock_add('seat', 100000)")
+    drainer, buyer = db.connect(), db.connect()
+    drain = "DELETE FROM sc_counters WHERE key = %s RETURNING total"
+    keys = 50
+
+    def write_in_bursts():
+        for _ in range(4):
+            spread(db, f"SELECT sc_increment(k::text) FROM generate_series(1, {keys}) k")
+            db.wait_until(SETTLED)
+
+    def drain_one():
+        time.sleep(0.1)
+        return sum(total for (total,) in drainer.rows(drain, [str(random.randint(1, keys))]))
+
+    _, drained, sold = meanwhile(
+        write_in_bursts, drain_one, lambda: buyer.value("SELECT sc_stock_take('seat', 1)")
+    )
+    assert db.value("SELECT coalesce(sum(total), 0) FROM sc_counters") + sum(drained) == 8 * keys
+    assert db.value("SELECT sc_stock_left('seat')") + sum(sold) == 100000
 
 
 def test_a_rule_sees_what_its_delete_removes(db):
