@@ -137,6 +137,29 @@ def test_rows_that_leave_a_detached_partition_count_once(parted, meanwhile):
     assert counts(parted) == [(1, 2), (2, 1), (4, 2)]
 
 
+@pytest.mark.parametrize(
+    "copy",
+    [
+        "INSERT INTO t TABLE t2",
+        "INSERT INTO t3 SELECT * FROM t2 FOR UPDATE",
+        "DO 'DECLARE r t2; BEGIN FOR r IN TABLE t2 LOOP INSERT INTO t VALUES (r.*); END LOOP; END'",
+    ],
+)
+def test_rows_are_not_copied_out_of_a_detached_partition(parted, copy):
+    before, writer = counts(parted), parted.connect()
+    writer.execute("BEGIN; INSERT INTO t VALUES (1, 1); ROLLBACK")
+    parted.execute("ALTER TABLE t DETACH PARTITION t2; CREATE TABLE t3 PARTITION OF t DEFAULT")
+    with raises_sqlstate("55000", "cannot copy rows") as caught:
+        writer.execute(copy)
+    writer.execute(caught.value.diag.message_hint.partition("as in: ")[2])
+    assert counts(parted) == before
+    assert parted.rows("SELECT k, count(*) FROM t GROUP BY k ORDER BY k") == before
+
+    # Having read that table stands in the way of no later row.
+    writer.execute("BEGIN; TABLE t2; INSERT INTO t VALUES (7, 7); COMMIT")
+    assert counts(parted) == [*before, (7, 1)]
+
+
 def test_a_mark_on_another_roles_table_excuses_no_row(parted, owner):
     parted.execute("GRANT INSERT ON t TO owner")
     owner.execute("""

@@ -31,6 +31,8 @@ extern List *tables_counted_by(Oid view);
 extern void mark_as_counted(Oid view, Oid source, List *tables);
 extern void unwatch_deletes(Oid view, Oid top);
 extern Tracker *tracker_of_former_table(Oid view, Oid relid);
+extern Oid former_table_being_read(const Tracker *tracker);
+extern void refuse_copied_row(const Tracker *tracker, Oid former);
 
 /* unbroken.c */
 extern void refuse_losing_trigger(const CountTrigger *trigger, const char *verb);

@@ -5,11 +5,15 @@
  * A partition that is detached with rows, or a source that is swapped out, keeps the
  * count's TRUNCATE trigger as a mark.  Outside the source that trigger does nothing.
  * The table also gets one for DELETE, since its rows may be on their way back (in_transit.c).
+ * A statement that reads it may insert no other rows into the source: they would be copies.
  */
 #include "postgres.h"
 
+#include "access/relation.h"
+#include "miscadmin.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
+#include "utils/rel.h"
 
 #include "admin/admin.h"
 #include "track/inserts_only.h"
@@ -116,4 +120,73 @@ tracker_of_former_table(Oid view, Oid relid)
 				   find_count_trigger(view, relid, WATCHES_TRUNCATION) != NULL
 			   ? tracker_try_open(view, AccessShareLock)
 			   : NULL;
+}
+
+static List *
+former_tables(const Tracker *tracker)
+{
+	TrackedCache *cache = tracked_cache(tracker->table);
+	List *tables = NIL;
+	MemoryContext caller;
+	ListCell *cell;
+
+	if (cache->knows_former_tables)
+		return cache->former_tables;
+	foreach(cell, triggers_of_count(tracker->table->view, NULL))
+	{
+		const CountTrigger *trigger = lfirst(cell);
+
+		if (trigger->job == COUNTS_ROWS && !trigger->is_clone &&
+			trigger->relid != tracker->parts.source)
+			tables = lappend_oid(tables, trigger->relid);
+	}
+	caller = MemoryContextSwitchTo(tracker->table->context);
+	cache->former_tables = list_copy(tables);
+	cache->knows_former_tables = true;
+	MemoryContextSwitchTo(caller);
+	return cache->former_tables;
+}
+
+/* One that a statement of this session has open, or InvalidOid */
+Oid
+former_table_being_read(const Tracker *tracker)
+{
+	ListCell *cell;
+
+	foreach(cell, former_tables(tracker))
+	{
+		Oid relid = lfirst_oid(cell);
+		Relation rel;
+		LOCKTAG tag;
+		bool is_open;
+
+		SET_LOCKTAG_RELATION(tag, MyDatabaseId, relid);
+		if ((!holds_lock(&tag, AccessShareLock) && !holds_lock(&tag, RowShareLock)) ||
+			(rel = try_relation_open(relid, NoLock)) == NULL)
+			continue;
+		is_open = rel->rd_refcnt > 1;
+		relation_close(rel, NoLock);
+		if (is_open && tracker_of_former_table(tracker->table->view, relid) != NULL)
+			return relid;
+	}
+	return InvalidOid;
+}
+
+void
+refuse_copied_row(const Tracker *tracker, Oid former)
+{
+	const CountTrigger *mark =
+		find_count_trigger(tracker->table->view, former, WATCHES_TRUNCATION);
+
+	ereport(
+		ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+		errmsg("cannot copy rows from \"%s\", which \"%s\" has counted before",
+			   get_rel_name(former), get_rel_name(tracker->table->view)),
+		mark == NULL
+			? 0
+			: errdetail("If the rows are new, first run: DROP TRIGGER %s ON %s;",
+						quote_identifier(mark->name), qualified_name(former)),
+		errhint("Delete them as you insert them, as in: WITH moved AS (DELETE FROM %s "
+				"RETURNING *) INSERT INTO %s TABLE moved;",
+				qualified_name(former), qualified_name(tracker->parts.source)));
 }

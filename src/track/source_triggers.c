@@ -15,6 +15,7 @@
 #include "catalog/pg_trigger.h"
 #include "commands/defrem.h"
 #include "utils/builtins.h"
+#include "utils/inval.h"
 #include "utils/lsyscache.h"
 
 #include "admin/admin.h"
@@ -172,6 +173,9 @@ watch_deletes(Oid view, Oid relid)
 	spi_finish();
 	restore_role(&saved);
 	fire_trigger_always(relid, name);
+
+	/* The count's description lists such tables. */
+	CacheInvalidateRelcacheByRelid(view);
 }
 
 void

@@ -134,8 +134,10 @@ typedef struct Tracker
 /* What is kept with the description of a count's bucket table */
 typedef struct TrackedCache
 {
-	Tracker *tracker;	/* NULL until it is first used */
-	Oid matched_source; /* which the count's triggers were found to cover */
+	Tracker *tracker;	 /* NULL until it is first used */
+	Oid matched_source;	 /* which the count's triggers were found to cover */
+	List *former_tables; /* see reattach.c; they may have been dropped since */
+	bool knows_former_tables;
 } TrackedCache;
 
 /* What a new inserts_only count takes over from the one that it replaces */

@@ -44,6 +44,7 @@ typedef struct RowCall
 	bool watches_moves;
 	bool rows_may_return;
 	const void *writer; /* see moves.c */
+	Oid copied_from;	/* see reattach.c; usually invalid */
 	uint32 *tally;		/* of a restore, or NULL */
 	VirtualArguments *virtual_arguments;
 	int16 lens[FUNC_MAX_ARGS];
@@ -211,6 +212,8 @@ begin_row_call(FunctionCallInfo fcinfo)
 		return call;
 	}
 
+	if (tracker->parts.inserts_only)
+		call->copied_from = former_table_being_read(tracker);
 	call->ncolumns = list_length(tracker->query.columns);
 	call->old_at = has_old ? 2 : 0;
 	next = has_old ? 2 + call->ncolumns : 1;
@@ -274,6 +277,8 @@ sc_track_row(PG_FUNCTION_ARGS)
 		 arrival_is_move(call->tracker, call->writer, PG_GETARG_OID(1),
 						 ctid_at(fcinfo, call->new_ctid_at))))
 		PG_RETURN_BOOL(false);
+	if (unlikely(OidIsValid(call->copied_from)))
+		refuse_copied_row(call->tracker, call->copied_from);
 	if (count_row(call->tracker, &args[call->new_at], false) &&
 		unlikely(call->tally != NULL))
 		++*call->tally;
