@@ -162,7 +162,12 @@ def test_every_index_finds_a_row_that_has_left_its_page(db, index):
 
 def test_takes_that_race_an_update_by_hand_all_count(db):
     script = f"SELECT sc_quota_take('k', 1000000, '{AGE}');"
-    by_hand = partial(db.connect().execute, "UPDATE sc_quota_buckets SET used = used")
+    # One row at a time, since an UPDATE of several can deadlock with a take that it delays.
+    by_hand = partial(
+        db.connect().execute,
+        """UPDATE sc_quota_buckets SET used = used
+           WHERE bucket = (SELECT bucket FROM sc_quota_buckets ORDER BY random() LIMIT 1)""",
+    )
     meanwhile(lambda: pgbench(db, script, clients=4, transactions=1000), by_hand)
     assert shown(db) == [(4000, 0)]
 

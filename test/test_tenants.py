@@ -399,8 +399,8 @@ def test_a_delete_through_a_superusers_view(db, make, kind, barrier):
 def test_a_policy_cannot_tell_equal_keys_apart(db, need_extension, key, refused, allowed):
     need_extension("citext")
     if "caseless" in key:
-        if not db.rows("SELECT FROM pg_collation WHERE collprovider = 'i' LIMIT 1"):
-            pytest.skip("needs ICU")
+        if not db.rows("SELECT FROM pg_collation WHERE collname = 'und-x-icu'"):
+            pytest.skip("this PostgreSQL was built without ICU")
         db.execute("""CREATE COLLATION caseless
                       (provider = icu, locale = 'und-u-ks-level2', deterministic = false)""")
     db.execute(f"CREATE EXTENSION citext; CREATE TABLE v (k {key} PRIMARY KEY, n sc_count)")
