@@ -3,6 +3,7 @@
 from collections import namedtuple
 from datetime import UTC, datetime
 
+NO_WORKER = {"max_worker_processes": 0}
 AGE = "1000 years"  # a period that no test outlasts
 IMPATIENT = {"lock_timeout": "1ms"}  # any wait at all is an error, however slow the machine
 
@@ -64,3 +65,21 @@ def buffers(connection, query):
     """How many times a statement reads a page."""
     ((plan,),) = connection.rows(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {query}")[0]
     return plan["Plan"]["Shared Hit Blocks"] + plan["Plan"]["Shared Read Blocks"]
+
+
+def expire(db):
+    db.execute("UPDATE sc_quota_reservations SET expires_at = now() - interval '1 s'")
+
+
+def open_or_close_level(connection, books, dice, keep_chance):
+    """Opens, keeps or undoes a transaction or savepoint, and its level of a model's books."""
+    depth = len(books)
+    if depth == 1 or (depth < 4 and dice.random() < 0.4):
+        connection.execute("BEGIN" if depth == 1 else "SAVEPOINT s")
+        books.append(books[-1].copy())
+    elif dice.random() < keep_chance:
+        connection.execute("COMMIT" if depth == 2 else "RELEASE s")
+        del books[-2]
+    else:
+        connection.execute("ROLLBACK" if depth == 2 else "ROLLBACK TO s; RELEASE s")
+        books.pop()

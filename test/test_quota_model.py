@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from quotas import NOON, left, refund, reserve, settle, shown, take
+from quotas import NOON, left, open_or_close_level, refund, reserve, settle, shown, take
 from support import LEVELS
 
 pytest_plugins = ["clocks"]
@@ -137,16 +137,7 @@ class Model:
         self.dice.choice([self.main, self.db]).execute("CALL sc_compact()")
 
     def open_or_close(self):
-        depth = len(self.books)
-        if depth == 1 or (depth < 4 and self.dice.random() < 0.4):
-            self.main.execute("BEGIN" if depth == 1 else "SAVEPOINT s")
-            self.books.append(self.books[-1].copy())
-        elif self.dice.random() < 0.6:
-            self.main.execute("COMMIT" if depth == 2 else "RELEASE s")
-            del self.books[-2]
-        else:
-            self.main.execute("ROLLBACK" if depth == 2 else "ROLLBACK TO s; RELEASE s")
-            self.books.pop()
+        open_or_close_level(self.main, self.books, self.dice, keep_chance=0.6)
 
     def act_elsewhere(self):
         other, taken = self.dice.choice(list(self.others.items()))

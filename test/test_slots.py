@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from quotas import IMPATIENT, NOON, begin, buffers, row
+from quotas import IMPATIENT, NOON, begin, buffers, open_or_close_level, row
 from support import LEVELS, concurrently, meanwhile, pgbench, raises_sqlstate
 
 pytest_plugins = ["clocks"]
@@ -246,16 +246,7 @@ class Model:
         self.dice.choice([self.main, self.db]).execute("CALL sc_compact()")
 
     def open_or_close(self):
-        depth = len(self.books)
-        if depth == 1 or (depth < 4 and self.dice.random() < 0.4):
-            self.main.execute("BEGIN" if depth == 1 else "SAVEPOINT s")
-            self.books.append(self.books[-1].copy())
-        elif self.dice.random() < 0.5:
-            self.main.execute("COMMIT" if depth == 2 else "RELEASE s")
-            del self.books[-2]
-        else:
-            self.main.execute("ROLLBACK" if depth == 2 else "ROLLBACK TO s; RELEASE s")
-            self.books.pop()
+        open_or_close_level(self.main, self.books, self.dice, keep_chance=0.5)
 
     def act_elsewhere(self):
         other, held = self.dice.choice(list(self.others.items()))
