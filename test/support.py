@@ -139,19 +139,25 @@ def concurrently(*jobs):
         pool.shutdown(wait=False)
 
 
-def pgbench(db, script, *, clients, transactions, level=LEVELS[0], settings=None):
-    """Run a script from many clients, all of whose transactions must commit; count them."""
+def pgbench(db, script, *, clients, transactions, level=LEVELS[0], settings=None, until=None):
+    """Run a script from many clients, all of whose transactions must commit; count them.
+
+    A busy machine can put off a race for a whole run, so the run is repeated until until().
+    """
     options = server_options({"default_transaction_isolation": level, **(settings or {})})
-    # Preparing a statement blocks a whole thread, whose other client could hold the lock.
-    report = db.run(
-        *("pgbench", "--no-vacuum", "--protocol=prepared", "--file=-", f"--jobs={clients}"),
-        *(f"--client={clients}", f"--transactions={transactions}", "--random-seed=1"),
-        input=script,
-        env={"PGOPTIONS": options},
-    ).stdout
     expected = clients * transactions
-    assert f"actually processed: {expected}/{expected}" in report, report
-    return expected
+    committed = 0
+    while committed == 0 or (until and not until()):
+        # Preparing a statement blocks a whole thread, whose other client could hold the lock.
+        report = db.run(
+            *("pgbench", "--no-vacuum", "--protocol=prepared", "--file=-", f"--jobs={clients}"),
+            *(f"--client={clients}", f"--transactions={transactions}", "--random-seed=1"),
+            input=script,
+            env={"PGOPTIONS": options},
+        ).stdout
+        assert f"actually processed: {expected}/{expected}" in report, report
+        committed += expected
+    return committed
 
 
 def meanwhile(work, *chores):

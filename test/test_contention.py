@@ -35,20 +35,19 @@ def test_shuffled_keys_never_wait_or_fail(db, level, settings):
 
 def test_increments_never_wait_for_resets_or_compaction(db, level):
     resetter, compactor = db.connect(), db.connect()
+    removed = []
 
     def slow_reset():
         with resetter.transaction():
-            removed = resetter.value("SELECT sc_reset('hot')")
+            removed.append(resetter.value("SELECT sc_reset('hot')"))
             time.sleep(0.01)
-        return removed
 
-    settings = {"deadlock_timeout": "1ms"}
-    committed, removed, _ = meanwhile(
-        lambda: pgbench(db, HOT_KEY, clients=8, transactions=600, level=level, settings=settings),
+    load = partial(pgbench, db, HOT_KEY, clients=8, transactions=600, level=level)
+    committed, _, _ = meanwhile(
+        lambda: load(settings={"deadlock_timeout": "1ms"}, until=lambda: any(removed)),
         slow_reset,
         lambda: compactor.execute("CALL sc_compact()"),
     )
-    assert sum(removed) > 0
     assert sum(removed) + db.value("SELECT sc_total('hot')") == committed
     assert waits(db) == []
 
@@ -154,11 +153,15 @@ DELETE = """
 @pytest.mark.parametrize("drain", [RESET, DELETE], ids=["reset", "delete"])
 def test_draining_a_hot_key_succeeds_at_read_committed(db, drain):
     drainer = db.connect()
-    committed, removed = meanwhile(
-        lambda: pgbench(db, HOT_KEY, clients=8, transactions=600),
-        lambda: drainer.value(drain),
+    removed = []
+
+    def drained_twice():
+        return sum(amount > 0 for amount in removed) > 1
+
+    committed, _ = meanwhile(
+        lambda: pgbench(db, HOT_KEY, clients=8, transactions=600, until=drained_twice),
+        lambda: removed.append(drainer.value(drain)),
     )
-    assert sum(amount > 0 for amount in removed) > 1
     assert sum(removed) + db.value("SELECT sc_total('hot')") == committed
 
 
