@@ -1,4 +1,4 @@
-"""Fixtures and options for every test; docs/testing.md describes them."""
+"""Fixtures and options for every test; contributing/testing.md describes them."""
 
 import itertools
 from contextlib import ExitStack

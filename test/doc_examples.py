@@ -1,6 +1,6 @@
 """Runs the SQL examples of a Markdown page and checks the results that it shows.
 
-docs/testing.md describes the convention.
+contributing/testing.md describes the convention.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""The SQL examples in README.md and docs/ work, and give the results shown."""
+"""The SQL examples in the users' and contributors' pages work, and give the results shown."""
 
 import re
 
@@ -7,7 +7,8 @@ import pytest
 from doc_examples import Page
 from harness import ROOT
 
-PATHS = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/**/*.md"))]
+PATTERNS = ["README.md", "docs/**/*.md", "contributing/*.md"]
+PATHS = [path for pattern in PATTERNS for path in sorted(ROOT.glob(pattern))]
 NAMES = [str(path.relative_to(ROOT)) for path in PATHS if Page(path.read_text()).has_examples]
 
 
@@ -50,7 +51,8 @@ def anchors(path):
 
 def test_links_lead_somewhere():
     broken = []
-    for page in [*PATHS, ROOT / "CONTRIBUTING.md", ROOT / "src/README.md"]:
+    others = ["CHANGELOG.md", "CONTRIBUTING.md", "src/README.md", "bench/figures.md"]
+    for page in [*PATHS, *(ROOT / name for name in others)]:
         for link, anchor in re.findall(r"]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
             target = page.parent / link if link else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
