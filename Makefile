@@ -2,14 +2,14 @@ EXTENSION = sharded_counter
 MODULE_big = sharded_counter
 PGFILEDESC = "sharded_counter - exact counters without a hot row"
 
-OBJS = sharded_counter.o $(patsubst %.c,%.o,$(sort $(wildcard src/*.c src/*/*.c)))
+OBJS = sharded_counter.o $(patsubst %.c,%.o,$(sort $(wildcard src/*.c src/*/*.c src/*/*/*.c)))
 PG_CPPFLAGS = -Isrc
 
 # The install script's parts, each after those it uses.
 SQL_PARTS = \
 	src/preamble.sql \
 	src/read/read.sql \
-	src/admin/admin.sql \
+	src/dml/dml.sql \
 	src/typed/types.sql \
 	src/typed/stats.sql \
 	src/typed/shard.sql \
@@ -21,8 +21,8 @@ SQL_PARTS = \
 	src/slot/slot.sql \
 	src/throttle/throttle.sql \
 	src/index/index.sql \
-	src/admin/status.sql \
-	src/admin/events.sql
+	src/monitor/status.sql \
+	src/ddl/events.sql
 EXTVERSION := $(shell sed -n "s/^default_version = '\(.*\)'$$/\1/p" $(EXTENSION).control)
 INSTALL_SQL = $(EXTENSION)--$(EXTVERSION).sql
 
@@ -48,13 +48,13 @@ ifeq ($(PORTNAME), linux)
 SHLIB_LINK += -Wl,--version-script=$(srcdir)/src/exports.map
 endif
 
-$(OBJS): $(wildcard src/*.h src/*/*.h)
+$(OBJS): $(wildcard src/*.h src/*/*.h src/*/*/*.h)
 
 # The regression tests look at stored rows and stale counts, which upkeep would change.
 installcheck: export PGOPTIONS += -c sharded_counter.compact_interval=0 -c sharded_counter.auto_repair=off
 
-src/table/version.o: $(EXTENSION).control
-src/table/version.o: override CPPFLAGS += -DSC_VERSION='"$(EXTVERSION)"'
+src/support/version.o: $(EXTENSION).control
+src/support/version.o: override CPPFLAGS += -DSC_VERSION='"$(EXTVERSION)"'
 
 $(INSTALL_SQL): $(SQL_PARTS)
 	cat $^ > $@

@@ -8,8 +8,8 @@
  */
 #include "postgres.h"
 
-#include "admin/admin.h"
-#include "table/version.h"
+#include "ddl/ddl.h"
+#include "support/version.h"
 #include "track/track.h"
 
 PG_FUNCTION_INFO_V1(sc_stock_write);

@@ -23,9 +23,9 @@
 #include "utils/syscache.h"
 #include "utils/timestamp.h"
 
-#include "admin/admin.h"
 #include "async/async.h"
 #include "named/named.h"
+#include "support/arguments.h"
 #include "table/privileges.h"
 #include "table/storage.h"
 #include "write/write.h"

@@ -25,10 +25,10 @@
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
-#include "admin/admin.h"
-#include "admin/background.h"
 #include "async/async.h"
 #include "named/named.h"
+#include "support/subtransaction.h"
+#include "worker/background.h"
 #include "write/write.h"
 
 typedef struct Batch
@@ -190,7 +190,7 @@ static bool
 table_takes_keys(Queue *queue)
 {
 	Batch batch = {.queue = queue};
-	ErrorData *error = worker_attempt(rehearse_in_transaction, &batch);
+	ErrorData *error = worker_try_job(rehearse_in_transaction, &batch);
 
 	if (error != NULL)
 		FreeErrorData(error);
@@ -251,7 +251,7 @@ judge_key(Queue *queue, QueuedKey *key, const ErrorData *first)
 		report_failure(queue, first);
 		return DRAIN_FAILED;
 	}
-	if ((second = worker_attempt(write_in_transaction, &batch)) == NULL)
+	if ((second = worker_try_job(write_in_transaction, &batch)) == NULL)
 		return batch.locked_out ? DRAIN_LOCKED : DRAIN_DONE;
 
 	if (batch.begun && second->sqlerrcode == first->sqlerrcode && !may_pass(second))
@@ -282,7 +282,7 @@ static DrainResult
 write_batch(Batch *batch)
 {
 	Queue *queue = batch->queue;
-	ErrorData *error = worker_attempt(write_in_transaction, batch);
+	ErrorData *error = worker_try_job(write_in_transaction, batch);
 	DrainResult result = DRAIN_FAILED;
 	int half = batch->count / 2;
 

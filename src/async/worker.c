@@ -32,8 +32,8 @@
 #include "utils/timeout.h"
 #include "utils/timestamp.h"
 
-#include "admin/background.h"
 #include "async/async.h"
+#include "worker/background.h"
 
 #define WORKER_NAME "sharded_counter worker"
 

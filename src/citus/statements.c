@@ -19,8 +19,8 @@
 #include "utils/syscache.h"
 
 #include "citus/citus.h"
-#include "table/pinning.h"
-#include "table/sql.h"
+#include "support/pinning.h"
+#include "support/sql.h"
 
 typedef struct Statement
 {

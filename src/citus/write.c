@@ -15,8 +15,8 @@
 #include "utils/snapmgr.h"
 
 #include "citus/citus.h"
+#include "support/role.h"
 #include "table/kind.h"
-#include "table/role.h"
 #include "write/claim.h"
 
 #define MAX_KEY_CLAIMS 32

@@ -34,11 +34,12 @@
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
 
-#include "admin/admin.h"
+#include "ddl/ddl.h"
 #include "index/index.h"
+#include "support/pinning.h"
+#include "support/subtransaction.h"
 #include "table/kind.h"
 #include "table/node.h"
-#include "table/pinning.h"
 #include "table/totals_index.h"
 #include "write/changes.h"
 
@@ -367,7 +368,7 @@ clean_up(Oid view)
 
 	PushActiveSnapshot(GetTransactionSnapshot());
 	guc_level = NewGUCNestLevel();
-	if (attempt_on_counter(drop_unfinished_indexes_soon, view) != NULL)
+	if (try_on_relation(drop_unfinished_indexes_soon, view) != NULL)
 		ereport(
 			WARNING, errcode(ERRCODE_OBJECT_IN_USE),
 			errmsg("could not drop the unfinished index on counter \"%s\"",

@@ -11,13 +11,15 @@
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
-#include "admin/admin.h"
+#include "ddl/ddl.h"
 #include "index/index.h"
 #include "remove/remove.h"
+#include "support/arguments.h"
+#include "support/procedure.h"
+#include "support/sql.h"
+#include "support/version.h"
 #include "table/privileges.h"
-#include "table/sql.h"
 #include "table/totals_index.h"
-#include "table/version.h"
 
 PG_FUNCTION_INFO_V1(sc_create_index);
 PG_FUNCTION_INFO_V1(sc_drop_index);

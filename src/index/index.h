@@ -9,7 +9,7 @@
 
 #include "nodes/parsenodes.h"
 
-#include "progress.h"
+#include "support/progress.h"
 #include "table/table.h"
 
 /* An index that is to be made.  It holds no pointer into a table's description. */

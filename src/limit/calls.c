@@ -11,8 +11,9 @@
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "admin/admin.h"
 #include "limit/limit.h"
+#include "support/arguments.h"
+#include "table/table.h"
 
 #define MIN_PERIOD_USECS 1000
 

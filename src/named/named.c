@@ -8,7 +8,6 @@
 
 #include "catalog/pg_type.h"
 
-#include "admin/admin.h"
 #include "named/named.h"
 #include "write/write.h"
 

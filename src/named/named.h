@@ -5,7 +5,7 @@
 #ifndef SC_NAMED_H
 #define SC_NAMED_H
 
-#include "admin/builtin.h"
+#include "table/builtin.h"
 
 /* The positions in a row of sc_counters */
 enum

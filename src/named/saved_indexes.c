@@ -26,11 +26,11 @@
 #include "utils/rel.h"
 #include "utils/syscache.h"
 
-#include "admin/admin.h"
+#include "ddl/ddl.h"
 #include "index/index.h"
 #include "named/named.h"
-#include "table/role.h"
-#include "table/sql.h"
+#include "support/role.h"
+#include "support/sql.h"
 
 #define LIST_FUNCTION "_sc_counters_indexes"
 

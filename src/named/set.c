@@ -13,9 +13,9 @@
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 
-#include "admin/admin.h"
 #include "named/named.h"
 #include "remove/remove.h"
+#include "support/arguments.h"
 #include "table/policy.h"
 #include "table/privileges.h"
 

@@ -9,8 +9,8 @@
 #include "utils/lsyscache.h"
 #include "utils/timestamp.h"
 
-#include "admin/builtin.h"
 #include "quota/reservations.h"
+#include "table/builtin.h"
 
 /* Locks the quotas, and checks that the caller may take. */
 CounterTable *

@@ -12,8 +12,8 @@
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
-#include "admin/admin.h"
 #include "quota/quota.h"
+#include "support/arguments.h"
 #include "table/privileges.h"
 #include "write/write.h"
 

@@ -24,10 +24,10 @@
 #include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
-#include "admin/admin.h"
+#include "dml/dml.h"
 #include "quota/reservations.h"
-#include "table/role.h"
-#include "table/sql.h"
+#include "support/role.h"
+#include "support/sql.h"
 #include "table/storage.h"
 #include "write/by_tid.h"
 

@@ -5,8 +5,8 @@
 #ifndef SC_REMOVE_H
 #define SC_REMOVE_H
 
-#include "progress.h"
 #include "remove/key_list.h"
+#include "support/progress.h"
 #include "table/merge.h"
 
 /* The stored rows of a key that a snapshot sees */

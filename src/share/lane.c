@@ -35,9 +35,10 @@
 #include "storage/proc.h"
 #include "storage/spin.h"
 
-#include "admin/admin.h"
-#include "clock.h"
 #include "share/share.h"
+#include "support/clock.h"
+#include "support/shared_memory.h"
+#include "table/table.h"
 
 #define NUM_LANES 1024
 

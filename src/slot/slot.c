@@ -10,9 +10,9 @@
 #include "utils/timestamp.h"
 #include "utils/uuid.h"
 
-#include "admin/admin.h"
-#include "admin/builtin.h"
 #include "slot/slot.h"
+#include "support/arguments.h"
+#include "table/builtin.h"
 #include "table/privileges.h"
 #include "write/write.h"
 

@@ -6,10 +6,10 @@
 
 #include "catalog/pg_type.h"
 
-#include "admin/admin.h"
-#include "admin/builtin.h"
 #include "read/read.h"
 #include "stock/stock.h"
+#include "support/arguments.h"
+#include "table/builtin.h"
 #include "table/privileges.h"
 #include "utils/lsyscache.h"
 

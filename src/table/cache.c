@@ -304,3 +304,13 @@ counter_open(Oid view, LOCKMODE lockmode)
 			errmsg("\"%s\" is not a counter", name),
 			errhint("The view sc_status lists the counters."));
 }
+
+/* For an expression that is kept compiled, with the descriptors of those types in it */
+void
+table_watch_row_types(CounterTable *table, Node *expression)
+{
+	ListCell *cell;
+
+	foreach(cell, row_types_in(expression))
+		table_watch(table, lfirst_oid(cell));
+}

@@ -22,12 +22,14 @@
 #include "access/table.h"
 #include "access/tableam.h"
 #include "catalog/partition.h"
+#include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
 #include "commands/trigger.h"
 #include "nodes/makefuncs.h"
 #include "parser/parsetree.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
+#include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
@@ -37,6 +39,40 @@
 #include "table/storage.h"
 #include "table/table.h"
 #include "table/totals_index.h"
+
+/*
+ * The view that a table's link trigger names, or InvalidOid.  If wanted, *kind
+ * is the trigger's argument.  The table need not be locked.
+ */
+Oid
+linked_view(Oid relid, char **kind)
+{
+	Relation catalog = table_open(TriggerRelationId, AccessShareLock);
+	Oid view = InvalidOid;
+	ScanKeyData keys[2];
+	SysScanDesc scan;
+	HeapTuple tuple;
+
+	ScanKeyInit(&keys[0], Anum_pg_trigger_tgrelid, BTEqualStrategyNumber, F_OIDEQ,
+				ObjectIdGetDatum(relid));
+	ScanKeyInit(&keys[1], Anum_pg_trigger_tgname, BTEqualStrategyNumber, F_NAMEEQ,
+				CStringGetDatum(LINK_TRIGGER));
+	scan = systable_beginscan(catalog, TriggerRelidNameIndexId, true, NULL, 2, keys);
+	tuple = systable_getnext(scan);
+	if (HeapTupleIsValid(tuple) && ((Form_pg_trigger) GETSTRUCT(tuple))->tgnargs == 1)
+	{
+		bool isnull;
+		Datum arguments = heap_getattr(tuple, Anum_pg_trigger_tgargs,
+									   RelationGetDescr(catalog), &isnull);
+
+		view = ((Form_pg_trigger) GETSTRUCT(tuple))->tgconstrrelid;
+		if (kind != NULL)
+			*kind = pstrdup(VARDATA_ANY(DatumGetByteaPP(arguments)));
+	}
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return view;
+}
 
 /* What a counter's view says */
 typedef struct ViewShape

@@ -5,7 +5,7 @@
 #ifndef SC_KEYS_H
 #define SC_KEYS_H
 
-#include "table/role.h"
+#include "support/role.h"
 #include "table/table.h"
 
 typedef struct KeyGuard

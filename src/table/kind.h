@@ -14,6 +14,10 @@
 
 #include "table/table.h"
 
+/* Part of a write_hint */
+#define INSERT_THE_DIFFERENCE \
+	"INSERT the difference, or give the key a value with sc_set()."
+
 struct Compaction;
 struct DdlCommand;
 struct Diagnosis;
@@ -89,12 +93,12 @@ typedef struct CounterKind
 	/* sc_create_index has given the counter an index. */
 	void (*after_new_index)(const CounterTable *root);
 
-	/* From the event triggers, for all DDL in the database; see admin/events.c */
+	/* From the event triggers, for all DDL in the database; see ddl/events.c */
 	void (*before_ddl)(Node *statement);
 	void (*after_ddl)(const struct DdlCommand *command);
 	void (*after_drop)(void);
 
-	/* From the object access hook, where no statement can run; see admin/ddl_hooks.c */
+	/* From the object access hook, where no statement can run; see ddl/hooks.c */
 	void (*before_table_drop)(Oid relid);
 	void (*on_attribute_change)(Oid row_type, bool dropping);
 } CounterKind;

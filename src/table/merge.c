@@ -23,10 +23,10 @@
 #include "utils/ruleutils.h"
 #include "utils/syscache.h"
 
+#include "support/role.h"
+#include "support/sql.h"
 #include "table/kind.h"
 #include "table/merge.h"
-#include "table/role.h"
-#include "table/sql.h"
 
 typedef struct CounterType
 {

@@ -20,8 +20,8 @@
 #include "utils/lsyscache.h"
 #include "utils/syscache.h"
 
+#include "support/pinning.h"
 #include "table/node.h"
-#include "table/pinning.h"
 
 #define NODE_SETTING "sharded_counter.node_id"
 

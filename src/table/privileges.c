@@ -13,8 +13,8 @@
 #include "tcop/utility.h"
 #include "utils/lsyscache.h"
 
+#include "support/role.h"
 #include "table/privileges.h"
-#include "table/role.h"
 
 bool
 counter_has_privilege(Oid view, AclMode privilege)

@@ -28,11 +28,11 @@
 #include "utils/syscache.h"
 #include "utils/typcache.h"
 
+#include "support/role.h"
+#include "support/sql.h"
 #include "table/kind.h"
 #include "table/merge.h"
 #include "table/policy.h"
-#include "table/role.h"
-#include "table/sql.h"
 #include "table/storage.h"
 #include "table/table.h"
 #include "table/totals_index.h"

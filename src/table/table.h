@@ -17,6 +17,8 @@
 #include "utils/sortsupport.h"
 
 #include "compat.h"
+#include "support/catalog.h"
+#include "support/lock.h"
 
 /* The constraint trigger that ties a bucket table to its view */
 #define LINK_TRIGGER "sc_counter"
@@ -116,6 +118,7 @@ extern void table_cache_init(void);
 extern bool any_table_described(void);
 extern void free_stale_tables(void);
 extern void table_watch(CounterTable *table, Oid relid);
+extern void table_watch_row_types(CounterTable *table, Node *expression);
 extern CounterTable *table_if_cached(Oid relid);
 extern CounterTable *table_lookup(Oid relid);
 extern CounterTable *table_get(Oid relid);
@@ -128,25 +131,8 @@ table_is_current(const CounterTable *table)
 	return !table->stale && !table->root->stale;
 }
 
-/* catalog.c */
-extern Oid extension_schema(void);
-extern bool is_extension_function(Oid function, const char *name);
-extern bool is_written_in_c(Oid function);
-extern bool is_call_of(const Node *node, const char *function);
-extern char *qualified_name(Oid relid);
-extern char *qualified_function_name(Oid function);
-extern Oid owner_of(Oid relid);
-extern bool is_or_is_under(Oid relid, Oid ancestor);
-extern Query *query_of_view(Oid view);
-extern List *views_on_table(Oid table, Oid owner);
-extern Oid linked_view(Oid relid, char **kind);
-extern List *catalog_oids(Oid catalog, Oid index, AttrNumber by, Oid value,
-						  AttrNumber wanted, Snapshot snapshot);
-extern List *distinct_oids(List *oids);
-extern List *dependents_of(Oid class, Oid object, Oid dependent_class,
-						   Snapshot snapshot);
-
 /* describe.c */
+extern Oid linked_view(Oid relid, char **kind);
 extern Oid bucket_table_of(Oid view);
 extern bool describe_table(CounterTable *table, bool missing_index_ok);
 
@@ -154,11 +140,6 @@ extern bool describe_table(CounterTable *table, bool missing_index_ok);
 extern uint32 key_hash(const CounterTable *table, const NullableDatum *key);
 extern int guarded_key_compare(const CounterTable *table, const NullableDatum *a,
 							   const NullableDatum *b);
-
-/* lock.c */
-extern void lock_relation_until_end(Oid relid, LOCKMODE lockmode);
-extern bool lock_until_end(const LOCKTAG *tag, LOCKMODE lockmode, bool wait);
-extern void unlock_before_end(const LOCKTAG *tag, LOCKMODE lockmode);
 
 /* redefined.c */
 extern void report_redefined(const CounterTable *table);
@@ -172,12 +153,8 @@ extern void refuse_addition(Relation rel, Oid key_index);
 /* writable.c */
 extern void table_prepare_for_writes(CounterTable *table);
 extern void check_owner_can_write(const CounterTable *table);
+extern const char *counter_fault(Oid view);
 extern const char *violated_check(CounterTable *table, const NullableDatum *row);
-
-/* row_types.c */
-extern List *add_row_types(List *relids, Oid type);
-extern List *row_types_in(Node *expression);
-extern void table_watch_row_types(CounterTable *table, Node *expression);
 
 /* route.c */
 extern CounterTable *table_for_key(CounterTable *root, const NullableDatum *key,

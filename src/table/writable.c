@@ -20,8 +20,9 @@
 #include "utils/memutils.h"
 #include "utils/rel.h"
 
-#include "table/evaluator.h"
-#include "table/role.h"
+#include "support/evaluator.h"
+#include "support/role.h"
+#include "support/subtransaction.h"
 #include "table/storage.h"
 #include "table/totals_index.h"
 
@@ -218,4 +219,26 @@ violated_check(CounterTable *table, const NullableDatum *row)
 	restore_role(&saved);
 	evaluator_end(checks->conditions);
 	return violated;
+}
+
+static void
+prepare_counter(Oid view)
+{
+	CounterTable *table = counter_try_open(view, AccessShareLock);
+
+	if (table != NULL)
+		table_prepare_for_writes(table);
+}
+
+/* Why the counter cannot be used, or NULL if it can or is gone */
+const char *
+counter_fault(Oid view)
+{
+	ErrorData *failure = try_on_relation(prepare_counter, view);
+
+	if (failure == NULL)
+		return NULL;
+	if (!error_is_lasting(failure))
+		ReThrowError(failure);
+	return failure->message;
 }

@@ -24,7 +24,8 @@
 #include "utils/guc.h"
 #include "utils/timestamp.h"
 
-#include "admin/admin.h"
+#include "support/shared_memory.h"
+#include "table/table.h"
 #include "throttle/throttle.h"
 
 #define SHARED_NAME "sharded_counter throttle"

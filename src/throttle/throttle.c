@@ -14,8 +14,8 @@
 #include "utils/numeric.h"
 #include "utils/timestamp.h"
 
-#include "admin/admin.h"
 #include "limit/limit.h"
+#include "support/arguments.h"
 #include "table/privileges.h"
 #include "throttle/throttle.h"
 #include "write/write.h"

@@ -15,11 +15,12 @@
 #include "utils/guc.h"
 #include "utils/lsyscache.h"
 
-#include "admin/admin.h"
+#include "ddl/ddl.h"
+#include "support/sql.h"
+#include "support/subtransaction.h"
 #include "table/node.h"
-#include "table/sql.h"
 #include "track/track.h"
-#include "upkeep/upkeep.h"
+#include "worker/upkeep.h"
 
 PG_FUNCTION_INFO_V1(sc_track_upgrade);
 
@@ -144,7 +145,7 @@ make_stale(Oid view)
 static bool
 succeeds(void (*action)(Oid view), Oid view)
 {
-	ErrorData *failure = attempt_on_counter(action, view);
+	ErrorData *failure = try_on_relation(action, view);
 
 	if (failure != NULL && !error_is_lasting(failure))
 		ReThrowError(failure);

@@ -16,9 +16,9 @@
 #include "utils/numeric.h"
 #include "utils/timestamp.h"
 
-#include "table/evaluator.h"
-#include "table/pinning.h"
-#include "table/role.h"
+#include "support/evaluator.h"
+#include "support/pinning.h"
+#include "support/role.h"
 #include "track/track.h"
 #include "write/write.h"
 

@@ -17,9 +17,9 @@
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
-#include "admin/admin.h"
+#include "ddl/ddl.h"
 #include "track/inserts_only.h"
-#include "upkeep/upkeep.h"
+#include "worker/upkeep.h"
 
 /* What the view that a command is replacing had for its query, if it is a count's */
 static char *replaced_query; /* in TopMemoryContext */

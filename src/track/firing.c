@@ -16,7 +16,7 @@
 #include "miscadmin.h"
 #include "utils/lsyscache.h"
 
-#include "admin/admin.h"
+#include "ddl/ddl.h"
 #include "track/inserts_only.h"
 
 /* Is one off, on the source or on a partition? */

@@ -3,7 +3,7 @@
  *		Noticing a statement on a count's own tables that is not ours.
  *
  * The bucket table and the state table each have a statement trigger.  It fires for our
- * own writes too, which it tells by the role that they run under (table/role.c).
+ * own writes too, which it tells by the role that they run under (support/role.c).
  */
 #include "postgres.h"
 
@@ -13,10 +13,9 @@
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
-#include "admin/admin.h"
-#include "table/role.h"
-#include "table/sql.h"
-#include "table/version.h"
+#include "support/role.h"
+#include "support/sql.h"
+#include "support/version.h"
 #include "track/track.h"
 
 PG_FUNCTION_INFO_V1(sc_track_guard);

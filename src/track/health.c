@@ -11,11 +11,11 @@
 #include "utils/lsyscache.h"
 #include "utils/rls.h"
 
-#include "admin/admin.h"
+#include "monitor/monitor.h"
 #include "table/node.h"
 #include "track/track.h"
 #include "track/upkeep.h"
-#include "upkeep/upkeep.h"
+#include "worker/upkeep.h"
 
 #define STATE_RIGHTS (ACL_INSERT | ACL_DELETE | ACL_TRUNCATE)
 

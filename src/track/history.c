@@ -16,8 +16,8 @@
 #include "utils/memutils.h"
 #include "utils/ruleutils.h"
 
-#include "table/role.h"
-#include "table/sql.h"
+#include "support/role.h"
+#include "support/sql.h"
 #include "track/track.h"
 #include "write/write.h"
 

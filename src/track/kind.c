@@ -7,7 +7,7 @@
 #include "rewrite/rewriteSupport.h"
 #include "utils/lsyscache.h"
 
-#include "admin/admin.h"
+#include "monitor/monitor.h"
 #include "table/merge.h"
 #include "table/privileges.h"
 #include "track/track.h"

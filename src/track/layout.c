@@ -14,9 +14,8 @@
 #include "utils/lsyscache.h"
 #include "utils/ruleutils.h"
 
-#include "admin/admin.h"
+#include "support/sql.h"
 #include "table/merge.h"
-#include "table/sql.h"
 #include "track/track.h"
 
 static const char *

@@ -16,7 +16,7 @@
 #include "utils/lsyscache.h"
 #include "utils/syscache.h"
 
-#include "table/pinning.h"
+#include "support/pinning.h"
 #include "track/track.h"
 
 /* Does the node run nothing but its children, and what check_functions_in_node reports? */

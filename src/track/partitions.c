@@ -17,7 +17,7 @@
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 
-#include "admin/admin.h"
+#include "ddl/ddl.h"
 #include "track/track.h"
 
 typedef struct Mismatch

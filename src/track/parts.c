@@ -17,9 +17,9 @@
 #include "utils/lsyscache.h"
 #include "utils/ruleutils.h"
 
-#include "admin/admin.h"
-#include "table/pinning.h"
-#include "table/sql.h"
+#include "ddl/ddl.h"
+#include "support/pinning.h"
+#include "support/sql.h"
 #include "track/track.h"
 
 /* For a procedure that fills a count, and cannot commit */

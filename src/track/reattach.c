@@ -15,7 +15,8 @@
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
-#include "admin/admin.h"
+#include "ddl/ddl.h"
+#include "monitor/monitor.h"
 #include "track/inserts_only.h"
 
 /* Nothing tells which of its rows are new since it left. */

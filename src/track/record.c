@@ -18,7 +18,8 @@
 #include "utils/lsyscache.h"
 #include "utils/ruleutils.h"
 
-#include "admin/admin.h"
+#include "ddl/ddl.h"
+#include "support/subtransaction.h"
 #include "track/track.h"
 
 PG_FUNCTION_INFO_V1(sc_track_record_names);
@@ -380,7 +381,7 @@ sc_track_record_names(PG_FUNCTION_ARGS)
 
 	foreach(cell, tracked_views())
 	{
-		ErrorData *failure = attempt_on_counter(complete_record, lfirst_oid(cell));
+		ErrorData *failure = try_on_relation(complete_record, lfirst_oid(cell));
 
 		if (failure != NULL && !error_is_lasting(failure))
 			ReThrowError(failure);

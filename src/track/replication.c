@@ -25,9 +25,9 @@
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
 
+#include "support/role.h"
+#include "support/sql.h"
 #include "table/node.h"
-#include "table/role.h"
-#include "table/sql.h"
 #include "track/track.h"
 
 /* Will the counts of the rows that are being written come by themselves? */

@@ -28,8 +28,8 @@
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
-#include "admin/admin.h"
-#include "table/version.h"
+#include "monitor/monitor.h"
+#include "support/version.h"
 #include "track/track.h"
 #include "write/claim.h"
 #include "write/pending.h"

@@ -20,13 +20,16 @@
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 
-#include "admin/admin.h"
+#include "ddl/ddl.h"
 #include "index/index.h"
-#include "table/pinning.h"
+#include "support/arguments.h"
+#include "support/pinning.h"
+#include "support/procedure.h"
+#include "support/role.h"
+#include "support/sql.h"
+#include "support/subtransaction.h"
+#include "support/version.h"
 #include "table/privileges.h"
-#include "table/role.h"
-#include "table/sql.h"
-#include "table/version.h"
 #include "track/track.h"
 #include "write/write.h"
 
@@ -255,11 +258,11 @@ finish_after_older_snapshots(Oid view)
 static void
 commit_step(void (*step)(Oid view), Oid view)
 {
-	ErrorData *failure = attempt_on_counter(step, view);
+	ErrorData *failure = try_on_relation(step, view);
 
-	if (failure != NULL && attempt_on_counter(try_removing_replacement, view) != NULL)
+	if (failure != NULL && try_on_relation(try_removing_replacement, view) != NULL)
 	{
-		(void) attempt_on_counter(suspend_replacement, view);
+		(void) try_on_relation(suspend_replacement, view);
 		ereport(
 			WARNING, errmsg("could not remove \"%s\"", replacement_name(view)),
 			errhint(

@@ -14,9 +14,9 @@
 #include "utils/builtins.h"
 #include "utils/guc_tables.h"
 
-#include "table/pinning.h"
-#include "table/role.h"
-#include "table/sql.h"
+#include "support/pinning.h"
+#include "support/role.h"
+#include "support/sql.h"
 #include "track/track.h"
 
 /* Whatever is recorded, pin_session_settings then makes some the same for every count. */

@@ -15,7 +15,6 @@
 #include "utils/rls.h"
 #include "utils/snapmgr.h"
 
-#include "admin/admin.h"
 #include "table/storage.h"
 #include "track/track.h"
 

@@ -18,9 +18,9 @@
 #include "utils/inval.h"
 #include "utils/lsyscache.h"
 
-#include "admin/admin.h"
-#include "table/role.h"
-#include "table/sql.h"
+#include "ddl/ddl.h"
+#include "support/role.h"
+#include "support/sql.h"
 #include "track/track.h"
 
 static bool renewing;

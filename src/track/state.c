@@ -25,11 +25,10 @@
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 
-#include "admin/admin.h"
-#include "table/role.h"
-#include "table/sql.h"
+#include "support/role.h"
+#include "support/sql.h"
 #include "track/track.h"
-#include "upkeep/upkeep.h"
+#include "worker/upkeep.h"
 
 PG_FUNCTION_INFO_V1(sc_track_ready);
 

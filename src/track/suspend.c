@@ -19,11 +19,14 @@
 #include "utils/lsyscache.h"
 #include "utils/ruleutils.h"
 
-#include "admin/admin.h"
+#include "ddl/ddl.h"
+#include "monitor/monitor.h"
+#include "support/arguments.h"
+#include "support/role.h"
+#include "support/sql.h"
+#include "support/subtransaction.h"
+#include "support/version.h"
 #include "table/privileges.h"
-#include "table/role.h"
-#include "table/sql.h"
-#include "table/version.h"
 #include "track/inserts_only.h"
 
 PG_FUNCTION_INFO_V1(sc_track_suspend);
@@ -198,7 +201,7 @@ read_query_again(Oid view)
 void
 diagnose_suspension(Oid view, Diagnosis *diagnosis)
 {
-	ErrorData *failure = attempt_on_counter(read_query_again, view);
+	ErrorData *failure = try_on_relation(read_query_again, view);
 
 	if (failure == NULL)
 		note_problem(diagnosis, STATE_STALE, "it is suspended",

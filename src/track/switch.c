@@ -26,11 +26,12 @@
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
-#include "admin/admin.h"
+#include "ddl/ddl.h"
 #include "index/index.h"
-#include "table/pinning.h"
-#include "table/role.h"
-#include "table/sql.h"
+#include "support/pinning.h"
+#include "support/role.h"
+#include "support/sql.h"
+#include "support/subtransaction.h"
 #include "track/inserts_only.h"
 #include "write/write.h"
 
@@ -182,7 +183,7 @@ try_to_lock(void (*lock)(Oid view), Oid view, int milliseconds)
 	ErrorData *failure;
 
 	pin_setting("lock_timeout", psprintf("%d", milliseconds));
-	failure = attempt_on_counter(lock, view);
+	failure = try_on_relation(lock, view);
 	AtEOXact_GUC(false, guc_level);
 	return failure;
 }
@@ -334,7 +335,7 @@ switch_view(Oid view, Oid replacement, const char *select)
 	options = options_sql(view, "WITH");
 	spi_run("CREATE OR REPLACE VIEW %s %s AS %s", qualified_name(replacement), options,
 			select);
-	carry_over(view, replacement);
+	transfer_properties(view, replacement);
 	take_place_of(view, replacement);
 	return replacement;
 }
@@ -372,7 +373,7 @@ switch_buckets(Oid old, List *old_indexes, Oid new, List *new_indexes)
 	forboth(from, old_indexes, to, new_indexes)
 	{
 		names = lappend(names, get_rel_name(lfirst_oid(from)));
-		carry_grants_and_comment(lfirst_oid(from), lfirst_oid(to));
+		transfer_grants_and_comment(lfirst_oid(from), lfirst_oid(to));
 	}
 	take_place_of(old, new);
 	forboth(from, names, to, new_indexes)
@@ -409,9 +410,9 @@ switch_to_replacement(Oid view)
 								stored_column_names(tracker->table)));
 	restore_role(&saved);
 
-	carry_over_without_defaults(old.buckets, new.buckets);
-	carry_over_without_defaults(old.parts.state, new.parts.state);
-	carry_over_without_defaults(old.parts.query, new.parts.query);
+	transfer_properties_except_defaults(old.buckets, new.buckets);
+	transfer_properties_except_defaults(old.parts.state, new.parts.state);
+	transfer_properties_except_defaults(old.parts.query, new.parts.query);
 	restart_subscriptions_to(old.buckets);
 	switch_buckets(old.buckets, old_indexes, new.buckets, new_indexes);
 	if (is_published)

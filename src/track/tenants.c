@@ -8,7 +8,7 @@
 #include "utils/lsyscache.h"
 #include "utils/rls.h"
 
-#include "admin/admin.h"
+#include "ddl/ddl.h"
 #include "table/policy.h"
 #include "track/track.h"
 

@@ -18,11 +18,13 @@
 #include "utils/snapmgr.h"
 #include "utils/varlena.h"
 
-#include "admin/admin.h"
-#include "table/pinning.h"
+#include "support/arguments.h"
+#include "support/pinning.h"
+#include "support/procedure.h"
+#include "support/sql.h"
+#include "support/subtransaction.h"
+#include "support/version.h"
 #include "table/privileges.h"
-#include "table/sql.h"
-#include "table/version.h"
 #include "track/track.h"
 
 PG_FUNCTION_INFO_V1(sc_track);
@@ -91,7 +93,7 @@ backfill(Oid view)
 static void
 backfill_or_remove(Oid view)
 {
-	ErrorData *failure = attempt_on_counter(backfill, view);
+	ErrorData *failure = try_on_relation(backfill, view);
 
 	if (failure == NULL)
 		return;

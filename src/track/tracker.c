@@ -21,7 +21,6 @@
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
-#include "admin/admin.h"
 #include "track/track.h"
 
 static bool

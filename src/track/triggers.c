@@ -20,11 +20,11 @@
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
-#include "admin/view_writes.h"
+#include "dml/dml.h"
+#include "support/role.h"
+#include "support/sql.h"
 #include "table/node.h"
 #include "table/privileges.h"
-#include "table/role.h"
-#include "table/sql.h"
 #include "track/inserts_only.h"
 #include "write/pending.h"
 

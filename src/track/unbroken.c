@@ -15,7 +15,8 @@
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
-#include "admin/admin.h"
+#include "ddl/ddl.h"
+#include "monitor/monitor.h"
 #include "track/inserts_only.h"
 
 /* Views, in TopTransactionContext */

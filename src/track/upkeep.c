@@ -14,12 +14,11 @@
 #include "miscadmin.h"
 #include "utils/lsyscache.h"
 
-#include "admin/admin.h"
+#include "support/role.h"
 #include "table/node.h"
-#include "table/role.h"
 #include "track/track.h"
 #include "track/upkeep.h"
-#include "upkeep/upkeep.h"
+#include "worker/upkeep.h"
 
 /* A subscriber cannot correct a copy, but can find that it is right again. */
 static bool

@@ -17,11 +17,12 @@
 #include "utils/fmgroids.h"
 #include "utils/ruleutils.h"
 
-#include "admin/admin.h"
-#include "table/pinning.h"
+#include "support/arguments.h"
+#include "support/pinning.h"
+#include "support/role.h"
+#include "support/sql.h"
+#include "support/subtransaction.h"
 #include "table/privileges.h"
-#include "table/role.h"
-#include "table/sql.h"
 #include "track/track.h"
 
 PG_FUNCTION_INFO_V1(sc_verify);

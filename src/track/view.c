@@ -12,7 +12,7 @@
 #include "utils/builtins.h"
 #include "utils/ruleutils.h"
 
-#include "admin/admin.h"
+#include "ddl/ddl.h"
 #include "track/track.h"
 
 typedef struct Reading

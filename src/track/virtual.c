@@ -20,7 +20,7 @@
 #include "utils/rel.h"
 #include "utils/ruleutils.h"
 
-#include "table/pinning.h"
+#include "support/pinning.h"
 #include "track/track.h"
 
 struct VirtualArguments

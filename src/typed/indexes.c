@@ -15,9 +15,8 @@
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 
-#include "admin/admin.h"
 #include "index/index.h"
-#include "table/sql.h"
+#include "support/sql.h"
 #include "table/totals_index.h"
 #include "typed/typed.h"
 

@@ -26,13 +26,14 @@
 #include "utils/rel.h"
 #include "utils/ruleutils.h"
 
-#include "admin/admin.h"
+#include "ddl/ddl.h"
 #include "remove/remove.h"
+#include "support/arguments.h"
+#include "support/role.h"
+#include "support/sql.h"
 #include "table/kind.h"
 #include "table/node.h"
 #include "table/privileges.h"
-#include "table/role.h"
-#include "table/sql.h"
 #include "table/storage.h"
 #include "typed/typed.h"
 #include "write/write.h"
@@ -202,7 +203,7 @@ shard(Oid relid)
 	spi_run("CREATE VIEW %s AS %s", view_name, query);
 	view = get_relname_relid(name, schema);
 	set_owner(view, owner);
-	carry_over(relid, view);
+	transfer_properties(relid, view);
 	spi_run("%s", write_trigger_sql(view));
 	spi_run("CREATE TRIGGER sc_refuse_update BEFORE UPDATE ON %s "
 			"FOR EACH STATEMENT EXECUTE FUNCTION %s._sc_view_write()",
@@ -397,7 +398,7 @@ unshard(Oid view)
 	indexes = take_totals_indexes(table);
 	drop_link(table);
 	bucket = follow_column_names(table, "");
-	carry_over(view, table->relid);
+	transfer_properties(view, table->relid);
 	spi_run("DROP VIEW %s", qualified_name(view));
 
 	key = drop_primary_key(table->relid, table->index, true);

@@ -20,11 +20,11 @@
 #include "utils/syscache.h"
 #include "utils/typcache.h"
 
-#include "admin/admin.h"
+#include "ddl/ddl.h"
+#include "support/role.h"
+#include "support/sql.h"
 #include "table/merge.h"
 #include "table/node.h"
-#include "table/role.h"
-#include "table/sql.h"
 #include "table/storage.h"
 #include "typed/typed.h"
 

@@ -19,8 +19,8 @@
 #include "utils/plancache.h"
 #include "utils/snapmgr.h"
 
-#include "table/role.h"
-#include "table/sql.h"
+#include "support/role.h"
+#include "support/sql.h"
 #include "table/table.h"
 #include "write/by_tid.h"
 
@@ -105,7 +105,7 @@ execute_by_tid(SPIPlanPtr plan, Oid relid, Datum *values, const char *nulls,
 	SnapshotData copy;
 	int guc_level;
 
-	/* Or PostgreSQL would parse it again, as the owner; see table/kept_plan.c. */
+	/* Or PostgreSQL would parse it again, as the owner; see support/kept_plan.c. */
 	Assert(inside_counter() && SPI_plan_is_valid(plan));
 	session = swap_planner_settings(for_tid_scans);
 	guc_level = NewGUCNestLevel();

@@ -11,9 +11,9 @@
 #include "access/xact.h"
 #include "utils/memutils.h"
 
+#include "support/role.h"
 #include "table/kind.h"
 #include "table/merge.h"
-#include "table/role.h"
 #include "table/storage.h"
 #include "write/pending.h"
 #include "write/write.h"

@@ -14,8 +14,8 @@
 
 #include "utils/memutils.h"
 
+#include "support/role.h"
 #include "table/kind.h"
-#include "table/role.h"
 #include "write/pending_store.h"
 
 #define SCANS_BEFORE_BUILDING 3

@@ -22,8 +22,8 @@
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
 
+#include "support/role.h"
 #include "table/merge.h"
-#include "table/role.h"
 #include "table/storage.h"
 #include "write/cursors.h"
 #include "write/pending_store.h"

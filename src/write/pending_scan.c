@@ -6,8 +6,8 @@
 
 #include "utils/memutils.h"
 
+#include "support/role.h"
 #include "table/merge.h"
-#include "table/role.h"
 #include "write/pending_store.h"
 
 struct PendingScan

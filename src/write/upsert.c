@@ -20,10 +20,10 @@
 #include "utils/snapmgr.h"
 #include "utils/tuplestore.h"
 
+#include "support/role.h"
+#include "support/sql.h"
 #include "table/kind.h"
 #include "table/node.h"
-#include "table/role.h"
-#include "table/sql.h"
 #include "write/by_tid.h"
 #include "write/changes.h"
 #include "write/upsert.h"
