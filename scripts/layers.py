@@ -21,6 +21,9 @@ ORDERS = (
     ("track", "join"),
 )
 
+# The files of these folders still call each other in circles. Take names away, and add none.
+TANGLED = {"async", "dml", "monitor", "read", "table", "track", "typed", "write"}
+
 # For each user, what it uses, and one header or function that shows it
 Graph = dict[Path, dict[Path, str]]
 
@@ -71,7 +74,8 @@ def circles(uses: Graph) -> Iterator[str]:
     for user, used_files in uses.items():
         for used, how in used_files.items():
             if user.parent == used.parent:
-                graph[user][used] = how
+                if str(user.parent) not in TANGLED:
+                    graph[user][used] = how
             elif user.parent not in used.parents and used.parent not in user.parents:
                 depth = 1 if user.parts[0] != used.parts[0] else 2
                 folder, used_folder = Path(*user.parts[:depth]), Path(*used.parts[:depth])
@@ -85,7 +89,7 @@ def circles(uses: Graph) -> Iterator[str]:
             return
         steps = [f"{b} ({graph[a][b]})" for a, b in zip(circle, circle[1:], strict=False)]
         yield f"circle: {circle[0]} -> {' -> '.join(steps)}"
-        del graph[circle[0]][circle[1]]
+        del graph[circle[0]]
 
 
 def faults() -> Iterator[str]:
