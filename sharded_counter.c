@@ -30,7 +30,7 @@
 #include "table/privileges.h"
 #include "table/storage.h"
 #include "throttle/throttle.h"
-#include "track/track.h"
+#include "track/life/life.h"
 #include "transaction/transaction.h"
 #include "typed/typed.h"
 #include "worker/upkeep.h"

@@ -10,7 +10,7 @@
 
 #include "ddl/ddl.h"
 #include "support/version.h"
-#include "track/track.h"
+#include "track/catalog/catalog.h"
 
 PG_FUNCTION_INFO_V1(sc_stock_write);
 PG_FUNCTION_INFO_V1(sc_track_event);

@@ -19,7 +19,7 @@
 #include "citus/citus.h"
 #include "share/share.h"
 #include "table/builtin.h"
-#include "track/track.h"
+#include "track/catalog/catalog.h"
 #include "transaction/transaction.h"
 #include "worker/upkeep.h"
 #include "write/changes.h"

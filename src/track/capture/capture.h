@@ -1,0 +1,108 @@
+/*
+ * capture.h
+ *		Counting the rows that are written to a source.
+ */
+#ifndef SC_TRACK_CAPTURE_H
+#define SC_TRACK_CAPTURE_H
+
+#include "track/catalog/catalog.h"
+
+typedef struct RowProgram RowProgram;
+typedef struct VirtualArguments VirtualArguments;
+
+/* A tracked count, ready to count rows.  It lasts as long as its table's description. */
+typedef struct Tracker
+{
+	CounterTable *table;
+	TrackedParts parts;
+	TrackedQuery query;
+	CountSettings *settings; /* NULL if the query reads none */
+	RowProgram *program;
+} Tracker;
+
+/* What is kept with the description of a count's bucket table */
+typedef struct TrackedCache
+{
+	Tracker *tracker;	 /* NULL until it is first used */
+	Oid matched_source;	 /* which the count's triggers were found to cover */
+	List *former_tables; /* see reattach.c; they may have been dropped since */
+	bool knows_former_tables;
+} TrackedCache;
+
+/* What a new inserts_only count takes over from the one that it replaces */
+typedef struct History
+{
+	Oid view; /* the old one */
+	int *
+		columns; /* for each column of the new bucket table the old one's position, or -1 */
+	bool is_whole; /* there is no -1 */
+} History;
+
+/* count.c */
+extern RowProgram *build_row_program(const Tracker *tracker);
+extern Oid source_column_type(const Tracker *tracker, int position);
+extern void negate_row(const Tracker *tracker, NullableDatum *row);
+extern NullableDatum *delta_of_row(Tracker *tracker, const NullableDatum *columns);
+extern bool count_row(Tracker *tracker, const NullableDatum *columns, bool removed);
+
+/* virtual.c */
+extern bool reads_virtual_column(Oid source, List *columns);
+extern VirtualArguments *prepare_virtual_arguments(List *arguments, bool has_old,
+												   bool has_new, MemoryContext context);
+extern const NullableDatum *arguments_for_count(VirtualArguments *prepared,
+												const Tracker *tracker,
+												FunctionCallInfo fcinfo,
+												ItemPointer old, ItemPointer new);
+extern void check_virtual_columns(const Tracker *tracker, Oid top);
+
+/* source_triggers.c */
+extern void watch_truncation(Oid view, Oid top);
+extern void watch_deletes(Oid view, Oid relid);
+extern void unwatch_truncation(Oid view, Oid leaf);
+extern const CountTrigger *stray_trigger(const Tracker *tracker);
+extern int missing_events(const Tracker *tracker);
+extern bool lacks_a_trigger(const TrackedParts *parts, List *triggers);
+extern void create_source_triggers(const Tracker *tracker);
+extern void watch_inserts(Oid view, const TrackedParts *parts);
+extern bool is_renewing_triggers(void);
+extern void renew_triggers(Oid view, const TrackedParts *parts);
+extern bool has_idle_trigger(Oid view, Oid source);
+extern const char *trigger_fault(const Tracker *tracker);
+extern void fire_trigger_always(Oid relid, const char *name);
+extern void arm_triggers(Oid view, Oid top, bool also_idle);
+
+/* tracker.c */
+extern TrackedCache *tracked_cache(CounterTable *table);
+extern Tracker *tracker_try_open(Oid view, LOCKMODE lockmode);
+extern void report_altered_parts(Oid view);
+extern Tracker *tracker_open(Oid view, LOCKMODE lockmode);
+extern bool is_out_of_joint(Oid view);
+extern void require_stale(Oid view);
+extern Tracker *tracker_open_for_table(Oid view, Oid relid);
+extern void run_as_owner(const Tracker *tracker, const char *sql);
+extern void add_state(const Tracker *tracker, const char *state);
+
+/* replication.c */
+extern bool publisher_sends_counts(const Tracker *tracker);
+extern bool is_being_copied(Oid relid);
+extern void make_way_for_copy(Oid relid);
+extern void restart_subscriptions_to(Oid relid);
+extern bool publishes_new_tables(Oid neighbour);
+extern void retire_published_state(Oid state, bool query_changes);
+extern void publish_part(Oid relid, bool truncate_copies);
+
+/* restore.c */
+extern bool session_is_restoring(void);
+extern bool counts_are_being_loaded(Oid view);
+extern void refuse_unfinished_restore(Oid view);
+extern bool restored_rows_are_counted(const Tracker *tracker, uint32 **tally);
+extern void begin_loading_counts(Oid view);
+extern void restore_before_commit(void);
+extern void restore_at_xact_end(void);
+extern void restore_at_subxact_end(bool committed, SubTransactionId subxact,
+								   SubTransactionId parent);
+
+/* triggers.c */
+extern void refuse_shared_counts(const Tracker *tracker);
+
+#endif /* SC_TRACK_CAPTURE_H */

@@ -1,0 +1,236 @@
+/*
+ * state.c
+ *		A tracked count's state table.
+ *
+ * It has a row for each reason not to read the count: a backfill that has not
+ * finished, or a change that no trigger saw.  A repair deletes the rows that its
+ * snapshot saw.  No rows means ready, which is also what a schema-only restore
+ * needs.  A row that only asks for the count to be verified (adopt.c) is no reason.
+ *
+ * Snapshot rules: those changes alter the query's result for older snapshots
+ * too, while the counts that they see stay as they were.  So a reader also
+ * takes account of rows that are newer than its snapshot, deleted since or not.  That
+ * snapshot keeps VACUUM from removing them.
+ */
+#include "postgres.h"
+
+#include "access/heapam.h"
+#include "access/relation.h"
+#include "access/xact.h"
+#include "catalog/pg_type.h"
+#include "miscadmin.h"
+#include "storage/bufmgr.h"
+#include "storage/procarray.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+#include "utils/snapmgr.h"
+
+#include "support/role.h"
+#include "support/sql.h"
+#include "track/catalog/catalog.h"
+#include "worker/upkeep.h"
+
+void
+run_as(Oid owner, const char *sql)
+{
+	SavedRole saved;
+	SPIPlanPtr plan;
+
+	become_owner_of_rows(owner, &saved);
+	spi_connect();
+	if ((plan = SPI_prepare(sql, 0, NULL)) == NULL ||
+		SPI_execute_snapshot(plan, NULL, NULL, GetActiveSnapshot(), InvalidSnapshot,
+							 false, true, 0) < 0)
+		elog(ERROR, "could not run %s", sql);
+	spi_finish();
+	restore_role(&saved);
+}
+
+void
+push_fresh_snapshot(void)
+{
+	CommandCounterIncrement();
+	PushActiveSnapshot(GetLatestSnapshot());
+}
+
+/* Of the bucket table or the state table, in the present */
+bool
+part_is_empty(Oid relid)
+{
+	Relation rel = relation_open(relid, AccessShareLock);
+	TupleTableSlot *slot = table_slot_create(rel, NULL);
+	TableScanDesc scan = table_beginscan(rel, SnapshotSelf, 0, NULL);
+	bool found = table_scan_getnextslot(scan, ForwardScanDirection, slot);
+
+	table_endscan(scan);
+	ExecDropSingleTupleTableSlot(slot);
+	relation_close(rel, NoLock);
+	return !found;
+}
+
+void
+empty_part(Oid relid)
+{
+	push_fresh_snapshot();
+	run_as(owner_of(relid), psprintf("DELETE FROM %s", qualified_name(relid)));
+	PopActiveSnapshot();
+}
+
+void
+insert_state(Oid owner, Oid table, const char *state)
+{
+	PushActiveSnapshot(GetTransactionSnapshot());
+	run_as(owner, psprintf("INSERT INTO %s VALUES (%s)", qualified_name(table),
+						   quote_literal_cstr(state)));
+	PopActiveSnapshot();
+	if (strcmp(state, STATE_BACKFILLING) != 0)
+		request_mending();
+}
+
+/* Our own ATTACH is newer too: others may have written the partition since the snapshot. */
+static bool
+is_newer_than(TransactionId xid, Snapshot snapshot)
+{
+	if (TransactionIdIsCurrentTransactionId(xid))
+		return IsolationUsesXactSnapshot();
+	return TransactionIdIsNormal(xid) && XidInMVCCSnapshot(xid, snapshot) &&
+		   !TransactionIdIsInProgress(xid) && TransactionIdDidCommit(xid);
+}
+
+static void
+apply_state_row(State *state, TupleTableSlot *slot, Snapshot snapshot)
+{
+	BufferHeapTupleTableSlot *stored = (BufferHeapTupleTableSlot *) slot;
+	TransactionId creator;
+	bool visible;
+	bool outdated;
+	bool isnull;
+	Datum stored_name;
+	const char *name;
+
+	LockBuffer(stored->buffer, BUFFER_LOCK_SHARE);
+	visible =
+		HeapTupleSatisfiesVisibility(stored->base.tuple, snapshot, stored->buffer);
+	creator = HeapTupleHeaderGetXmin(stored->base.tuple->t_data);
+	outdated =
+		!HeapTupleSatisfiesVisibility(stored->base.tuple, SnapshotSelf, stored->buffer);
+	LockBuffer(stored->buffer, BUFFER_LOCK_UNLOCK);
+
+	if (!visible && !is_newer_than(creator, snapshot))
+		return;
+	stored_name = slot_getattr(slot, 1, &isnull);
+	name = isnull ? STATE_STALE : TextDatumGetCString(stored_name);
+	if (strcmp(name, STATE_UNVERIFIED) == 0)
+	{
+		state->is_unverified |= !outdated;
+		return;
+	}
+	state->is_retracked |= !outdated && strcmp(name, STATE_RETRACKED) == 0;
+	if (!visible && state->name != NULL)
+		return;
+	if (strcmp(name, STATE_BACKFILLING) == 0)
+		state->name = STATE_BACKFILLING;
+	else if (state->name == NULL || state->is_newer)
+		state->name = STATE_STALE;
+	state->is_newer = !visible;
+	state->lasts |= !outdated;
+}
+
+State
+read_state(Oid state_table)
+{
+	char *link = NULL;
+	State state = {.view = linked_view(state_table, &link),
+				   .owner = owner_of(state_table)};
+	Relation rel = NULL;
+	TupleTableSlot *slot;
+	TableScanDesc scan;
+
+	if (OidIsValid(state.view) && strcmp(link, LINK_STATE) == 0)
+		rel = relation_open(state_table, AccessShareLock);
+	if (rel == NULL || rel->rd_tableam != GetHeapamTableAmRoutine() ||
+		RelationGetNumberOfAttributes(rel) < 1 ||
+		TupleDescAttr(RelationGetDescr(rel), 0)->atttypid != TEXTOID)
+		ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
+				errmsg("\"%s\" is not the state table of a tracked count",
+					   get_rel_name(state_table)),
+				errhint("If a restore is running, wait for it to finish."));
+
+	slot = table_slot_create(rel, NULL);
+	scan = table_beginscan(rel, SnapshotAny, 0, NULL);
+	while (table_scan_getnextslot(scan, ForwardScanDirection, slot))
+		apply_state_row(&state, slot, GetActiveSnapshot());
+	table_endscan(scan);
+	ExecDropSingleTupleTableSlot(slot);
+	relation_close(rel, AccessShareLock);
+	return state;
+}
+
+/*
+ * For a count that cannot be kept up, and may have no Tracker.  False if it has no
+ * state table either.  Only sc_retrack cures such a count, and that waits for us.
+ */
+bool
+ensure_stale(Oid view, const TrackedParts *parts)
+{
+	if (!is_state_of(view, parts->state))
+		return false;
+	if (!read_state(parts->state).lasts)
+		insert_state(owner_of(parts->state), parts->state, STATE_STALE);
+	return true;
+}
+
+/*
+ * Gives the count a row that says so, unless one will do that it has.  A repair that is
+ * under way deletes the rows that its snapshot saw, so one will do only if we hold those off.
+ */
+void
+ensure_state(Oid view, const TrackedParts *parts, const char *name)
+{
+	LOCKTAG tag;
+	State state;
+
+	if (!is_state_of(view, parts->state))
+		return;
+	SET_LOCKTAG_RELATION(tag, MyDatabaseId, view);
+	if (lock_until_end(&tag, ShareUpdateExclusiveLock, false))
+	{
+		push_fresh_snapshot();
+		state = read_state(parts->state);
+		PopActiveSnapshot();
+		if (strcmp(name, STATE_UNVERIFIED) == 0 ? state.is_unverified : state.lasts)
+		{
+			request_mending();
+			return;
+		}
+	}
+	insert_state(owner_of(parts->state), parts->state, name);
+}
+
+/* The count stays readable, and the upkeep worker compares it with its table once. */
+void
+ask_for_verification(Oid view, const TrackedParts *parts)
+{
+	if (!parts->inserts_only)
+		ensure_state(view, parts, STATE_UNVERIFIED);
+}
+
+bool
+is_unverified(const TrackedParts *parts)
+{
+	return read_state(parts->state).is_unverified;
+}
+
+/* Has the publisher given its count another query? */
+bool
+is_retracked_by_publisher(const TrackedParts *parts)
+{
+	return read_state(parts->state).is_retracked;
+}
+
+/* Would a new snapshot find a reason in the state table? */
+bool
+state_lasts(const TrackedParts *parts)
+{
+	return read_state(parts->state).lasts;
+}

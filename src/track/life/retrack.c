@@ -1,0 +1,333 @@
+/*
+ * retrack.c
+ *		sc_retrack: giving a tracked count a new query.
+ *
+ * It tracks the query as a second count, fills that, and switches (switch.c).  Each
+ * step commits, and until the last the old count is as it was.
+ *
+ * Locking rules: throughout, ShareUpdateExclusiveLock on the view keeps out repairs,
+ * index builds and other calls, and ShareLock on its query keeps out DELETE (expire.c).
+ */
+#include "postgres.h"
+
+#include "miscadmin.h"
+#include "storage/lmgr.h"
+#include "storage/proc.h"
+#include "storage/procarray.h"
+#include "utils/builtins.h"
+#include "utils/lsyscache.h"
+#include "utils/snapmgr.h"
+
+#include "ddl/ddl.h"
+#include "index/index.h"
+#include "support/arguments.h"
+#include "support/pinning.h"
+#include "support/procedure.h"
+#include "support/role.h"
+#include "support/sql.h"
+#include "support/subtransaction.h"
+#include "support/version.h"
+#include "table/privileges.h"
+#include "track/inserts_only/inserts_only.h"
+#include "write/write.h"
+
+PG_FUNCTION_INFO_V1(sc_retrack);
+
+/* Transactions that began before the backfill ended get this long to read the old count. */
+#define SNAPSHOT_WAIT_MS 2000
+#define SNAPSHOT_POLL_MS 10
+
+/* For fill_replacement, since attempt_on_counter passes only the view */
+static const History *history_to_carry;
+
+/* What an inserts_only count's history is of.  A NULL one means that the query stays. */
+static TrackedQuery
+query_of_history(Oid view, const TrackedParts *parts, const char *query)
+{
+	return analyze_query(query == NULL || is_suspended(record_of(view, parts->query))
+							 ? query_by_recorded_names(view, parts)
+							 : query_of_view(parts->query),
+						 true);
+}
+
+static bool
+has_history(const TrackedParts *parts)
+{
+	const char *state = current_state(parts);
+
+	return parts->inserts_only &&
+		   (state == NULL || strcmp(state, STATE_BACKFILLING) != 0);
+}
+
+static void
+blame_index(void *name)
+{
+	errcontext("keeping index \"%s\", which sc_drop_index() can remove", (char *) name);
+}
+
+/* They are quickest to make, and hold nobody up, while the table is empty. */
+static void
+copy_indexes(Oid view, Oid replacement)
+{
+	const CounterTable *table = counter_open(view, AccessShareLock);
+	ListCell *cell;
+
+	foreach(cell, totals_indexes_of(table))
+	{
+		ErrorContextCallback context = {error_context_stack, blame_index,
+										get_rel_name(lfirst_oid(cell))};
+
+		error_context_stack = &context;
+		build_index_now(replacement, index_column_list(table, lfirst_oid(cell)), NULL);
+		error_context_stack = context.previous;
+	}
+}
+
+static void
+announce_move(Oid view)
+{
+	const Tracker *tracker = tracker_try_open(view, AccessShareLock);
+	const char *name = tracker != NULL ? name_with_new_meaning(tracker) : NULL;
+
+	if (name != NULL)
+		ereport(NOTICE, errmsg("tracked count \"%s\" moves to what is now %s",
+							   get_rel_name(view), name));
+}
+
+static void
+copy_options(Oid from, Oid to)
+{
+	char *options = options_sql(from, "SET");
+
+	if (*options != '\0')
+		spi_run("ALTER TABLE %s %s", qualified_name(to), options);
+}
+
+/* It gets the count's grants at the switch.  Until then, default ones could show too much. */
+static void
+set_up_parts(Oid view, const TrackedParts *old, Oid replacement)
+{
+	TrackedParts new;
+	ListCell *cell;
+
+	(void) read_parts(replacement, &new);
+	foreach(cell, list_make4_oid(replacement, bucket_table_of(replacement), new.state,
+								 new.query))
+		clear_grants(lfirst_oid(cell));
+	copy_options(old->query, new.query);
+	copy_options(bucket_table_of(view), bucket_table_of(replacement));
+	copy_row_security(bucket_table_of(view), bucket_table_of(replacement));
+}
+
+/* Creates the replacement and its triggers.  Returns what it is to take over, or NULL. */
+static const History *
+start_replacement(Oid view, const TrackedParts *parts, char *query)
+{
+	NewCount count = {.view =
+						  new_relation(get_rel_namespace(view), replacement_name(view)),
+					  .parsed = query != NULL ? parse_query(query) : NULL,
+					  .inserts_only = parts->inserts_only};
+	const History *history = NULL;
+	int guc_level = pin_session_settings();
+	SavedRole saved;
+	Oid replacement;
+
+	/* Parsing and planning run the owner's functions on constants. */
+	become_owner_for_ddl(owner_of(view), &saved);
+	if (query == NULL)
+	{
+		count.parsed = reread_query(view, parts);
+		announce_move(view);
+	}
+	count.query = analyze_query(count.parsed, parts->inserts_only);
+	count.definition =
+		named_after(&count.view, get_rel_namespace(parts->query), "query");
+	count.buckets =
+		named_after(&count.view, get_rel_namespace(bucket_table_of(view)), "buckets");
+	count.state = named_after(&count.view, get_rel_namespace(parts->state), "state");
+	count.is_unlogged = publishes_new_tables(bucket_table_of(view)) ||
+						publishes_new_tables(parts->state);
+	count.settings = query == NULL || parts->inserts_only
+						 ? recorded_settings(record_of(view, parts->query))
+						 : settings_to_record();
+	if (has_history(parts))
+	{
+		TrackedQuery old = query_of_history(view, parts, query);
+
+		flush_table(bucket_table_of(view));
+		history = plan_history(view, &old, &count);
+	}
+
+	replacement = create_count(&count);
+	check_switchable(view, replacement);
+	set_up_parts(view, parts, replacement);
+	copy_indexes(view, replacement);
+	restore_role(&saved);
+	start_counting(replacement);
+	AtEOXact_GUC(false, guc_level);
+	return history;
+}
+
+static void
+remove_replacement(Oid view, bool patient)
+{
+	if (!OidIsValid(replacement_of(view)))
+		return;
+	lock_for_switch(view, patient);
+	drop_count(replacement_of(view));
+}
+
+static void
+try_removing_replacement(Oid view)
+{
+	PushActiveSnapshot(GetTransactionSnapshot());
+	remove_replacement(view, false);
+	PopActiveSnapshot();
+}
+
+static Oid
+required_replacement(Oid view)
+{
+	Oid replacement = replacement_of(view);
+
+	if (!OidIsValid(replacement))
+		ereport(ERROR, errcode(ERRCODE_UNDEFINED_TABLE),
+				errmsg("the replacement of \"%s\" was dropped", get_rel_name(view)));
+	return replacement;
+}
+
+/* Unlike removing it, this needs no lock that the source's users hold. */
+static void
+suspend_replacement(Oid view)
+{
+	Oid replacement = required_replacement(view);
+	int guc_level = pin_session_settings();
+	TrackedParts parts;
+
+	PushActiveSnapshot(GetTransactionSnapshot());
+	check_links(replacement);
+	(void) read_parts(replacement, &parts);
+	link_query(replacement, parts.query, suspended_record(replacement, &parts));
+	PopActiveSnapshot();
+	AtEOXact_GUC(false, guc_level);
+}
+
+static void
+fill_replacement(Oid view)
+{
+	(void) repair(required_replacement(view), history_to_carry);
+}
+
+static void
+finish(Oid view)
+{
+	int guc_level;
+
+	PushActiveSnapshot(GetTransactionSnapshot());
+	lock_for_switch(view, true);
+	(void) required_replacement(view);
+	guc_level = pin_session_settings();
+	switch_to_replacement(view);
+	AtEOXact_GUC(false, guc_level);
+	PopActiveSnapshot();
+}
+
+/* A snapshot from before the backfill cannot read the replacement, and would get 40001. */
+static void
+finish_after_older_snapshots(Oid view)
+{
+	int count;
+	VirtualTransactionId *older =
+		GetCurrentVirtualXIDs(ReadNextTransactionId() - 1, true, false,
+							  PROC_IS_AUTOVACUUM | PROC_IN_VACUUM, &count);
+
+	for (int waited = 0; count > 0 && waited < SNAPSHOT_WAIT_MS;
+		 waited += SNAPSHOT_POLL_MS)
+	{
+		while (count > 0 && VirtualXactLock(older[count - 1], false))
+			count--;
+		pg_usleep(count > 0 ? SNAPSHOT_POLL_MS * 1000L : 0);
+		CHECK_FOR_INTERRUPTS();
+	}
+	finish(view);
+}
+
+/* If a step fails, the replacement goes too, or the source's writers would keep paying for it. */
+static void
+commit_step(void (*step)(Oid view), Oid view)
+{
+	ErrorData *failure = try_on_relation(step, view);
+
+	if (failure != NULL && try_on_relation(try_removing_replacement, view) != NULL)
+	{
+		(void) try_on_relation(suspend_replacement, view);
+		ereport(
+			WARNING, errmsg("could not remove \"%s\"", replacement_name(view)),
+			errhint(
+				"The next sc_retrack of the count removes it, or sc_untrack() can."));
+	}
+	SPI_commit_and_chain();
+	if (failure != NULL)
+		ReThrowError(failure);
+}
+
+/* Returns the count's parts, which cannot change from here on. */
+static TrackedParts
+lock_count(Oid view)
+{
+	TrackedParts parts;
+
+	check_owner(view);
+	parts = lock_for_refill(view);
+	check_links(view);
+	refuse_running_write(parts.source);
+	lock_relation_until_end(parts.query, ShareLock);
+	return parts;
+}
+
+/* sc_retrack(counters regclass, query text) */
+Datum
+sc_retrack(PG_FUNCTION_ARGS)
+{
+	Oid view = DatumGetObjectId(required_argument(fcinfo, 0, "counters").value);
+	char *query = PG_ARGISNULL(1) ? NULL : TextDatumGetCString(PG_GETARG_DATUM(1));
+	const History *history;
+	TrackedParts parts;
+	bool can_commit;
+
+	check_can_write("sc_retrack()");
+	require_current_catalog();
+	if (!(can_commit = connect_procedure(fcinfo)))
+		require_read_committed("sc_retrack");
+	parts = lock_count(view);
+	if (can_commit)
+	{
+		/* An abort releases these too. */
+		LockRelationIdForSession(&(LockRelId){view, MyDatabaseId},
+								 ShareUpdateExclusiveLock);
+		LockRelationIdForSession(&(LockRelId){parts.query, MyDatabaseId}, ShareLock);
+	}
+
+	PushActiveSnapshot(GetTransactionSnapshot());
+	remove_replacement(view, true);
+	history = start_replacement(view, &parts, query);
+	PopActiveSnapshot();
+
+	history_to_carry = history;
+	if (can_commit)
+	{
+		SPI_commit_and_chain();
+		commit_step(fill_replacement, view);
+		commit_step(finish_after_older_snapshots, view);
+		UnlockRelationIdForSession(&(LockRelId){view, MyDatabaseId},
+								   ShareUpdateExclusiveLock);
+		UnlockRelationIdForSession(&(LockRelId){parts.query, MyDatabaseId}, ShareLock);
+	}
+	else
+	{
+		fill_replacement(view);
+		finish(view);
+	}
+	finish_procedure(can_commit);
+	PG_RETURN_VOID();
+}

@@ -1,0 +1,136 @@
+/*
+ * guard.c
+ *		Noticing a statement on a count's own tables that is not ours.
+ *
+ * The bucket table and the state table each have a statement trigger.  It fires for our
+ * own writes too, which it tells by the role that they run under (support/role.c).
+ */
+#include "postgres.h"
+
+#include "catalog/namespace.h"
+#include "replication/logicalworker.h"
+#include "utils/lsyscache.h"
+#include "utils/rel.h"
+
+#include "support/role.h"
+#include "support/sql.h"
+#include "support/version.h"
+#include "track/trust/trust.h"
+
+PG_FUNCTION_INFO_V1(sc_track_guard);
+
+#define GUARD_TRIGGER "sc_guard"
+#define GUARD_FUNCTION "_sc_track_guard"
+
+/* A guard cannot be turned off. */
+void
+arm_guard(Oid relid)
+{
+	TrackedParts parts;
+
+	if (OidIsValid(get_trigger_oid(relid, GUARD_TRIGGER, true)) &&
+		OidIsValid(count_stored_in(relid, &parts)))
+		fire_trigger_always(relid, GUARD_TRIGGER);
+}
+
+/* Unless it has one.  The caller is connected to SPI, and has pinned the session's settings. */
+void
+guard_part(Oid relid)
+{
+	if (!catalog_is_current() ||
+		OidIsValid(get_trigger_oid(relid, GUARD_TRIGGER, true)))
+		return;
+	spi_run("CREATE TRIGGER " GUARD_TRIGGER
+			" BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON %s"
+			" EXECUTE FUNCTION %s." GUARD_FUNCTION "()",
+			qualified_name(relid), extension_prefix());
+	fire_trigger_always(relid, GUARD_TRIGGER);
+}
+
+static void
+refuse_losing_guard(const RangeVar *table)
+{
+	TrackedParts parts;
+	Oid view = count_stored_in(RangeVarGetRelid(table, NoLock, true), &parts);
+
+	if (OidIsValid(view) && !session_is_restoring())
+		ereport(
+			ERROR, errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
+			errmsg("cannot remove trigger \"%s\" because tracked count \"%s\" needs it",
+				   GUARD_TRIGGER, get_rel_name(view)));
+}
+
+/* A table gets its guard with its link, since a dump may have none.  One that has replaces it. */
+void
+before_guard_created(CreateTrigStmt *statement)
+{
+	if (strcmp(statement->trigname, GUARD_TRIGGER) != 0)
+		return;
+	if (strcmp(strVal(llast(statement->funcname)), GUARD_FUNCTION) == 0)
+		statement->replace = true;
+	else if (statement->replace)
+		refuse_losing_guard(statement->relation);
+}
+
+void
+before_guard_dropped(const RangeVar *table, const char *trigger)
+{
+	if (strcmp(trigger, GUARD_TRIGGER) == 0)
+		refuse_losing_guard(table);
+}
+
+/* A crash would empty the table, and leave the count readable. */
+void
+refuse_unlogged_part(Oid relid)
+{
+	TrackedParts parts;
+	Oid view;
+
+	if (get_rel_relkind(relid) == RELKIND_RELATION &&
+		get_rel_persistence(relid) == RELPERSISTENCE_UNLOGGED &&
+		OidIsValid(view = count_stored_in(relid, &parts)) &&
+		!OidIsValid(view_replaced_by(view)))
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("table \"%s\" of tracked count \"%s\" cannot be unlogged",
+					   get_rel_name(relid), get_rel_name(view)),
+				errdetail("A crash would empty it, and the count would be wrong."));
+}
+
+/* The buckets of an inserts_only count are its history, which is its owner's to correct. */
+static void
+follow_outside_write(Oid relid, bool inserting)
+{
+	TrackedParts parts;
+	Oid view = count_stored_in(relid, &parts);
+
+	if (!OidIsValid(view))
+		return;
+	if (IsLogicalWorker())
+	{
+		/* A subscription fires no statement trigger for a row, so this is its first copy. */
+		if (inserting)
+			make_way_for_copy(relid);
+	}
+	else if (relid == parts.state)
+	{
+		if (!inserting && state_lasts(&parts))
+			list_as_stale(view);
+	}
+	else if (inserting && session_is_restoring())
+		begin_loading_counts(view);
+	else
+		list_as_stale(view);
+}
+
+Datum
+sc_track_guard(PG_FUNCTION_ARGS)
+{
+	const TriggerData *trigger = (TriggerData *) fcinfo->context;
+
+	if (!CALLED_AS_TRIGGER(fcinfo) || TRIGGER_FIRED_FOR_ROW(trigger->tg_event))
+		refuse_trigger_call(GUARD_FUNCTION);
+	if (unlikely(!inside_counter()))
+		follow_outside_write(RelationGetRelid(trigger->tg_relation),
+							 TRIGGER_FIRED_BY_INSERT(trigger->tg_event));
+	return PointerGetDatum(NULL);
+}

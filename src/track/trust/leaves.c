@@ -1,0 +1,104 @@
+/*
+ * leaves.c
+ *		Rows that come or go with a whole table, and fire no row trigger.
+ */
+#include "postgres.h"
+
+#include "catalog/partition.h"
+#include "utils/lsyscache.h"
+#include "utils/rel.h"
+
+#include "support/role.h"
+#include "support/sql.h"
+#include "table/privileges.h"
+#include "track/trust/trust.h"
+#include "write/pending.h"
+
+PG_FUNCTION_INFO_V1(sc_track_truncate);
+
+/* By the time of sql_drop, nothing would tell whose partition it was. */
+void
+note_dropped_partition(Oid relid)
+{
+	List *views = NIL;
+	ListCell *cell;
+
+	if (get_rel_relkind(relid) != RELKIND_RELATION || !get_rel_relispartition(relid))
+		return;
+	/* A parent that is being dropped too may have lost its triggers already. */
+	foreach(cell, get_partition_ancestors(relid))
+		views = list_concat_unique_oid(views, counters_tracking(lfirst_oid(cell)));
+	if (views != NIL && !holds_no_rows(relid))
+		foreach(cell, views)
+			list_as_stale(lfirst_oid(cell));
+}
+
+/* Like the source, the counts then look empty even to older snapshots. */
+static void
+truncate_counts(Tracker *tracker)
+{
+	SavedRole saved;
+	ListCell *cell;
+
+	pending_discard(tracker->table->relid);
+	become_owner_for_ddl(tracker->table->owner, &saved);
+	spi_connect();
+	/* A statement that truncates every table has them open, and has emptied them. */
+	foreach(cell, list_make2_oid(tracker->table->relid, tracker->parts.state))
+		if (!holds_no_rows(lfirst_oid(cell)))
+			spi_run("TRUNCATE %s", qualified_name(lfirst_oid(cell)));
+	spi_finish();
+	restore_role(&saved);
+	unlist_as_stale(tracker->table->view);
+
+	/* A trigger that fired before ours may have written new rows. */
+	if (!holds_no_rows(tracker->parts.source))
+		count_latest_rows(tracker, tracker->parts.source, tracker->table->owner);
+}
+
+/*
+ * BEFORE a partition is truncated, the counts become stale: even an empty one
+ * may yet be written by another trigger.  AFTER the whole source is, they are
+ * truncated too, state and all.
+ */
+Datum
+sc_track_truncate(PG_FUNCTION_ARGS)
+{
+	TriggerData *trigger = (TriggerData *) fcinfo->context;
+	Tracker *tracker;
+	Oid relid;
+	Oid view = InvalidOid;
+
+	if (CALLED_AS_TRIGGER(fcinfo) && TRIGGER_FIRED_BY_TRUNCATE(trigger->tg_event))
+		view = view_named_by(trigger->tg_trigger->tgqual);
+	if (!OidIsValid(view))
+		refuse_trigger_call("_sc_track_truncate");
+	check_can_write("TRUNCATE");
+	relid = RelationGetRelid(trigger->tg_relation);
+	tracker = tracker_open_for_table(view, relid);
+	if (tracker == NULL || tracker->parts.inserts_only ||
+		publisher_sends_counts(tracker))
+		return PointerGetDatum(NULL);
+
+	refuse_shared_counts(tracker);
+	if (relid != tracker->parts.source)
+	{
+		add_state(tracker, STATE_STALE);
+		return PointerGetDatum(NULL);
+	}
+
+	/* Readers of a min or max lock the counts before the source, so we cannot lock them out. */
+	if (looks_up_extremes(&tracker->query))
+	{
+		add_state(tracker, STATE_STALE);
+		write_stale_states();
+		(void) recount(tracker, NULL);
+	}
+	else
+		truncate_counts(tracker);
+
+	/* That has emptied the state table, but a trigger may still be off. */
+	if (trigger_fault(tracker) != NULL)
+		add_state(tracker, STATE_STALE);
+	return PointerGetDatum(NULL);
+}

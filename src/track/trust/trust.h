@@ -1,0 +1,60 @@
+/*
+ * trust.h
+ *		Whether a tracked count equals its query, and the recount that makes it so.
+ */
+#ifndef SC_TRACK_TRUST_H
+#define SC_TRACK_TRUST_H
+
+#include "track/capture/capture.h"
+
+/* coverage.c */
+extern bool triggers_cover_source(Oid view, const TrackedParts *parts);
+extern void follow_unseen_partitions(const Tracker *tracker);
+
+/* firing.c */
+extern void restore_triggers(const Tracker *tracker);
+extern void before_trigger_ddl(Node *statement);
+extern void after_trigger_ddl(const struct DdlCommand *command);
+
+/* guard.c */
+extern void arm_guard(Oid relid);
+extern void guard_part(Oid relid);
+extern void before_guard_created(CreateTrigStmt *statement);
+extern void before_guard_dropped(const RangeVar *table, const char *trigger);
+extern void refuse_unlogged_part(Oid relid);
+
+/* health.c */
+extern void diagnose_suspension(Oid view, struct Diagnosis *diagnosis);
+extern void diagnose_count(const CounterTable *table, struct Diagnosis *diagnosis);
+
+/* leaves.c */
+extern void note_dropped_partition(Oid relid);
+
+/* names.c */
+extern Query *query_by_recorded_names(Oid view, const TrackedParts *parts);
+extern List *casts_of_count(Oid view, const TrackedParts *parts);
+extern List *suspended_record(Oid view, const TrackedParts *parts);
+extern const char *name_with_new_meaning(const Tracker *tracker);
+extern void complete_record(Oid view);
+extern void record_names_of_new_query(Oid view);
+extern Query *reread_query(Oid view, const TrackedParts *parts);
+
+/* ready.c */
+extern const char *current_state(const TrackedParts *parts);
+extern char *recount_sql(Oid view, const TrackedParts *parts);
+
+/* repair.c */
+extern void refuse_for_inserts_only(Oid view, const char *verb);
+extern void count_latest_rows(Tracker *tracker, Oid relid, Oid role);
+extern int64 recount(Tracker *tracker, const History *history);
+extern int64 repair(Oid view, const History *history);
+
+/* row_types.c */
+extern void note_attribute_change(Oid row_type, bool dropping);
+
+/* upkeep.c */
+extern bool needs_recount(Oid view);
+extern void recount_as_owner(Oid view);
+extern const char *with_recount_failure(Oid view, const char *problem);
+
+#endif /* SC_TRACK_TRUST_H */
