@@ -68,7 +68,7 @@ _PG_init(void)
 	spread_init();
 	merge_plan_init();
 	ddl_hooks_init();
-	view_writes_init();
+	view_hooks_init();
 	unmerged_init();
 	remote_read_init();
 	async_init();

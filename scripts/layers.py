@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
 from pathlib import Path
 
 SOURCE = Path(__file__).resolve().parent.parent / "src"
@@ -22,7 +23,7 @@ ORDERS = (
 )
 
 # The files of these folders still call each other in circles. Take names away, and add none.
-TANGLED = {"async", "dml", "monitor", "read", "table", "track", "typed", "write"}
+TANGLED = {"read", "table", "track", "write"}
 
 # For each user, what it uses, and one header or function that shows it
 Graph = dict[Path, dict[Path, str]]
@@ -87,7 +88,7 @@ def circles(uses: Graph) -> Iterator[str]:
             circle = error.args[1][::-1]
         else:
             return
-        steps = [f"{b} ({graph[a][b]})" for a, b in zip(circle, circle[1:], strict=False)]
+        steps = [f"{b} ({graph[a][b]})" for a, b in pairwise(circle)]
         yield f"circle: {circle[0]} -> {' -> '.join(steps)}"
         del graph[circle[0]]
 

@@ -36,16 +36,14 @@ extern void batch_at_subxact_end(bool committed, SubTransactionId subxact,
 
 /* worker.c */
 extern void worker_init(void);
-extern bool worker_register(int queue_number, TimestampTz launched_at);
-extern void worker_register_at_start(int queue_number, TimestampTz launched_at);
-extern bool has_passed(TimestampTz since, int milliseconds);
 extern PGDLLEXPORT void sc_async_worker(Datum queue_number);
 
 /* drain.c */
+extern bool has_passed(TimestampTz since, int milliseconds);
 extern void drain_init(void);
 extern void drain_at_xact_end(bool committed);
 extern DrainResult drain(Queue *queue);
-extern void abandon(Queue *queue, const char *reason);
+extern void abandon_queue(Queue *queue, const char *reason);
 
 /* saved.c */
 extern void register_workers_for_saved_queues(void);

@@ -146,14 +146,15 @@ batch_at_subxact_end(bool committed, SubTransactionId subxact, SubTransactionId 
 static void
 reserve(void)
 {
+	static Queue *queue;
 	TimestampTz first_launch = 0;
 
-	while (!queue_reserve(batch_view, increments, count))
+	while (!queue_reserve(queue, batch_view, increments, count))
 	{
-		TimestampTz launched_at = queue_request_worker(batch_view);
+		TimestampTz launched_at = queue_request_worker(batch_view, &queue);
 		TimestampTz now;
 
-		if (launched_at == 0 || queue_reserve(batch_view, increments, count))
+		if (launched_at == 0 || queue_reserve(queue, batch_view, increments, count))
 			return;
 		if (first_launch == 0)
 			first_launch = launched_at;

@@ -50,7 +50,7 @@ async_init(void)
 	worker_init();
 	if (!process_shared_preload_libraries_in_progress)
 		return;
-	queue_init();
+	queue_init(load_saved_queues);
 	register_workers_for_saved_queues();
 	CacheRegisterRelcacheCallback(relation_changed, 0);
 }

@@ -53,6 +53,15 @@ static text *good_key;
 static bool has_reported; /* in this drain */
 static TimestampTz suspects_tried_at;
 
+/* Has this long passed?  A clock that was set back must not stop the flushes. */
+bool
+has_passed(TimestampTz since, int milliseconds)
+{
+	TimestampTz now = GetCurrentTimestamp();
+
+	return now < since || TimestampDifferenceExceeds(since, now, milliseconds);
+}
+
 void
 drain_at_xact_end(bool committed)
 {
@@ -326,7 +335,7 @@ drain(Queue *queue)
 
 /* Drops the deltas of a closed queue, with a line in the log for each. */
 void
-abandon(Queue *queue, const char *reason)
+abandon_queue(Queue *queue, const char *reason)
 {
 	int count;
 

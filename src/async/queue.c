@@ -4,7 +4,7 @@
  *
  * The memory is a hash table in stripes.  A backend always uses the same
  * stripe, whatever the key, so a hot key is spread over them as it is over
- * buckets.  The queues of all databases share the stripes and one fixed area.
+ * buckets.  The queues of all databases share the stripes.
  *
  * A transaction reserves its keys before it commits, when it can still fail
  * or fall back, and adds its amounts afterwards, when it can do neither.  Only
@@ -15,240 +15,22 @@
  * own transaction has committed.  So an error or a successor finds exactly
  * what was not written.  A crash empties the memory, and repeats nothing.
  *
- * Locking rules:
+ * The chains are our own.  dshash raises an error when the memory is full, where a
+ * commit must fall back.  dynahash has entries of one size, so the memory would have to be
+ * divided between entries and keys before anyone knows how long the keys are.
  *
- * A stripe's lock covers its hash chains, its lane of each queue and their
- * keys.  Only a queue's worker changes a taken delta or frees a key, so it
+ * Locking rules: a stripe's lock covers its hash chains, its lane of each queue and
+ * their keys.  Only a queue's worker changes a taken delta or frees a key, so it
  * reads those, and the key's text, without the lock.  So may the holder of a
- * reservation keep a pointer.
- *
- * The directory lock covers the other fields of the queues.  A queue changes
- * its database and view only while it has no worker, and so no open lane.
- *
- * Nobody holds two of these locks at once.
+ * reservation keep a pointer.  Nobody holds two stripes' locks at once.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
-#include "lib/qunique.h"
-#include "miscadmin.h"
-#include "port/pg_bitutils.h"
-#include "storage/ipc.h"
-#include "storage/lwlock.h"
 #include "storage/proc.h"
-#include "storage/shmem.h"
-#include "utils/guc.h"
-#include "utils/memutils.h"
 #include "utils/timestamp.h"
 
-#include "async/async.h"
-
-#define SHARED_NAME "sharded_counter"
-
-/* Queues beyond one for each possible worker, which keep idle databases' figures */
-#define SPARE_QUEUES 64
-
-/* About two short keys */
-#define BYTES_PER_CHAIN 256
-
-typedef struct Directory
-{
-	LWLockPadded *locks; /* of the stripes, then its own */
-	Queue queues[FLEXIBLE_ARRAY_MEMBER];
-} Directory;
-
-/* This process's map of the shared memory */
-typedef struct Shared
-{
-	LWLockPadded *locks;
-	Queue *queues;
-	slist_head *chains;
-	void *area;
-	int nqueues;
-	uint32 chains_per_stripe; /* a power of two */
-} Shared;
-
-static int async_memory = 16 * 1024;
-
-static shmem_request_hook_type next_request_hook;
-static shmem_startup_hook_type next_startup_hook;
-
-static Shared shared;
-static dsa_area *area;
-static Queue *last_queue; /* a guess, to be checked under a lock */
-
-#define stripe_lock(stripe) (&shared.locks[stripe].lock)
-#define directory_lock() (&shared.locks[NUM_STRIPES].lock)
-
-/* Returns the size of the shared memory, and points into it if it is given. */
-static Size
-lay_out(char *base)
-{
-	Size memory = (Size) async_memory * 1024;
-	Size chains_at;
-	Size area_at;
-
-	shared.nqueues = max_worker_processes + SPARE_QUEUES;
-	shared.chains_per_stripe =
-		pg_prevpower2_32((uint32) (memory / NUM_STRIPES / BYTES_PER_CHAIN));
-	chains_at = MAXALIGN(sizeof(Directory) + shared.nqueues * sizeof(Queue));
-	area_at = chains_at + sizeof(slist_head) * NUM_STRIPES * shared.chains_per_stripe;
-	if (base != NULL)
-	{
-		shared.queues = ((Directory *) base)->queues;
-		shared.chains = (slist_head *) (base + chains_at);
-		shared.area = base + area_at;
-	}
-	return area_at + memory;
-}
-
-static void
-request_memory(void)
-{
-	if (next_request_hook != NULL)
-		next_request_hook();
-	RequestAddinShmemSpace(lay_out(NULL));
-	RequestNamedLWLockTranche(SHARED_NAME, NUM_STRIPES + 1);
-}
-
-static void
-set_up_memory(void)
-{
-	Size memory = (Size) async_memory * 1024;
-	Directory *directory;
-	bool found;
-
-	if (next_startup_hook != NULL)
-		next_startup_hook();
-
-	LWLockAcquire(AddinShmemInitLock, LW_EXCLUSIVE);
-	directory = ShmemInitStruct(SHARED_NAME, lay_out(NULL), &found);
-	lay_out((char *) directory);
-	if (!found)
-	{
-		memset(directory, 0, (char *) shared.area - (char *) directory);
-		directory->locks = GetNamedLWLockTranche(SHARED_NAME);
-		area = dsa_create_in_place(shared.area, memory, directory->locks->lock.tranche,
-								   NULL);
-		dsa_pin(area);
-		/* It never grows, so its addresses are the same in every process. */
-		dsa_set_size_limit(area, memory);
-	}
-	shared.locks = directory->locks;
-	LWLockRelease(AddinShmemInitLock);
-
-	if (!found)
-	{
-		load_saved_queues();
-		dsa_detach(area);
-		area = NULL;
-	}
-}
-
-/* Only while the library is being preloaded */
-void
-queue_init(void)
-{
-	DefineCustomIntVariable(
-		"sharded_counter.async_memory",
-		"Sets the shared memory for asynchronous increments that are not yet written.",
-		NULL, &async_memory, 16 * 1024, 1024, 1024 * 1024, PGC_POSTMASTER, GUC_UNIT_KB,
-		NULL, NULL, NULL);
-	next_request_hook = shmem_request_hook;
-	shmem_request_hook = request_memory;
-	next_startup_hook = shmem_startup_hook;
-	shmem_startup_hook = set_up_memory;
-}
-
-bool
-queues_exist(void)
-{
-	return shared.queues != NULL;
-}
-
-static void
-attach_area(void)
-{
-	MemoryContext caller;
-
-	if (likely(area != NULL))
-		return;
-	caller = MemoryContextSwitchTo(TopMemoryContext);
-	area = dsa_attach_in_place(shared.area, NULL);
-	dsa_pin_mapping(area);
-	on_shmem_exit(dsa_on_shmem_exit_release_in_place, PointerGetDatum(shared.area));
-	MemoryContextSwitchTo(caller);
-}
-
-static inline bool
-queue_serves(const Queue *queue, Oid view)
-{
-	return queue->database == MyDatabaseId && queue->view == view;
-}
-
-/* The caller holds the directory lock. */
-static Queue *
-find_queue(Oid view)
-{
-	Assert(LWLockHeldByMe(directory_lock()));
-	for (int i = 0; i < shared.nqueues; i++)
-		if (queue_serves(&shared.queues[i], view))
-			return &shared.queues[i];
-	return NULL;
-}
-
-/* Takes over the longest idle queue if need be.  The caller holds the directory lock. */
-static Queue *
-find_or_assign_queue(Oid view)
-{
-	Queue *queue = find_queue(view);
-
-	if (queue == NULL)
-	{
-		for (Queue *other = shared.queues; other < shared.queues + shared.nqueues;
-			 other++)
-			if (other->launched_at == 0 &&
-				(queue == NULL || other->used_at < queue->used_at))
-				queue = other;
-		Assert(queue != NULL); /* there are more queues than workers */
-		for (int stripe = 0; stripe < NUM_STRIPES; stripe++)
-			Assert(!queue->lanes[stripe].open && queue->lanes[stripe].nkeys == 0);
-		queue->database = MyDatabaseId;
-		queue->view = view;
-		queue->flushed_at = 0;
-		queue->fallbacks = queue->errors = 0;
-	}
-	queue->used_at = GetCurrentTransactionStartTimestamp();
-	return queue;
-}
-
-/* Returns when the queue's worker was launched, or 0 if none can be had. */
-TimestampTz
-queue_request_worker(Oid view)
-{
-	TimestampTz now = GetCurrentTimestamp();
-	TimestampTz launched_at;
-
-	LWLockAcquire(directory_lock(), LW_EXCLUSIVE);
-	last_queue = find_or_assign_queue(view);
-	if (last_queue->launched_at == 0 &&
-		worker_register((int) (last_queue - shared.queues), now))
-	{
-		last_queue->launched_at = now;
-		last_queue->failed_to_connect = false;
-	}
-	launched_at = last_queue->launched_at;
-	LWLockRelease(directory_lock());
-	return launched_at;
-}
-
-void
-queue_note_fallbacks(Oid view, int64 calls)
-{
-	LWLockAcquire(directory_lock(), LW_EXCLUSIVE);
-	find_or_assign_queue(view)->fallbacks += calls;
-	LWLockRelease(directory_lock());
-}
+#include "async/memory.h"
 
 static inline int
 my_stripe(void)
@@ -259,8 +41,8 @@ my_stripe(void)
 static inline slist_head *
 chain_of(int stripe, uint64 hash)
 {
-	return &shared.chains[(Size) stripe * shared.chains_per_stripe +
-						  (hash & (shared.chains_per_stripe - 1))];
+	return &queue_memory.chains[(Size) stripe * queue_memory.chains_per_stripe +
+								(hash & (queue_memory.chains_per_stripe - 1))];
 }
 
 /* NULL if the memory is full */
@@ -268,7 +50,7 @@ static QueuedKey *
 find_or_add_key(Queue *queue, int stripe, const Increment *increment)
 {
 	slist_head *chain = chain_of(stripe, increment->hash);
-	int queue_number = (int) (queue - shared.queues);
+	int queue_number = (int) (queue - queue_memory.queues);
 	Size size = VARSIZE(increment->key);
 	dsa_pointer allocated;
 	QueuedKey *key;
@@ -284,10 +66,11 @@ find_or_add_key(Queue *queue, int stripe, const Increment *increment)
 			return key;
 	}
 
-	allocated = dsa_allocate_extended(area, sizeof(QueuedKey) + size, DSA_ALLOC_NO_OOM);
+	allocated = dsa_allocate_extended(queue_memory.keys, sizeof(QueuedKey) + size,
+									  DSA_ALLOC_NO_OOM);
 	if (!DsaPointerIsValid(allocated))
 		return NULL;
-	key = dsa_get_address(area, allocated);
+	key = dsa_get_address(queue_memory.keys, allocated);
 	*key = (QueuedKey){.self = allocated,
 					   .hash = increment->hash,
 					   .queue_number = queue_number,
@@ -299,21 +82,14 @@ find_or_add_key(Queue *queue, int stripe, const Increment *increment)
 	return key;
 }
 
-Queue *
-queue_by_number(int number)
-{
-	Assert(number >= 0 && number < shared.nqueues);
-	return &shared.queues[number];
-}
-
 List *
 queues_with_keys(void)
 {
 	List *queues = NIL;
 
-	for (int i = 0; i < shared.nqueues; i++)
-		if (queue_size(&shared.queues[i]) > 0)
-			queues = lappend(queues, &shared.queues[i]);
+	for (int i = 0; i < queue_memory.nqueues; i++)
+		if (queue_size(&queue_memory.queues[i]) > 0)
+			queues = lappend(queues, &queue_memory.queues[i]);
 	return queues;
 }
 
@@ -337,24 +113,24 @@ magnitude(int64 amount)
 
 /*
  * Gives a reservation to each increment that has room, in memory and in the
- * range of bigint.  False if the queue is not open.  The caller must resolve
- * the reservations, even after an error here.
+ * range of bigint.  False if the queue, which is only a guess, is not open for this
+ * view.  The caller must resolve the reservations, even after an error here.
  */
 bool
-queue_reserve(Oid view, Increment *increments, int count)
+queue_reserve(Queue *queue, Oid view, Increment *increments, int count)
 {
 	int stripe = my_stripe();
 	bool open;
 
-	if (last_queue == NULL)
+	if (queue == NULL)
 		return false;
-	attach_area();
+	attach_keys();
 
 	LWLockAcquire(stripe_lock(stripe), LW_EXCLUSIVE);
-	open = last_queue->lanes[stripe].open && queue_serves(last_queue, view);
+	open = queue->lanes[stripe].open && queue_serves(queue, view);
 	for (int i = 0; open && i < count; i++)
 	{
-		QueuedKey *key = find_or_add_key(last_queue, stripe, &increments[i]);
+		QueuedKey *key = find_or_add_key(queue, stripe, &increments[i]);
 		uint64 needed = magnitude(increments[i].amount);
 
 		if (key == NULL ||
@@ -382,7 +158,7 @@ queue_resolve(Increment *increments, int count, bool committed)
 
 		if (key == NULL)
 			continue;
-		Assert(key->reservations > 0 &&
+		Assert(key->stripe == stripe && key->reservations > 0 &&
 			   key->reserved >= magnitude(increments[i].amount));
 		increments[i].reservation = NULL;
 		key->reserved -= magnitude(increments[i].amount);
@@ -397,30 +173,7 @@ queue_resolve(Increment *increments, int count, bool committed)
 	LWLockRelease(stripe_lock(stripe));
 }
 
-/* NULL if the worker was launched before a crash, and its queue is gone. */
-Queue *
-queue_attach(int number, TimestampTz launched_at)
-{
-	Queue *queue = &shared.queues[number];
-
-	attach_area();
-	LWLockAcquire(directory_lock(), LW_SHARED);
-	if (queue->launched_at != launched_at)
-		queue = NULL;
-	LWLockRelease(directory_lock());
-	return queue;
-}
-
-/* The queue is closed and empty.  The caller must not touch it again. */
-void
-queue_detach(Queue *queue)
-{
-	LWLockAcquire(directory_lock(), LW_EXCLUSIVE);
-	queue->launched_at = 0;
-	queue->used_at = GetCurrentTimestamp();
-	LWLockRelease(directory_lock());
-}
-
+/* Starts or stops taking reservations.  Those that have been made stay. */
 void
 queue_set_open(Queue *queue, bool open)
 {
@@ -522,91 +275,7 @@ queue_sweep(Queue *queue)
 		LWLockRelease(stripe_lock(stripe));
 
 		slist_foreach_modify(iter, &unused)
-			dsa_free(area, slist_container(QueuedKey, in_chain, iter.cur)->self);
+			dsa_free(queue_memory.keys,
+					 slist_container(QueuedKey, in_chain, iter.cur)->self);
 	}
-}
-
-void
-queue_note_flush(Queue *queue)
-{
-	LWLockAcquire(directory_lock(), LW_EXCLUSIVE);
-	queue->flushed_at = GetCurrentTimestamp();
-	LWLockRelease(directory_lock());
-}
-
-void
-queue_note_error(Queue *queue)
-{
-	LWLockAcquire(directory_lock(), LW_EXCLUSIVE);
-	queue->errors++;
-	LWLockRelease(directory_lock());
-}
-
-static int
-compare_hashes(const void *a, const void *b)
-{
-	uint64 left = *(const uint64 *) a;
-	uint64 right = *(const uint64 *) b;
-
-	return (left > right) - (left < right);
-}
-
-/* A key may be in several stripes, so keys are counted by their 64-bit hashes. */
-static void
-survey_keys(Queue *queue, Oid view, QueueStatus *status)
-{
-	uint64 *hashes = palloc(0);
-	Size count = 0;
-
-	for (int stripe = 0; stripe < NUM_STRIPES; stripe++)
-	{
-		Lane *lane = &queue->lanes[stripe];
-		slist_iter iter;
-
-		LWLockAcquire(stripe_lock(stripe), LW_SHARED);
-		hashes = repalloc(hashes, sizeof(uint64) * (count + lane->nkeys));
-		slist_foreach(iter, &lane->keys)
-		{
-			QueuedKey *key = slist_container(QueuedKey, in_lane, iter.cur);
-			TimestampTz since =
-				key->taken.since != 0 ? key->taken.since : key->waiting.since;
-
-			/* The queue may have passed to another database since it was found. */
-			if (since == 0 || !queue_serves(queue, view))
-				continue;
-			hashes[count++] = key->hash;
-			if (status->oldest == 0 || since < status->oldest)
-				status->oldest = since;
-		}
-		LWLockRelease(stripe_lock(stripe));
-	}
-	qsort(hashes, count, sizeof(uint64), compare_hashes);
-	status->pending_keys =
-		(int64) qunique(hashes, count, sizeof(uint64), compare_hashes);
-	pfree(hashes);
-}
-
-QueueStatus
-queue_status(Oid view)
-{
-	QueueStatus status = {0};
-	Queue *queue;
-
-	LWLockAcquire(directory_lock(), LW_SHARED);
-	queue = find_queue(view);
-	LWLockRelease(directory_lock());
-	if (queue == NULL)
-		return status;
-
-	/* Keys first: whoever sees one gone must also see the error that removed it. */
-	survey_keys(queue, view, &status);
-	LWLockAcquire(directory_lock(), LW_SHARED);
-	if (queue_serves(queue, view))
-	{
-		status.flushed_at = queue->flushed_at;
-		status.fallbacks = queue->fallbacks;
-		status.errors = queue->errors;
-	}
-	LWLockRelease(directory_lock());
-	return status;
 }

@@ -80,31 +80,34 @@ typedef struct QueueStatus
 	int64 errors;
 } QueueStatus;
 
-extern void queue_init(void);
+/* memory.c */
+extern void queue_init(void (*load)(void));
 extern bool queues_exist(void);
-extern QueueStatus queue_status(Oid view);
 
-/* For transactions */
-extern bool queue_reserve(Oid view, Increment *increments, int count);
-extern void queue_resolve(Increment *increments, int count, bool committed);
-extern TimestampTz queue_request_worker(Oid view);
-extern void queue_note_fallbacks(Oid view, int64 calls);
-
-/* For the postmaster, while it is alone */
-extern List *queues_with_keys(void);
-extern Queue *queue_by_number(int number);
-extern QueuedKey *queue_restore_key(Queue *queue, int stripe, const text *key);
-
-/* For the worker */
+/* directory.c */
+extern void worker_register_at_start(int queue_number, TimestampTz launched_at);
+extern TimestampTz queue_request_worker(Oid view, Queue **found);
 extern Queue *queue_attach(int number, TimestampTz launched_at);
 extern void queue_detach(Queue *queue);
+extern void queue_note_fallbacks(Oid view, int64 calls);
+extern void queue_note_flush(Queue *queue);
+extern void queue_note_error(Queue *queue);
+extern QueueStatus queue_status(Oid view);
+
+/* queue.c, for transactions */
+extern bool queue_reserve(Queue *queue, Oid view, Increment *increments, int count);
+extern void queue_resolve(Increment *increments, int count, bool committed);
+
+/* queue.c, for the postmaster while it is alone */
+extern List *queues_with_keys(void);
+extern QueuedKey *queue_restore_key(Queue *queue, int stripe, const text *key);
+
+/* queue.c, for the worker */
 extern void queue_set_open(Queue *queue, bool open);
 extern int queue_size(Queue *queue);
 extern QueuedKey **queue_take(Queue *queue, int *count);
 extern void queue_clear_taken(QueuedKey **keys, int count);
 extern void queue_sweep(Queue *queue);
-extern void queue_note_flush(Queue *queue);
-extern void queue_note_error(Queue *queue);
 
 static inline uint64
 hash_of_key(const text *key)

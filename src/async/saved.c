@@ -21,7 +21,7 @@
 #include "storage/fd.h"
 #include "storage/ipc.h"
 
-#include "async/async.h"
+#include "async/memory.h"
 #include "write/write.h"
 
 /* Base backups leave out a name with this prefix, and a copy would count the deltas again. */
@@ -120,7 +120,7 @@ save_queues(int code, Datum argument)
 	ereport(LOG, errcode_for_file_access(),
 			errmsg("could not write file \"%s\": %m", UNFINISHED_FILE));
 	foreach(cell, queues)
-		abandon(lfirst(cell), "They could not be saved at shutdown.");
+		abandon_queue(lfirst(cell), "They could not be saved at shutdown.");
 }
 
 /* As PostgreSQL does for prepared transactions, we would sooner not start than lose them. */
@@ -188,7 +188,7 @@ load_key(FILE *file, const Header *header, text *name)
 	SET_VARSIZE(name, VARHDRSZ + record.key_length);
 	read_exactly(file, VARDATA(name), record.key_length);
 
-	queue = queue_by_number(record.queue_number);
+	queue = &queue_memory.queues[record.queue_number];
 	queue->database = record.database;
 	queue->view = record.view;
 	queue->launched_at = LAUNCHED_AT_START;
@@ -208,7 +208,7 @@ drop_if_recovering(void)
 		return;
 	foreach(cell, queues_with_keys())
 	{
-		abandon(
+		abandon_queue(
 			lfirst(cell),
 			"They were saved by a primary, and this server is starting in recovery.");
 		queue_sweep(lfirst(cell));

@@ -35,8 +35,6 @@
 #include "async/async.h"
 #include "worker/background.h"
 
-#define WORKER_NAME "sharded_counter worker"
-
 #define LEAVING_POLL_MS 10
 
 /* How long failing writes may delay DROP DATABASE and its like, or a shutdown */
@@ -58,34 +56,6 @@ worker_init(void)
 							GUC_UNIT_MS | SETTING_FLAGS, NULL, NULL, NULL);
 }
 
-static BackgroundWorker
-worker_for_queue(int queue_number, TimestampTz launched_at)
-{
-	BackgroundWorker worker =
-		describe_worker(WORKER_NAME, "sc_async_worker", Int32GetDatum(queue_number));
-
-	worker.bgw_restart_time = 1;
-	memcpy(worker.bgw_extra, &launched_at, sizeof(launched_at));
-	return worker;
-}
-
-/* False if max_worker_processes leaves no room. */
-bool
-worker_register(int queue_number, TimestampTz launched_at)
-{
-	BackgroundWorker worker = worker_for_queue(queue_number, launched_at);
-
-	return RegisterDynamicBackgroundWorker(&worker, NULL);
-}
-
-void
-worker_register_at_start(int queue_number, TimestampTz launched_at)
-{
-	BackgroundWorker worker = worker_for_queue(queue_number, launched_at);
-
-	RegisterBackgroundWorker(&worker);
-}
-
 /* SIGTERM does not say who sent it, so ask the postmaster as pg_ctl does. */
 static bool
 server_is_stopping(void)
@@ -103,15 +73,6 @@ server_is_stopping(void)
 	FreeFile(file);
 	return number == LOCK_FILE_LINE_PM_STATUS &&
 		   strncmp(line, PM_STATUS_STOPPING, strlen(PM_STATUS_STOPPING)) == 0;
-}
-
-/* Has this long passed?  A clock that was set back must not stop the flushes. */
-bool
-has_passed(TimestampTz since, int milliseconds)
-{
-	TimestampTz now = GetCurrentTimestamp();
-
-	return now < since || TimestampDifferenceExceeds(since, now, milliseconds);
 }
 
 /*
@@ -262,7 +223,7 @@ sc_async_worker(Datum queue_number)
 		queue->failed_to_connect = false;
 		if (!database_is_gone(queue->database))
 			proc_exit(1);
-		abandon(queue, "The database has been dropped.");
+		abandon_queue(queue, "The database has been dropped.");
 		queue_sweep(queue);
 		if (queue_size(queue) > 0)
 			proc_exit(1);

@@ -2,6 +2,9 @@
  * dependents.c
  *		What users have built on a relation, and the statements that remove it.
  *
+ * PostgreSQL's own walk, findDependentObjects, is private, and can be reached only by
+ * dropping the relation.  It then answers in prose, and advises a CASCADE.
+ *
  * Callers are connected to SPI and have pinned search_path.
  */
 #include "postgres.h"
@@ -60,6 +63,7 @@ typedef struct Walk
 	List *statements;  /* in an order in which they can run */
 } Walk;
 
+/* A list of Dependent */
 static List *
 direct_dependents(const ObjectAddress *object)
 {

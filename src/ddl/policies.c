@@ -74,15 +74,6 @@ blame_policy(void *name)
 	errcontext("keeping policy \"%s\", which DROP POLICY can remove", (char *) name);
 }
 
-/* A column goes by the view's name for it.  Renaming one there leaves the table's alone. */
-static const char *
-name_in_view(const CounterTable *table, const Column *column)
-{
-	return column->view_attnum != InvalidAttrNumber
-			   ? get_attname(table->view, column->view_attnum, false)
-			   : column->name;
-}
-
 static const Column *
 counterpart(const CounterTable *from, const Column *column, const CounterTable *to)
 {

@@ -13,8 +13,12 @@
 /* local_storage.c */
 extern const struct Storage local_storage;
 
+/* view_hooks.c */
+extern void view_hooks_init(void);
+
 /* view_statements.c */
-extern void view_writes_init(void);
+extern void note_view_statement(const QueryDesc *query, bool has_new_snapshot);
+extern bool push_new_snapshot(const QueryDesc *query);
 extern KeyFilter filter_for_trigger(FunctionCallInfo fcinfo);
 extern bool bind_filter(KeyFilter *filter, EState *estate, const Trigger *trigger);
 

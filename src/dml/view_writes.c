@@ -42,6 +42,7 @@ typedef struct ViewWrite
 /* Those that have unchecked rows */
 static dlist_head unseen = DLIST_STATIC_INIT(unseen);
 
+/* The firing statement's state, which is made for its first row */
 static ViewWrite *
 write_of(FunctionCallInfo fcinfo)
 {
@@ -57,6 +58,7 @@ write_of(FunctionCallInfo fcinfo)
 	return write;
 }
 
+/* The counter behind the view, if its kind takes writes through that */
 static CounterTable *
 open_for_statement(ViewWrite *write, Relation view)
 {
@@ -79,6 +81,7 @@ open_for_statement(ViewWrite *write, Relation view)
 	return write->table = table;
 }
 
+/* A column that the view does not show is NULL. */
 static NullableDatum *
 row_of_view(const CounterTable *table, TupleTableSlot *slot)
 {
@@ -116,6 +119,7 @@ forget_unseen(void *write)
 	dlist_delete(&((ViewWrite *) write)->link);
 }
 
+/* Keeps a new row until the statement's end, when its policies will be known. */
 static void
 check_later(ViewWrite *write, const TriggerData *trigger)
 {
@@ -189,6 +193,7 @@ insert_row(ViewWrite *write, const TriggerData *trigger, const NullableDatum *ro
 	table->kind->insert(table, row);
 }
 
+/* False if a policy hides the key, or it has gone. */
 static bool
 delete_row(CounterTable *table, const NullableDatum *row, KeyFilter *filter,
 		   MemoryContext query)

@@ -34,27 +34,6 @@ typedef struct Examination
 	Diagnosis diagnosis;
 } Examination;
 
-/* The first problem is the one that is shown, so note them with the worst first. */
-void
-note_problem(Diagnosis *diagnosis, const char *state, const char *problem,
-			 const char *remedy)
-{
-	if (diagnosis->problem != NULL)
-		return;
-	diagnosis->problem = problem;
-	diagnosis->remedy = remedy;
-	if (strcmp(diagnosis->state, STATE_READY) == 0)
-		diagnosis->state = state;
-}
-
-/* A call of one of our functions on a counter, given as "SELECT" or "CALL" and its name */
-char *
-call_sql(const char *verb, const char *function, Oid view)
-{
-	return psprintf("%s %s.%s(%s)", verb, extension_prefix(), function,
-					quote_literal_cstr(qualified_name(view)));
-}
-
 static void
 examine(void *arg)
 {
@@ -64,7 +43,7 @@ examine(void *arg)
 	List *leaves = NIL;
 	ListCell *cell;
 
-	/* Leaving the attempt undoes these.  The first is for statement_in. */
+	/* Leaving the subtransaction undoes these.  The first is for statement_in. */
 	error_context_stack = NULL;
 	(void) pin_session_settings();
 	if (of->for_health)

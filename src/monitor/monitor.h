@@ -24,10 +24,12 @@ typedef struct Diagnosis
 /* alterations.c */
 extern void diagnose_alterations(const CounterTable *root, Diagnosis *diagnosis);
 
-/* health.c */
+/* diagnosis.c */
 extern void note_problem(Diagnosis *diagnosis, const char *state, const char *problem,
 						 const char *remedy);
 extern char *call_sql(const char *verb, const char *function, Oid view);
+
+/* health.c */
 extern bool may_see_health(Oid view);
 extern Diagnosis diagnose(Oid view, bool for_health);
 

@@ -11,7 +11,7 @@
  *
  * Locking rules: a DELETE fails if a key that it has read is compacted before it gets
  * there.  So a DELETE on a view holds an object lock on the view, which nothing else
- * uses, from before its snapshot to its end (dml/view_statements.c), and a worker
+ * uses, from before its snapshot to its end (dml/view_hooks.c), and a worker
  * commits a batch only if it can have that lock at once.
  */
 #include "postgres.h"

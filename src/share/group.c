@@ -133,14 +133,6 @@ try_lock_indexes(const CounterTable *table)
 }
 
 static void
-start_write_timer(int milliseconds)
-{
-	if (write_timer == MAX_TIMEOUTS)
-		write_timer = RegisterTimeout(USER_TIMEOUT, lane_dismiss_members);
-	enable_timeout_after(write_timer, milliseconds);
-}
-
-static void
 stop_write_timer(void)
 {
 	if (write_timer != MAX_TIMEOUTS && get_timeout_active(write_timer))
@@ -178,7 +170,9 @@ lead(CounterTable *table)
 	/* Once the timer runs, the parcels can go back to their owners at any moment. */
 	deltas = unpack_deltas(table, lappend(parcels, my_parcel()), &count);
 	withhold_notices(true);
-	start_write_timer(deadlock_timeout);
+	if (write_timer == MAX_TIMEOUTS)
+		write_timer = RegisterTimeout(USER_TIMEOUT, lane_dismiss_members);
+	enable_timeout_after(write_timer, deadlock_timeout);
 	if (deltas != NULL && try_lock_indexes(table))
 		write = write_tentatively(table, deltas, count);
 	stop_write_timer();

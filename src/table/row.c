@@ -103,3 +103,12 @@ row_copy(const CounterTable *table, NullableDatum *to, const NullableDatum *from
 	for (int i = 0; i < ncolumns; i++)
 		to[i] = value_copy(&table->columns[i], from[i]);
 }
+
+/* A column goes by the view's name for it.  Renaming one there leaves the table's alone. */
+const char *
+name_in_view(const CounterTable *table, const Column *column)
+{
+	return column->view_attnum != InvalidAttrNumber
+			   ? get_attname(table->view, column->view_attnum, false)
+			   : column->name;
+}

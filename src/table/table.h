@@ -163,6 +163,7 @@ extern CounterTable *table_for_key(CounterTable *root, const NullableDatum *key,
 /* row.c */
 extern char *key_as_condition(const CounterTable *table, const NullableDatum *key);
 extern char *key_for_reader(const CounterTable *table, const NullableDatum *key);
+extern const char *name_in_view(const CounterTable *table, const Column *column);
 extern NullableDatum value_copy(const Column *column, NullableDatum value);
 extern TupleDesc key_descriptor(const CounterTable *table);
 extern NullableDatum *row_alloc(const CounterTable *table);

@@ -36,39 +36,50 @@
 	" AND every((amname = 'btree' AND opcdefault AND collation_id = attcollation) IS TRUE)" \
 	" ORDER BY 1"
 
-typedef struct CarriedIndex
+typedef struct DroppedIndex
 {
 	char *name;
 	char *columns; /* as CREATE INDEX and sc_create_index both take them */
 	char *comment;
 	char *options_clause;
 	Oid tablespace;
-} CarriedIndex;
+} DroppedIndex;
 
-static CarriedIndex *
+/* A relation's options as " KEYWORD (...)", or "" */
+char *
+options_clause(Oid relid, const char *keyword)
+{
+	spi_read_latest(psprintf(
+		"SELECT string_agg(format('%%I = %%L', option_name, option_value), ', ')"
+		" FROM pg_class, pg_options_to_table(reloptions) WHERE oid = '%u'",
+		relid));
+	return spi_text(0, 1) != NULL ? psprintf(" %s (%s)", keyword, spi_text(0, 1)) : "";
+}
+
+static DroppedIndex *
 take_index(Oid index, char *columns)
 {
-	CarriedIndex *carried = palloc(sizeof(CarriedIndex));
+	DroppedIndex *dropped = palloc(sizeof(DroppedIndex));
 
-	*carried = (CarriedIndex){get_rel_name(index), columns,
+	*dropped = (DroppedIndex){get_rel_name(index), columns,
 							  GetComment(index, RelationRelationId, 0),
 							  options_clause(index, "SET"), get_rel_tablespace(index)};
 	spi_run("DROP INDEX %s", qualified_name(index));
-	return carried;
+	return dropped;
 }
 
 /* PostgreSQL can alter the options of a partitioned index only in its partitions. */
 static void
-restore_properties(const CarriedIndex *carried, Oid table)
+restore_properties(const DroppedIndex *dropped, Oid table)
 {
-	Oid index = get_relname_relid(carried->name, get_rel_namespace(table));
+	Oid index = get_relname_relid(dropped->name, get_rel_namespace(table));
 
-	CreateComments(index, RelationRelationId, 0, carried->comment);
-	if (carried->options_clause[0] != '\0' && get_rel_relkind(index) == RELKIND_INDEX)
-		spi_run("ALTER INDEX %s%s", qualified_name(index), carried->options_clause);
-	if (OidIsValid(carried->tablespace))
+	CreateComments(index, RelationRelationId, 0, dropped->comment);
+	if (dropped->options_clause[0] != '\0' && get_rel_relkind(index) == RELKIND_INDEX)
+		spi_run("ALTER INDEX %s%s", qualified_name(index), dropped->options_clause);
+	if (OidIsValid(dropped->tablespace))
 		spi_run("ALTER INDEX %s SET TABLESPACE %s", qualified_name(index),
-				quote_identifier(get_tablespace_name(carried->tablespace)));
+				quote_identifier(get_tablespace_name(dropped->tablespace)));
 }
 
 /* Drops those of a plain table's indexes that can become indexes on totals. */
@@ -76,7 +87,7 @@ List *
 take_plain_indexes(Oid table)
 {
 	List *columns = NIL;
-	List *carried = NIL;
+	List *dropped = NIL;
 	ListCell *cell;
 
 	if (get_rel_relispartition(table))
@@ -85,9 +96,9 @@ take_plain_indexes(Oid table)
 	for (uint64 i = 0; i < SPI_processed; i++)
 		columns = lappend(columns, spi_text(i, 2));
 	foreach(cell, spi_oids())
-		carried = lappend(carried, take_index(lfirst_oid(cell),
-											  list_nth(columns, list_length(carried))));
-	return carried;
+		dropped = lappend(dropped, take_index(lfirst_oid(cell),
+											  list_nth(columns, list_length(dropped))));
+	return dropped;
 }
 
 void
@@ -97,11 +108,11 @@ give_totals_indexes(List *indexes, Oid view)
 
 	foreach(cell, indexes)
 	{
-		const CarriedIndex *carried = lfirst(cell);
+		const DroppedIndex *dropped = lfirst(cell);
 
-		build_index_now(view, carried->columns,
-						cstring_to_text(quote_identifier(carried->name)));
-		restore_properties(carried, bucket_table_of(view));
+		build_index_now(view, dropped->columns,
+						cstring_to_text(quote_identifier(dropped->name)));
+		restore_properties(dropped, bucket_table_of(view));
 	}
 }
 
@@ -109,16 +120,16 @@ give_totals_indexes(List *indexes, Oid view)
 List *
 take_totals_indexes(const CounterTable *root)
 {
-	List *carried = NIL;
+	List *dropped = NIL;
 	ListCell *cell;
 
 	foreach(cell, totals_indexes_of(root))
 		if (strncmp(get_rel_name(lfirst_oid(cell)), UNFINISHED, strlen(UNFINISHED)) !=
 			0)
-			carried =
-				lappend(carried, take_index(lfirst_oid(cell),
+			dropped =
+				lappend(dropped, take_index(lfirst_oid(cell),
 											index_column_list(root, lfirst_oid(cell))));
-	return carried;
+	return dropped;
 }
 
 void
@@ -128,10 +139,10 @@ give_plain_indexes(List *indexes, Oid table)
 
 	foreach(cell, indexes)
 	{
-		const CarriedIndex *carried = lfirst(cell);
+		const DroppedIndex *dropped = lfirst(cell);
 
-		spi_run("CREATE INDEX %s ON %s (%s)", quote_identifier(carried->name),
-				qualified_name(table), carried->columns);
-		restore_properties(carried, table);
+		spi_run("CREATE INDEX %s ON %s (%s)", quote_identifier(dropped->name),
+				qualified_name(table), dropped->columns);
+		restore_properties(dropped, table);
 	}
 }

@@ -62,17 +62,6 @@ typedef struct PrimaryKey
 	char *tablespace_clause;
 } PrimaryKey;
 
-/* A relation's options as " KEYWORD (...)", or "" */
-char *
-options_clause(Oid relid, const char *keyword)
-{
-	spi_read_latest(psprintf(
-		"SELECT string_agg(format('%%I = %%L', option_name, option_value), ', ')"
-		" FROM pg_class, pg_options_to_table(reloptions) WHERE oid = '%u'",
-		relid));
-	return spi_text(0, 1) != NULL ? psprintf(" %s (%s)", keyword, spi_text(0, 1)) : "";
-}
-
 static PrimaryKey
 drop_primary_key(Oid relid, Oid index_oid, bool has_bucket)
 {

@@ -9,9 +9,9 @@
 
 /* shard.c */
 extern const CounterKind typed_kind;
-extern char *options_clause(Oid relid, const char *keyword);
 
 /* indexes.c */
+extern char *options_clause(Oid relid, const char *keyword);
 extern List *take_plain_indexes(Oid table);
 extern void give_totals_indexes(List *indexes, Oid view);
 extern List *take_totals_indexes(const CounterTable *root);

@@ -15,14 +15,6 @@
 #include "write/pending.h"
 #include "write/write.h"
 
-static const char *
-visible_name(const CounterTable *table, const Column *column)
-{
-	return column->view_attnum != InvalidAttrNumber
-			   ? get_attname(table->view, column->view_attnum, false)
-			   : column->name;
-}
-
 static inline void
 check_not_null(const CounterTable *table, const NullableDatum *row, int from, int to)
 {
@@ -30,7 +22,7 @@ check_not_null(const CounterTable *table, const NullableDatum *row, int from, in
 		if (unlikely(row[i].isnull) && table->columns[i].notnull)
 			ereport(ERROR, errcode(ERRCODE_NULL_VALUE_NOT_ALLOWED),
 					errmsg("column \"%s\" of counter \"%s\" must not be null",
-						   visible_name(table, &table->columns[i]),
+						   name_in_view(table, &table->columns[i]),
 						   get_rel_name(table->view)));
 }
 
