@@ -47,30 +47,48 @@ def test_a_median_is_read_from_counts_by_value(t):
     assert t.value(f"{median} v, generate_series(1, count)") == t.value(f"{median} t") == 5.5
 
 
+def test_a_set_returning_function_goes_into_from(t):
+    hint = refusal(t, "SELECT unnest(tags), count(*) FROM t GROUP BY 1")[1]
+    clause = hint.partition("as in: ")[2].replace("posts", "t")
+    t.execute("CALL sc_track('v', %s)", [f"SELECT tag, count(*) {clause} GROUP BY 1"])
+    assert t.rows("TABLE v ORDER BY 1") == [("a", 3), ("b", 1)]
+
+
+@pytest.mark.parametrize("kind", ["timestamptz", "timestamp", "date"])
 @pytest.mark.parametrize(
-    "query",
+    ("query", "rows"),
     [
-        "SELECT tag, count(*) FROM t, unnest(tags) tag GROUP BY 1",
-        "SELECT tag, count(*) FROM t CROSS JOIN LATERAL unnest(tags) tag GROUP BY 1",
-        "SELECT unnest(tags), count(*) FROM t GROUP BY 1",
+        ("SELECT count(*) FROM t WHERE created_at > now() - interval '7 days'", [(4,)]),
+        ("SELECT count(*) FROM t WHERE created_at > current_date + 7", [(0,)]),
+        (
+            "SELECT k, count(*) AS n, sum(k) FROM t WHERE x < 9 AND created_at > current_date - 7"
+            " AND created_at < current_date + 7 GROUP BY k",
+            [(1, 1, 1), (2, 1, 2)],
+        ),
+        (
+            "SELECT tag, count(*) FROM t, unnest(tags) tag"
+            " WHERE current_timestamp - created_at < '7 days' GROUP BY 1",
+            [("a", 3), ("b", 1)],
+        ),
     ],
 )
-def test_elements_are_read_from_counts_by_array(t, query):
-    message, hint = refusal(t, query)
-    assert "set-returning function" in message and "GROUP BY the whole array" in hint
-    t.execute("CALL sc_track('v', 'SELECT tags, count(*) FROM t GROUP BY tags')")
-    by_tag = t.rows("SELECT tag, sum(count) FROM v, unnest(tags) tag GROUP BY 1 ORDER BY 1")
-    assert by_tag == t.rows(f"{query} ORDER BY 1") == [("a", 3), ("b", 1)]
+def test_a_recent_span_is_a_view_over_counts_by_day(t, kind, query, rows):
+    t.execute(f"ALTER TABLE t ALTER created_at TYPE {kind}")
+    assert "a condition on" in refusal(t, query)[0]
+    follow_hint(t, f"CALL sc_track('v', $${query}$$)")
+    assert t.rows("TABLE v ORDER BY 1") == t.rows(f"{query} ORDER BY 1") == rows
 
 
-@pytest.mark.parametrize("present", ["now()", "current_date", "current_timestamp"])
-def test_a_recent_span_is_read_from_counts_by_day(t, present):
-    query = f"SELECT count(*) FROM t WHERE created_at > {present} - interval '7 days'"
+def test_a_recent_average_is_read_from_counts_by_day(t):
+    query = "SELECT avg(k) FROM t WHERE created_at > now() - interval '7 days'"
     hint = refusal(t, query)[1]
     assert hint.startswith("The result would change with no row written")
     day = hint.partition("as in ")[2].partition(", and")[0]
-    t.execute("CALL sc_track('v', %s)", [f"SELECT {day} AS day, count(*) FROM t GROUP BY 1"])
-    assert t.value("SELECT sum(count) FROM v WHERE day > current_date - 7") == t.value(query) == 4
+    t.execute(
+        "CALL sc_track('v', %s)", [f"SELECT {day} AS day, sum(k), count(k) FROM t GROUP BY 1"]
+    )
+    recent = "SELECT sum(sum) / sum(count) FROM v WHERE day > current_date - 7"
+    assert t.value(recent) == t.value(query) == 1.25
 
 
 @pytest.mark.parametrize("inserts_only", [False, True])

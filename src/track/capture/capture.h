@@ -20,6 +20,8 @@ typedef struct Tracker
 	RowProgram *program;
 } Tracker;
 
+typedef void (*DeltaConsumer)(Tracker *tracker, NullableDatum *delta, const void *arg);
+
 /* What is kept with the description of a count's bucket table */
 typedef struct TrackedCache
 {
@@ -42,8 +44,9 @@ typedef struct History
 extern RowProgram *build_row_program(const Tracker *tracker);
 extern Oid source_column_type(const Tracker *tracker, int position);
 extern void negate_row(const Tracker *tracker, NullableDatum *row);
-extern NullableDatum *delta_of_row(Tracker *tracker, const NullableDatum *columns);
-extern bool count_row(Tracker *tracker, const NullableDatum *columns, bool removed);
+extern void for_each_delta(Tracker *tracker, const NullableDatum *columns,
+						   DeltaConsumer consume, const void *arg);
+extern uint64 count_row(Tracker *tracker, const NullableDatum *columns, bool removed);
 
 /* virtual.c */
 extern bool reads_virtual_column(Oid source, List *columns);

@@ -1,6 +1,6 @@
 /*
  * count.c
- *		Turning a row of the source into a delta for its group.
+ *		Turning a row of the source into a delta for each group that it counts in.
  *
  * Functions that a user could have written run as the counter's owner, in a
  * restricted operation and with settings that are the same for every writer.
@@ -8,7 +8,10 @@
  */
 #include "postgres.h"
 
+#include "access/sysattr.h"
 #include "catalog/pg_type.h"
+#include "miscadmin.h"
+#include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
 #include "utils/builtins.h"
@@ -19,6 +22,7 @@
 #include "support/pinning.h"
 #include "support/role.h"
 #include "track/capture/capture.h"
+#include "track/capture/expand.h"
 #include "write/write.h"
 
 /* In place of an expression's position in the evaluator */
@@ -32,19 +36,40 @@ typedef struct MeasureProgram
 	int filter;
 } MeasureProgram;
 
+typedef struct ExpansionProgram
+{
+	Expander *expander;
+	int first_column; /* of the input, from 0 */
+	bool is_outer;
+	int condition;
+	int where; /* the part that needs this function's results, and no later one's */
+} ExpansionProgram;
+
 /* A tracked query's expressions, each by its position in the evaluator */
 struct RowProgram
 {
 	List *columns;	 /* the source's that the query reads */
-	TupleDesc input; /* of just those */
+	TupleDesc input; /* of just those, and then the results of the functions in FROM */
 	List *expressions;
 	Evaluator *evaluator;
 	Needs needs;
-	int where;
+	int where; /* the part that reads only the source */
+	int nexpansions;
+	ExpansionProgram *expansions;
 	int *keys; /* NULL without GROUP BY */
 	MeasureProgram *measures;
 	NullableDatum *row;
 };
+
+/* What becomes of one row's deltas */
+typedef struct RowRun
+{
+	Tracker *tracker;
+	TupleTableSlot *input;
+	DeltaConsumer consume;
+	const void *arg;
+	uint64 deltas;
+} RowRun;
 
 /* Points each Var at its place among the columns that the query reads. */
 static bool
@@ -59,6 +84,13 @@ renumber_columns(Node *node, void *arg)
 	if (!IsA(node, Var))
 		return expression_tree_walker(node, renumber_columns, arg);
 
+	if (column->varno != SOURCE_VARNO)
+	{
+		column->varattno +=
+			program->expansions[column->varno - FIRST_EXPANSION_VARNO].first_column;
+		column->varno = SOURCE_VARNO;
+		return false;
+	}
 	while (list_nth_int(program->columns, position - 1) != column->varattno)
 		position++;
 	column->varattno = position;
@@ -67,22 +99,107 @@ renumber_columns(Node *node, void *arg)
 	return false;
 }
 
-/* Returns its position. */
-static int
-add_expression(RowProgram *program, Expr *expression)
+static Expr *
+plan_expression(RowProgram *program, const void *expression)
 {
-	Expr *planned;
+	Expr *planned = copyObjectImpl(expression);
 	Needs needs;
 
-	if (expression == NULL)
-		return NO_EXPRESSION;
-	planned = copyObject(expression);
 	(void) renumber_columns((Node *) planned, program);
 	planned = expression_planner(planned);
 	needs = needs_of((Node *) planned);
 	program->needs = Max(program->needs, needs);
+	return planned;
+}
+
+/* Returns its position. */
+static int
+add_planned(RowProgram *program, Expr *planned)
+{
 	program->expressions = lappend(program->expressions, planned);
 	return list_length(program->expressions) - 1;
+}
+
+static int
+add_expression(RowProgram *program, Expr *expression)
+{
+	return expression == NULL
+			   ? NO_EXPRESSION
+			   : add_planned(program, plan_expression(program, expression));
+}
+
+/* Takes from the list those that read a column of the input from this one on. */
+static int
+take_conditions(RowProgram *program, List **conditions, int first_column)
+{
+	List *taken = NIL;
+	ListCell *cell;
+
+	foreach(cell, *conditions)
+	{
+		Bitmapset *columns = NULL;
+
+		pull_varattnos(lfirst(cell), SOURCE_VARNO, &columns);
+		if (bms_next_member(columns,
+							first_column - FirstLowInvalidHeapAttributeNumber) < 0)
+			continue;
+		taken = lappend(taken, lfirst(cell));
+		*conditions = foreach_delete_current(*conditions, cell);
+	}
+	return taken == NIL ? NO_EXPRESSION
+						: add_planned(program, make_ands_explicit(taken));
+}
+
+/* As in a plan, each condition is tested early, and spares later functions its rows. */
+static void
+add_where(RowProgram *program, Expr *where)
+{
+	List *conditions = NIL;
+
+	if (where != NULL)
+		conditions = make_ands_implicit(
+			canonicalize_qual(plan_expression(program, where), false));
+	for (int i = program->nexpansions - 1; i >= 0; i--)
+		program->expansions[i].where =
+			take_conditions(program, &conditions, program->expansions[i].first_column);
+	program->where = conditions == NIL
+						 ? NO_EXPRESSION
+						 : add_planned(program, make_ands_explicit(conditions));
+}
+
+static void
+add_expansions(RowProgram *program, List *expansions, Oid owner)
+{
+	int ncolumns = list_length(program->columns);
+	ListCell *cell;
+	ListCell *function;
+
+	program->nexpansions = list_length(expansions);
+	program->expansions = palloc(program->nexpansions * sizeof(ExpansionProgram));
+	foreach(cell, expansions)
+	{
+		program->expansions[foreach_current_index(cell)].first_column = ncolumns;
+		ncolumns += list_length(((Expansion *) lfirst(cell))->names);
+	}
+	if (ncolumns > MaxTupleAttributeNumber)
+		refuse_query(psprintf("more than %d columns in FROM", MaxTupleAttributeNumber),
+					 "Split it into several tracked counts.");
+	program->input = CreateTemplateTupleDesc(ncolumns);
+	foreach(cell, expansions)
+	{
+		const Expansion *expansion = lfirst(cell);
+		ExpansionProgram *step = &program->expansions[foreach_current_index(cell)];
+		List *calls = NIL;
+
+		foreach(function, expansion->functions)
+			calls = lappend(
+				calls, plan_expression(
+						   program, lfirst_node(RangeTblFunction, function)->funcexpr));
+		step->expander = expander_create(expansion, calls, program->input,
+										 step->first_column, owner);
+		step->is_outer = expansion->is_outer;
+		step->condition = add_expression(program, expansion->condition);
+	}
 }
 
 /* In the current memory context */
@@ -95,7 +212,6 @@ build_row_program(const Tracker *tracker)
 	ListCell *cell;
 
 	program->columns = query->columns;
-	program->input = CreateTemplateTupleDesc(list_length(query->columns));
 	program->row = row_alloc(tracker->table);
 	program->measures = palloc(list_length(query->measures) * sizeof(MeasureProgram));
 	if (query->keys != NIL)
@@ -104,7 +220,8 @@ build_row_program(const Tracker *tracker)
 	/* Planning runs functions on constants. */
 	become_owner(tracker->table->owner, true, &saved);
 	pin_count_settings(tracker->settings);
-	program->where = add_expression(program, query->where);
+	add_expansions(program, query->expansions, tracker->table->owner);
+	add_where(program, query->where);
 	foreach(cell, query->keys)
 		program->keys[foreach_current_index(cell)] =
 			add_expression(program, lfirst(cell));
@@ -192,16 +309,13 @@ evaluate_measure(const Tracker *tracker, const MeasureProgram *measure)
 	return value;
 }
 
-/* Fills in the program's row.  False if WHERE leaves the source's row out. */
-static inline bool
+/* Fills in the program's row. */
+static inline void
 evaluate_row(const Tracker *tracker)
 {
 	const CounterTable *table = tracker->table;
 	const RowProgram *program = tracker->program;
 	NullableDatum *row = program->row;
-
-	if (!passes(program, program->where))
-		return false;
 
 	if (program->keys == NULL)
 		row[0] = (NullableDatum){BoolGetDatum(true), false};
@@ -210,7 +324,43 @@ evaluate_row(const Tracker *tracker)
 			row[i] = evaluate(program->evaluator, program->keys[i]);
 	for (int i = 0; i < table->nvalues; i++)
 		row[table->nkeys + i] = evaluate_measure(tracker, &program->measures[i]);
-	return true;
+}
+
+/* Makes a delta of each row that the functions from this one on make of the input. */
+static void
+expand_row(RowRun *run, int position)
+{
+	const RowProgram *program = run->tracker->program;
+	const ExpansionProgram *step = &program->expansions[position];
+	MemoryContext caller;
+	bool joined = false;
+
+	if (position == program->nexpansions)
+	{
+		evaluate_row(run->tracker);
+		run->consume(run->tracker, program->row, run->arg);
+		run->deltas++;
+		return;
+	}
+
+	check_stack_depth();
+	caller = MemoryContextSwitchTo(expander_begin(step->expander, run->input));
+	while (expander_next(step->expander))
+	{
+		if (!passes(program, step->condition))
+			continue;
+		joined = true;
+		if (passes(program, step->where))
+			expand_row(run, position + 1);
+	}
+	if (step->is_outer && !joined)
+	{
+		expander_give_nulls(step->expander);
+		if (passes(program, step->where))
+			expand_row(run, position + 1);
+	}
+	MemoryContextSwitchTo(caller);
+	expander_end(step->expander);
 }
 
 /* Only for counts and sums */
@@ -231,12 +381,10 @@ negate_row(const Tracker *tracker, NullableDatum *row)
 	}
 }
 
-/*
- * What a row, given as the query's columns, adds to its group, or NULL.  It is valid
- * until the next call.  The memory context is short-lived.
- */
-NullableDatum *
-delta_of_row(Tracker *tracker, const NullableDatum *columns)
+/* Returns the number of deltas. */
+static pg_attribute_always_inline uint64
+run_program(Tracker *tracker, const NullableDatum *columns, DeltaConsumer consume,
+			const void *arg)
 {
 	const RowProgram *program = tracker->program;
 	TupleTableSlot *slot = evaluator_begin(program->evaluator);
@@ -245,9 +393,10 @@ delta_of_row(Tracker *tracker, const NullableDatum *columns)
 		(program->needs == NEEDS_SETTINGS && !session_has_settings(tracker->settings));
 	int guc_level = 0;
 	SavedRole saved;
+	RowRun run = {tracker, slot, consume, arg};
 	bool counts;
 
-	for (int i = 0; i < slot->tts_nvalid; i++)
+	for (int i = 0; i < list_length(program->columns); i++)
 	{
 		slot->tts_values[i] = columns[i].value;
 		slot->tts_isnull[i] = columns[i].isnull;
@@ -259,28 +408,47 @@ delta_of_row(Tracker *tracker, const NullableDatum *columns)
 	}
 	else if (program->needs == NEEDS_TIME_ZONE)
 		guc_level = pin_count_time_zone(tracker->settings);
-	counts = evaluate_row(tracker);
+	counts = passes(program, program->where);
+	if (counts && likely(program->nexpansions == 0))
+		evaluate_row(tracker);
+	else if (counts)
+		expand_row(&run, 0);
 	evaluator_end(program->evaluator);
 	if (as_owner)
 		restore_role(&saved);
 	else if (guc_level > 0)
 		AtEOXact_GUC(false, guc_level);
-	return counts ? program->row : NULL;
+	if (!counts || unlikely(program->nexpansions > 0))
+		return run.deltas;
+	consume(tracker, program->row, arg);
+	return 1;
 }
 
 /*
- * Counts a row, or takes it back out.  False if WHERE leaves it out.  The counter is open
- * with RowExclusiveLock.
+ * Hands over what a row, given as the query's columns, adds to each group.  The consumer
+ * may change the delta, and may be run as the owner.  The memory context is short-lived.
  */
-bool
-count_row(Tracker *tracker, const NullableDatum *columns, bool removed)
+void
+for_each_delta(Tracker *tracker, const NullableDatum *columns, DeltaConsumer consume,
+			   const void *arg)
 {
-	NullableDatum *delta = delta_of_row(tracker, columns);
+	(void) run_program(tracker, columns, consume, arg);
+}
 
-	if (delta == NULL)
-		return false;
-	if (removed)
+static void
+collect_delta(Tracker *tracker, NullableDatum *delta, const void *removed)
+{
+	if (*(const bool *) removed)
 		negate_row(tracker, delta);
 	collect(tracker->table, delta);
-	return true;
+}
+
+/*
+ * Counts a row, or takes it back out, and returns how many times it counts.  The counter
+ * is open with RowExclusiveLock.
+ */
+uint64
+count_row(Tracker *tracker, const NullableDatum *columns, bool removed)
+{
+	return run_program(tracker, columns, collect_delta, &removed);
 }

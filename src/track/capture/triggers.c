@@ -241,6 +241,7 @@ sc_track_row(PG_FUNCTION_ARGS)
 {
 	RowCall *call = fcinfo->flinfo->fn_extra;
 	const NullableDatum *args = fcinfo->args;
+	uint64 counted;
 
 	if (unlikely(call == NULL))
 		call = fcinfo->flinfo->fn_extra = begin_row_call(fcinfo);
@@ -263,8 +264,8 @@ sc_track_row(PG_FUNCTION_ARGS)
 		PG_RETURN_BOOL(false);
 	if (unlikely(OidIsValid(call->copied_from)))
 		refuse_copied_row(call->tracker, call->copied_from);
-	if (count_row(call->tracker, &args[call->new_at], false) &&
-		unlikely(call->tally != NULL))
-		++*call->tally;
+	counted = count_row(call->tracker, &args[call->new_at], false);
+	if (unlikely(call->tally != NULL))
+		*call->tally += (uint32) counted;
 	PG_RETURN_BOOL(false);
 }

@@ -14,7 +14,6 @@
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
-#include "utils/ruleutils.h"
 
 #include "support/role.h"
 #include "support/sql.h"
@@ -55,11 +54,7 @@ refuse_loss(Oid view, const char *detail)
 static char *
 as_text(const TrackedQuery *query, const void *expression)
 {
-	return expression == NULL
-			   ? ""
-			   : deparse_expression((Node *) expression,
-									deparse_context_for("t", query->source), false,
-									true);
+	return expression == NULL ? "" : expression_text(query, expression, true);
 }
 
 static bool
@@ -232,6 +227,10 @@ plan_history(Oid view, const TrackedQuery *old, NewCount *count)
 	Comparison comparison = {view, old, &count->query};
 	History *history = palloc(sizeof(History));
 
+	if (strcmp(expansions_text(old), expansions_text(&count->query)) != 0)
+		refuse_loss(
+			view,
+			"The new query has other functions in FROM, or other names for their columns.");
 	if (!is_same(&comparison, old->where, count->query.where))
 		refuse_loss(view, "The new query has another WHERE.");
 	(void) separate_new_sums((Node *) count->parsed->targetList, &comparison);

@@ -146,6 +146,7 @@ create_count(const NewCount *count)
 
 	check_source_privileges(query, owner);
 	check_source(query->source, owner);
+	refuse_condition_on_present(count->parsed, count->view.schema, count->view.name);
 	refuse_mutable(query);
 	require_indexes_for_extremes(query);
 	view = create_parts(count);

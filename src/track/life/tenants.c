@@ -22,7 +22,7 @@ is_stored_as_key(const Tracker *tracker, int attnum)
 	{
 		const Var *key = lfirst(cell);
 
-		if (IsA(key, Var) && key->varattno == attnum &&
+		if (IsA(key, Var) && key->varno == SOURCE_VARNO && key->varattno == attnum &&
 			strcmp(tracker->table->columns[foreach_current_index(cell)].name,
 				   get_attname(tracker->parts.source, key->varattno, false)) == 0)
 			return true;

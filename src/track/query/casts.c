@@ -188,10 +188,13 @@ untype_comparisons(Node *node, void *source)
 void
 untype_literals(SelectStmt *select)
 {
+	Node *first = select->fromClause != NIL ? linitial(select->fromClause) : NULL;
 	Oid source;
 
-	if (select->fromClause == NIL || !IsA(linitial(select->fromClause), RangeVar))
+	while (first != NULL && IsA(first, JoinExpr))
+		first = ((JoinExpr *) first)->larg;
+	if (first == NULL || !IsA(first, RangeVar))
 		return;
-	source = RangeVarGetRelid((RangeVar *) linitial(select->fromClause), NoLock, true);
+	source = RangeVarGetRelid((RangeVar *) first, NoLock, true);
 	(void) untype_comparisons((Node *) select, &source);
 }

@@ -9,7 +9,6 @@
 #include "optimizer/optimizer.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
-#include "utils/ruleutils.h"
 
 #include "track/query/query.h"
 
@@ -36,26 +35,8 @@ reads_timestamptz(Node *expression)
 	return false;
 }
 
-static char *
-as_text(Node *expression, Oid source)
-{
-	return deparse_expression(expression, deparse_context_for("t", source), false,
-							  false);
-}
-
-static bool
-reads_clock(Node *node)
-{
-	Oid function = IsA(node, FuncExpr) ? ((FuncExpr *) node)->funcid : InvalidOid;
-
-	if (IsA(node, SQLValueFunction))
-		return ((SQLValueFunction *) node)->op <= SVFOP_LOCALTIMESTAMP_N;
-	return function == F_NOW || function == F_TRANSACTION_TIMESTAMP ||
-		   function == F_STATEMENT_TIMESTAMP || function == F_CLOCK_TIMESTAMP;
-}
-
 static const char *
-cure_for_mutable(Node *node, Oid source)
+cure_for_mutable(Node *node, const TrackedQuery *query)
 {
 	if (reads_clock(node))
 		return "The result would change with no row written. GROUP BY the day or the hour, "
@@ -67,12 +48,12 @@ cure_for_mutable(Node *node, Oid source)
 		((FuncExpr *) node)->funcid == F_DATE_TRUNC_TEXT_TIMESTAMPTZ_TEXT)
 	{
 		List *arguments = ((FuncExpr *) node)->args;
-		char *zone = as_text(lthird(arguments), source);
+		char *zone = expression_text(query, lthird(arguments), false);
 
 		return psprintf(
 			"Write it as: date_trunc(%s, %s AT TIME ZONE %s) AT TIME ZONE %s",
-			as_text(linitial(arguments), source), as_text(lsecond(arguments), source),
-			zone, zone);
+			expression_text(query, linitial(arguments), false),
+			expression_text(query, lsecond(arguments), false), zone, zone);
 	}
 	return reads_timestamptz(node)
 			   ? "It depends on the time zone. Name one, as in (created_at AT TIME ZONE 'UTC')::date."
@@ -81,13 +62,14 @@ cure_for_mutable(Node *node, Oid source)
 
 /* Raises the error for the innermost part that is not immutable. */
 static bool
-blame_mutable(Node *node, void *source)
+blame_mutable(Node *node, void *query)
 {
 	if (node == NULL || !contain_mutable_functions(node))
 		return false;
-	(void) expression_tree_walker(node, blame_mutable, source);
-	refuse_query(psprintf("%s, which is not immutable", as_text(node, *(Oid *) source)),
-				 cure_for_mutable(node, *(Oid *) source));
+	(void) expression_tree_walker(node, blame_mutable, query);
+	refuse_query(
+		psprintf("%s, which is not immutable", expression_text(query, node, false)),
+		cure_for_mutable(node, query));
 	return true;
 }
 
@@ -128,10 +110,10 @@ refuse_changed_operators(const TrackedQuery *asked, const TrackedQuery *stored)
 void
 refuse_mutable(const TrackedQuery *query)
 {
-	Oid source = query->source;
 	ListCell *cell;
 
 	foreach(cell, all_expressions(query))
 		if (lfirst(cell) != NULL)
-			(void) blame_mutable((Node *) expression_planner(lfirst(cell)), &source);
+			(void) blame_mutable((Node *) expression_planner(lfirst(cell)),
+								 unconstify(TrackedQuery *, query));
 }

@@ -9,10 +9,6 @@
 #include "catalog/pg_type.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
-#include "parser/analyze.h"
-#include "parser/parser.h"
-#include "parser/parsetree.h"
-#include "rewrite/rewriteManip.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 
@@ -21,69 +17,12 @@
 /* An UPDATE passes the counter, then tableoid and each column for OLD and for NEW. */
 #define MAX_SOURCE_COLUMNS ((FUNC_MAX_ARGS - 1) / 2 - 1)
 
-#define STORE_ELEMENTS \
-	"A row counts in one group only. Track a table that has a row for each element, or " \
-	"GROUP BY the whole array and unnest it when you read the counter."
 #define SPREAD \
 	"(count(x) * sum(x::numeric * x::numeric) - sum(x::numeric) * sum(x::numeric))"
 #define SAMPLE_VARIANCE SPREAD " / nullif(count(x)::numeric * (count(x) - 1), 0)"
 #define POPULATION_VARIANCE SPREAD " / nullif(count(x)::numeric * count(x), 0)"
 
 #define APPLY_ON_READ "Leave it out, and apply it when you read the counter."
-
-void
-refuse_query(const char *what, const char *remedy)
-{
-	ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-			errmsg("cannot track a query with %s", what), errhint("%s", remedy));
-}
-
-/* Makes an error's position point into the query, not into the CALL. */
-static void
-locate_error_in_query(void *text)
-{
-	int position = geterrposition();
-
-	if (position > 0)
-	{
-		errposition(0);
-		internalerrposition(position);
-		internalerrquery(text);
-	}
-}
-
-/* Names resolve through the caller's search_path, this once. */
-Query *
-parse_query(char *text)
-{
-	return parse_adjusted_query(text, NULL);
-}
-
-/* The function, if given, may change the statement before it is analysed. */
-Query *
-parse_adjusted_query(char *text, void (*adjust)(SelectStmt *select))
-{
-	ErrorContextCallback context = {error_context_stack, locate_error_in_query, text};
-	List *statements;
-	SelectStmt *select;
-	Query *query;
-
-	error_context_stack = &context;
-	statements = raw_parser(text, RAW_PARSE_DEFAULT);
-	if (list_length(statements) != 1)
-		refuse_query(statements == NIL ? "no statement" : "more than one statement",
-					 "Give one SELECT.");
-	select = (SelectStmt *) linitial_node(RawStmt, statements)->stmt;
-	if (!IsA(select, SelectStmt) || select->intoClause != NULL)
-		refuse_query("a statement other than SELECT", "Give one SELECT.");
-	if (adjust != NULL)
-		adjust(select);
-	query = parse_analyze_fixedparams(linitial(statements), text, NULL, 0, NULL);
-	error_context_stack = context.previous;
-	if (query->commandType != CMD_SELECT)
-		refuse_query("INTO", "Leave it out.");
-	return query;
-}
 
 static void
 refuse_clauses(const Query *query)
@@ -106,47 +45,13 @@ refuse_clauses(const Query *query)
 		{query->sortClause != NIL, "ORDER BY", APPLY_ON_READ},
 		{query->groupingSets != NIL, "GROUPING SETS, ROLLUP or CUBE", APPLY_ON_READ},
 		{query->rowMarks != NIL, "FOR UPDATE or FOR SHARE", "Leave it out."},
-		{query->hasTargetSRFs, "a set-returning function", STORE_ELEMENTS},
+		{query->hasTargetSRFs, "a set-returning function outside FROM",
+		 "Move it there, as in: FROM posts, unnest(tags) tag"},
 	};
 
 	for (size_t i = 0; i < lengthof(clauses); i++)
 		if (clauses[i].present)
 			refuse_query(clauses[i].what, clauses[i].remedy);
-}
-
-/* Returns the range table index of the only table. */
-static int
-find_source(const Query *query)
-{
-	List *from = query->jointree->fromlist;
-	RangeTblEntry *rte;
-	ListCell *cell;
-	int rti;
-
-	if (from == NIL)
-		refuse_query("no table", "Add a FROM clause.");
-	foreach(cell, list_length(query->rtable) > 1 ? query->rtable : NIL)
-		if (lfirst_node(RangeTblEntry, cell)->rtekind == RTE_FUNCTION &&
-			contain_vars_of_level((Node *) lfirst_node(RangeTblEntry, cell)->functions,
-								  0))
-			refuse_query("a set-returning function", STORE_ELEMENTS);
-	if (list_length(from) > 1 || !IsA(linitial(from), RangeTblRef))
-		refuse_query("a join", "Track one table, and join when you read the counter. "
-							   "See the recipe \"A roll-up through a parent table\".");
-	rti = linitial_node(RangeTblRef, from)->rtindex;
-	rte = rt_fetch(rti, query->rtable);
-	if (rte->rtekind != RTE_RELATION)
-		refuse_query(rte->rtekind == RTE_SUBQUERY ? "a subquery"
-												  : "a FROM item that is no table",
-					 "Select from the table itself.");
-	if (rte->tablesample != NULL)
-		refuse_query("TABLESAMPLE", "Leave it out.");
-	if (!rte->inh && rte->relkind == RELKIND_PARTITIONED_TABLE)
-		refuse_query("ONLY on a partitioned table", "Leave it out.");
-	if (!query->hasAggs && query->groupClause == NIL)
-		refuse_query("no aggregate and no GROUP BY",
-					 "Add count(*), or another aggregate.");
-	return rti;
 }
 
 /* Returns the measure's position.  Equal measures share a column. */
@@ -283,6 +188,11 @@ analyze_aggregate(const Analysis *analysis, Aggref *call)
 			psprintf("DISTINCT in %s()", function),
 			"Add the argument to GROUP BY, and count the groups when you read the "
 			"counter. See the recipe \"Distinct values\".");
+	if (value->kind == VALUE_EXTREME && tracked->expansions != NIL)
+		refuse_query(
+			psprintf("%s() and a function in FROM", function),
+			"Pass inserts_only => true, or add the argument to GROUP BY and take "
+			"the extreme when you read the counter.");
 	if (call->aggorder != NIL)
 		refuse_query(psprintf("ORDER BY in %s()", function), "Leave it out.");
 
@@ -337,8 +247,7 @@ analyze_result(Node *node, void *arg)
 			((Var *) node)->varattno == InvalidAttrNumber
 				? "a whole row outside an aggregate"
 				: psprintf("column \"%s\", which is not grouped by",
-						   get_attname(analysis->tracked->source,
-									   ((Var *) node)->varattno, false)),
+						   expression_text(analysis->tracked, node, false)),
 			"Add it to GROUP BY, or join the table when you read the counter.");
 	if (!IsA(node, Aggref))
 		return expression_tree_walker(node, analyze_result, arg);
@@ -368,11 +277,12 @@ analyze_keys(TrackedQuery *tracked, List *grouping, List *targets)
 	}
 }
 
-/* The select list, WHERE and HAVING, to walk through */
+/* The select list, FROM, WHERE and HAVING, to walk through */
 Node *
 query_clauses(const TrackedQuery *query)
 {
-	return (Node *) list_make3(query->targets, query->where, query->having);
+	return (Node *) list_make4(query->targets, expansion_expressions(query->expansions),
+							   query->where, query->having);
 }
 
 /* Everything that is evaluated for a row */
@@ -387,7 +297,7 @@ query_expressions(const TrackedQuery *query)
 		expressions = lappend(expressions, ((Measure *) lfirst(cell))->argument);
 		expressions = lappend(expressions, ((Measure *) lfirst(cell))->filter);
 	}
-	return expressions;
+	return list_concat(expressions, expansion_expressions(query->expansions));
 }
 
 static void
@@ -396,7 +306,7 @@ find_columns(TrackedQuery *tracked)
 	Bitmapset *columns = NULL;
 	int member = -1;
 
-	pull_varattnos((Node *) query_expressions(tracked), 1, &columns);
+	pull_varattnos((Node *) query_expressions(tracked), SOURCE_VARNO, &columns);
 	while ((member = bms_next_member(columns, member)) >= 0)
 	{
 		if (member + FirstLowInvalidHeapAttributeNumber < 0)
@@ -409,45 +319,41 @@ find_columns(TrackedQuery *tracked)
 					 "Split it into several tracked counts.");
 }
 
-/* A copy of a part of the query, in which the source is the first relation */
-static Node *
-over_source(Query *query, const void *part, int rti)
+/* As query_clauses, for a query that need not be one that can be tracked */
+Node *
+parsed_clauses(Query *query)
 {
-	Node *copy = copyObject(over_input(query, part));
+	List *clauses = list_make3(over_input(query, query->targetList), query->jointree,
+							   over_input(query, query->havingQual));
+	ListCell *cell;
 
-	ChangeVarNodes(copy, rti, 1, 0);
-	return copy;
-}
-
-static List *
-clauses_to_compare(Query *query)
-{
-	return list_make4(over_input(query, query->targetList), query->jointree->quals,
-					  query->groupClause, over_input(query, query->havingQual));
+	foreach(cell, query->rtable)
+		if (lfirst_node(RangeTblEntry, cell)->rtekind == RTE_FUNCTION)
+			clauses = lappend(clauses, lfirst_node(RangeTblEntry, cell)->functions);
+	return (Node *) clauses;
 }
 
 /* For the queries of two views on one table, however they were spelled */
 bool
 is_same_query(Query *one, Query *other)
 {
-	return equal(clauses_to_compare(one), clauses_to_compare(other));
+	return equal(parsed_clauses(one), parsed_clauses(other)) &&
+		   equal(one->groupClause, other->groupClause);
 }
 
 /* Takes a SELECT that the parser has analysed.  The order of the measures is stored. */
 TrackedQuery
 analyze_query(Query *query, bool inserts_only)
 {
-	TrackedQuery tracked = {0};
+	TrackedQuery tracked;
 	Analysis analysis = {&tracked, inserts_only};
 	ListCell *cell;
-	int rti;
 
 	refuse_clauses(query);
-	rti = find_source(query);
-	tracked.source = rt_fetch(rti, query->rtable)->relid;
-	tracked.where = (Expr *) over_source(query, query->jointree->quals, rti);
-	tracked.targets = (List *) over_source(query, query->targetList, rti);
-	tracked.having = (Expr *) over_source(query, query->havingQual, rti);
+	tracked = read_clauses(query);
+	if (!query->hasAggs && query->groupClause == NIL)
+		refuse_query("no aggregate and no GROUP BY",
+					 "Add count(*), or another aggregate.");
 
 	analyze_keys(&tracked, query->groupClause, tracked.targets);
 	(void) add_count(&tracked, NULL, NULL, "sc_rows");

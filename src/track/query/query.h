@@ -46,9 +46,24 @@ typedef struct AggregateValue
 	int count; /* for a sum or an average, the measure that counts its values */
 } AggregateValue;
 
+/* A function in FROM, which makes any number of rows of each row before it */
+typedef struct Expansion
+{
+	List *functions; /* RangeTblFunction; several for ROWS FROM */
+	List *names;	 /* of its columns */
+	bool has_ordinality;
+	bool is_outer;	 /* it is on the right of a LEFT JOIN */
+	Expr *condition; /* that join's */
+} Expansion;
+
+/* In the Vars of a TrackedQuery */
+#define SOURCE_VARNO 1
+#define FIRST_EXPANSION_VARNO 2
+
 typedef struct TrackedQuery
 {
 	Oid source;
+	List *expansions;
 	Expr *where;
 	List *keys; /* expressions; if none, the table's key is a constant */
 	List *measures;
@@ -67,14 +82,26 @@ typedef enum Needs
 	NEEDS_OWNER
 } Needs;
 
-/* query.c */
+/* parse.c */
 extern void refuse_query(const char *what, const char *remedy);
 extern Query *parse_query(char *text);
 extern Query *parse_adjusted_query(char *text, void (*adjust)(SelectStmt *select));
+
+/* from.c */
+extern TrackedQuery read_clauses(Query *query);
+extern int find_source(Query *query);
+extern List *expansion_expressions(List *expansions);
+extern void replace_source(Query *query, Oid table);
+extern char *expression_text(const TrackedQuery *query, const void *expression,
+							 bool exact);
+extern char *expansions_text(const TrackedQuery *query);
+
+/* query.c */
 extern bool is_standard_aggregate(const Aggref *call, const char *name);
 extern int position_in(List *expressions, const void *expression);
 extern Node *query_clauses(const TrackedQuery *query);
 extern List *query_expressions(const TrackedQuery *query);
+extern Node *parsed_clauses(Query *query);
 extern bool is_same_query(Query *one, Query *other);
 extern TrackedQuery analyze_query(Query *query, bool inserts_only);
 extern int count_key_columns(const TrackedQuery *query);
@@ -101,6 +128,10 @@ extern bool looks_up_extremes(const TrackedQuery *query);
 extern char *extreme_sql(const TrackedQuery *query, const Aggref *call, List *keys);
 extern void require_indexes_for_extremes(const TrackedQuery *query);
 extern void check_reader_of_extremes(Oid view, Oid source);
+
+/* by_day.c */
+extern bool reads_clock(const Node *node);
+extern void refuse_condition_on_present(Query *query, Oid schema, const char *name);
 
 /* immutable.c */
 extern void refuse_changed_operators(const TrackedQuery *asked,

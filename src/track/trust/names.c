@@ -8,9 +8,7 @@
 #include "postgres.h"
 
 #include "catalog/namespace.h"
-#include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
-#include "parser/parsetree.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/ruleutils.h"
@@ -131,7 +129,6 @@ query_text(Oid view, const TrackedParts *parts, List *record)
 	Query *query = linked_query(view, parts);
 	TrackedQuery analyzed;
 	Meanings meanings;
-	RangeTblEntry *source;
 
 	if (is_suspended(record))
 		return pstrdup(recorded_value(record, RECORDED_QUERY));
@@ -140,12 +137,9 @@ query_text(Oid view, const TrackedParts *parts, List *record)
 
 	analyzed = analyze_query(query, parts->inserts_only);
 	meanings = meanings_of(record, &analyzed);
-	meanings.rti = linitial_node(RangeTblRef, query->jointree->fromlist)->rtindex;
-	(void) query_tree_walker(query, use_new_columns, &meanings, 0);
-	source = rt_fetch(meanings.rti, query->rtable);
-	source->relid = meanings.new_table;
-	source->inh = true;
-	source->alias = makeAlias("sc_source", NIL);
+	meanings.rti = find_source(query);
+	(void) query_tree_walker(query, use_new_columns, &meanings, QTW_IGNORE_JOINALIASES);
+	replace_source(query, meanings.new_table);
 	use_names_of_view(query, view);
 	return pg_get_querydef(query, false);
 }

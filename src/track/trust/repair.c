@@ -68,14 +68,11 @@ report_progress(const Tracker *tracker, Progress *progress, int64 done,
 }
 
 static void
-count_in_new_measures(Tracker *tracker, const NullableDatum *columns,
-					  const History *history)
+count_in_new_measures(Tracker *tracker, NullableDatum *delta, const void *arg)
 {
 	const CounterTable *table = tracker->table;
-	NullableDatum *delta = delta_of_row(tracker, columns);
+	const History *history = arg;
 
-	if (delta == NULL)
-		return;
 	for (int i = table->nkeys; i < table->ncolumns; i++)
 		if (history->columns[i] >= 0)
 			delta[i] = (NullableDatum){Int64GetDatum(0), !table->columns[i].notnull};
@@ -84,12 +81,8 @@ count_in_new_measures(Tracker *tracker, const NullableDatum *columns,
 
 /* collect would refuse a subscriber's copy, of which write_differences writes nothing. */
 static void
-count_for_comparison(Tracker *tracker, const NullableDatum *columns)
+count_for_comparison(Tracker *tracker, NullableDatum *delta, const void *arg)
 {
-	NullableDatum *delta = delta_of_row(tracker, columns);
-
-	if (delta == NULL)
-		return;
 	check_key(tracker->table, delta);
 	pending_add(tracker->table, delta);
 }
@@ -104,9 +97,10 @@ receive_row(TupleTableSlot *slot, DestReceiver *receiver)
 
 	row_from_slot(slot, columns, natts);
 	if (counter->history != NULL)
-		count_in_new_measures(counter->tracker, columns, counter->history);
+		for_each_delta(counter->tracker, columns, count_in_new_measures,
+					   counter->history);
 	else if (counter->only_compares)
-		count_for_comparison(counter->tracker, columns);
+		for_each_delta(counter->tracker, columns, count_for_comparison, NULL);
 	else if (!counter->watches_moves ||
 			 !take_row_in_transit(
 				 counter->tracker, DatumGetObjectId(columns[natts - 2].value),

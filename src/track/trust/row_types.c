@@ -51,11 +51,7 @@ computes_with(const TrackedQuery *query, Oid row_type)
 static bool
 mentions(Query *query, Oid row_type)
 {
-	return list_member_oid(
-		row_types_in((Node *) list_make3(over_input(query, query->targetList),
-										 over_input(query, query->havingQual),
-										 query->jointree->quals)),
-		row_type);
+	return list_member_oid(row_types_in(parsed_clauses(query)), row_type);
 }
 
 /* The row type is given by its pg_class entry. */
