@@ -30,7 +30,7 @@
 #include "table/privileges.h"
 #include "table/storage.h"
 #include "throttle/throttle.h"
-#include "track/life/life.h"
+#include "track/track.h"
 #include "transaction/transaction.h"
 #include "typed/typed.h"
 #include "worker/upkeep.h"
@@ -52,7 +52,7 @@ _PG_init(void)
 {
 	register_kind(&named_kind);
 	register_kind(&typed_kind);
-	register_kind(&tracked_kind);
+	register_tracked_kinds();
 	register_kind(&stock_kind);
 	register_kind(&quota_kind);
 	register_kind(&slot_kind);

@@ -18,12 +18,14 @@ TOP = "transaction"
 
 # In each, a folder may use only those before it.
 ORDERS = (
-    ("track/query", "track/capture", "track/trust", "track/life"),
+    tuple(
+        f"track/{room}" for room in ("query", "catalog", "capture", "trust", "life", "inserts_only")
+    ),
     ("track", "join"),
 )
 
 # The files of these folders still call each other in circles. Take names away, and add none.
-TANGLED = {"read", "table", "track", "write"}
+TANGLED = {"read", "table", "write"}
 
 # For each user, what it uses, and one header or function that shows it
 Graph = dict[Path, dict[Path, str]]

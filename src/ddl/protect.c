@@ -64,7 +64,7 @@ note_unlinked(Oid table)
 {
 	char *link = NULL;
 	Oid view = linked_view(table, &link);
-	const CounterKind *kind = OidIsValid(view) ? find_kind(link) : NULL;
+	const CounterKind *kind = OidIsValid(view) ? kind_of_counter(view, link) : NULL;
 	Unlinked *unlinked;
 	MemoryContext caller;
 	char *name;

@@ -280,7 +280,7 @@ describe_root(CounterTable *table, Relation rel, const ViewShape *shape)
 static void
 describe_kind(CounterTable *table, const char *name)
 {
-	const CounterKind *kind = find_kind(name);
+	const CounterKind *kind = kind_of_counter(table->view, name);
 
 	if (kind == NULL || table->nvalues == 0 ||
 		(kind->has_form != NULL && !kind->has_form(table)))

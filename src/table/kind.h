@@ -26,6 +26,9 @@ typedef struct CounterKind
 {
 	const char *name; /* the link trigger's argument, as sc_status shows it */
 
+	/* If set, it has only these counters, and leaves the others to a later kind of its name. */
+	bool (*claims)(Oid view);
+
 	/* May its rows be in any Storage?  If not, only in the local one. */
 	bool runs_on_any_storage;
 
@@ -107,6 +110,7 @@ extern List *counter_kinds; /* in the order of registration */
 
 extern void register_kind(const CounterKind *kind);
 extern const CounterKind *find_kind(const char *name);
+extern const CounterKind *kind_of_counter(Oid view, const char *name);
 
 /* Does sc_create_index take it? */
 static inline bool

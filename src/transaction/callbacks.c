@@ -19,7 +19,7 @@
 #include "citus/citus.h"
 #include "share/share.h"
 #include "table/builtin.h"
-#include "track/catalog/catalog.h"
+#include "track/track.h"
 #include "transaction/transaction.h"
 #include "worker/upkeep.h"
 #include "write/changes.h"
@@ -47,7 +47,7 @@ before_commit(bool preparing)
 
 	/* These can still add deltas, or run statements that do. */
 	batch_before_commit(preparing);
-	ran_user_code = staleness_before_commit();
+	ran_user_code = track_before_commit();
 
 	/* From here on a new delta would be lost, so it is an error. */
 	pending_close();
@@ -74,7 +74,7 @@ at_xact_end(bool committed)
 	batch_at_xact_end(committed);
 
 	/* These only forget what belonged to the transaction. */
-	staleness_at_xact_end();
+	track_at_xact_end();
 	builtin_at_xact_end();
 	citus_at_xact_end();
 	changes_at_xact_end();
@@ -88,7 +88,7 @@ at_xact_end(bool committed)
 static void
 at_subxact_end(bool committed, SubTransactionId subxact, SubTransactionId parent)
 {
-	staleness_at_subxact_end(committed, subxact, parent);
+	track_at_subxact_end(committed, subxact, parent);
 	batch_at_subxact_end(committed, subxact, parent);
 	changes_at_subxact_end(committed, subxact);
 	pending_at_subxact_end(committed, subxact, parent);

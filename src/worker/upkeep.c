@@ -286,7 +286,7 @@ mend_next_counter(void *argument)
 	PushActiveSnapshot(GetTransactionSnapshot());
 	if (linked_view(list_nth_oid(round->leaves, round->position), &link) == view &&
 		link != NULL)
-		kind = find_kind(link);
+		kind = kind_of_counter(view, link);
 	is_sound = kind == NULL || kind->mend == NULL || !kind->needs_mending(view);
 	if (!is_sound && mend_retry_time(view) <= monotonic_time())
 	{

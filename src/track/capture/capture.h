@@ -5,6 +5,7 @@
 #ifndef SC_TRACK_CAPTURE_H
 #define SC_TRACK_CAPTURE_H
 
+#include "support/progress.h"
 #include "track/catalog/catalog.h"
 
 typedef struct RowProgram RowProgram;
@@ -31,14 +32,57 @@ typedef struct TrackedCache
 	bool knows_former_tables;
 } TrackedCache;
 
-/* What a new inserts_only count takes over from the one that it replaces */
-typedef struct History
+/* Sees each row of one statement on one table before it is counted */
+typedef struct RowScreen
 {
-	Oid view; /* the old one */
-	int *
-		columns; /* for each column of the new bucket table the old one's position, or -1 */
-	bool is_whole; /* there is no -1 */
-} History;
+	/* Is the row to be counted?  The TID is NULL if the trigger passes none. */
+	bool (*admits)(struct RowScreen *screen, Oid relid, ItemPointer tid);
+} RowScreen;
+
+/* The totals that a count takes over from the one that it replaces */
+typedef struct History History;
+
+struct NewCount;
+
+/*
+ * The kinds of tracked count share their parts, and the capturing of rows.  This is how they
+ * differ.  Those functions that the ordinary kind leaves NULL are optional.
+ */
+typedef struct TrackedKind
+{
+	CounterKind counter;
+
+	/* The tracker is NULL if the table's rows are not being counted.  It may return NULL. */
+	RowScreen *(*screen_rows)(Oid view, Tracker *tracker, FunctionCallInfo fcinfo,
+							  bool deleting);
+
+	/* Makes the count readable, and returns the number of groups written; see repair(). */
+	int64 (*fill)(Tracker *tracker, const History *history);
+
+	/* A table and those under it have been attached.  The tracker may be NULL. */
+	void (*after_attach)(Oid view, Tracker *tracker, Oid top);
+
+	/* A table that holds rows, or could, is no longer within the source. */
+	void (*after_detach)(Oid view, Oid leaf);
+
+	/* Before TRUNCATE of a leaf partition, and after that of the source */
+	void (*on_truncate)(Tracker *tracker, Oid relid);
+
+	/* A command would have a trigger miss rows, or count them again. */
+	void (*refuse_losing_trigger)(const CountTrigger *trigger, const char *verb);
+
+	/* The count has stopped counting, and no row may arrive until sc_retrack. */
+	void (*note_interruption)(Oid view);
+
+	/* The count was made elsewhere, and now has all its parts. */
+	void (*adopt)(Oid view);
+
+	/* For sc_retrack, whose query may be NULL.  It may adjust the replacement. */
+	const History *(*plan_history)(Oid view, const char *query, struct NewCount *count);
+
+	/* The tables whose rows stay counted when the count moves to another source */
+	List *(*counted_tables)(Oid view);
+} TrackedKind;
 
 /* count.c */
 extern RowProgram *build_row_program(const Tracker *tracker);
@@ -46,6 +90,8 @@ extern Oid source_column_type(const Tracker *tracker, int position);
 extern void negate_row(const Tracker *tracker, NullableDatum *row);
 extern void for_each_delta(Tracker *tracker, const NullableDatum *columns,
 						   DeltaConsumer consume, const void *arg);
+extern void add_delta(Tracker *tracker, NullableDatum *delta, const void *arg);
+extern void subtract_delta(Tracker *tracker, NullableDatum *delta, const void *arg);
 extern uint64 count_row(Tracker *tracker, const NullableDatum *columns, bool removed);
 
 /* virtual.c */
@@ -63,7 +109,6 @@ extern void watch_truncation(Oid view, Oid top);
 extern void watch_deletes(Oid view, Oid relid);
 extern void unwatch_truncation(Oid view, Oid leaf);
 extern const CountTrigger *stray_trigger(const Tracker *tracker);
-extern int missing_events(const Tracker *tracker);
 extern bool lacks_a_trigger(const TrackedParts *parts, List *triggers);
 extern void create_source_triggers(const Tracker *tracker);
 extern void watch_inserts(Oid view, const TrackedParts *parts);
@@ -75,15 +120,14 @@ extern void fire_trigger_always(Oid relid, const char *name);
 extern void arm_triggers(Oid view, Oid top, bool also_idle);
 
 /* tracker.c */
+extern void register_tracked_kind(const TrackedKind *kind, bool inserts_only);
+extern const TrackedKind *kind_of_count(const TrackedParts *parts);
 extern TrackedCache *tracked_cache(CounterTable *table);
 extern Tracker *tracker_try_open(Oid view, LOCKMODE lockmode);
 extern void report_altered_parts(Oid view);
 extern Tracker *tracker_open(Oid view, LOCKMODE lockmode);
-extern bool is_out_of_joint(Oid view);
-extern void require_stale(Oid view);
+extern bool needs_retracking(Oid view);
 extern Tracker *tracker_open_for_table(Oid view, Oid relid);
-extern void run_as_owner(const Tracker *tracker, const char *sql);
-extern void add_state(const Tracker *tracker, const char *state);
 
 /* replication.c */
 extern bool publisher_sends_counts(const Tracker *tracker);
@@ -105,7 +149,11 @@ extern void restore_at_xact_end(void);
 extern void restore_at_subxact_end(bool committed, SubTransactionId subxact,
 								   SubTransactionId parent);
 
-/* triggers.c */
-extern void refuse_shared_counts(const Tracker *tracker);
+/* scan.c */
+extern void report_progress(const Tracker *tracker, Progress *progress, int64 done,
+							const char *what);
+extern void scan_source(Tracker *tracker, Oid relid, Oid role, RowScreen *screen,
+						DeltaConsumer consume, const void *arg);
+extern void count_latest_rows(Tracker *tracker, Oid relid, Oid role);
 
 #endif /* SC_TRACK_CAPTURE_H */

@@ -4,10 +4,11 @@
  *
  * Functions that a user could have written run as the counter's owner, in a
  * restricted operation and with settings that are the same for every writer.
- * A query without any is spared the switch; see needs.c.
+ * A query without any is spared the switch; see environment.c.
  */
 #include "postgres.h"
 
+#include "access/htup_details.h"
 #include "access/sysattr.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
@@ -15,6 +16,7 @@
 #include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
 #include "utils/builtins.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/numeric.h"
 
@@ -52,7 +54,7 @@ struct RowProgram
 	TupleDesc input; /* of just those, and then the results of the functions in FROM */
 	List *expressions;
 	Evaluator *evaluator;
-	Needs needs;
+	Environment environment;
 	int where; /* the part that reads only the source */
 	int nexpansions;
 	ExpansionProgram *expansions;
@@ -103,12 +105,12 @@ static Expr *
 plan_expression(RowProgram *program, const void *expression)
 {
 	Expr *planned = copyObjectImpl(expression);
-	Needs needs;
+	Environment environment;
 
 	(void) renumber_columns((Node *) planned, program);
 	planned = expression_planner(planned);
-	needs = needs_of((Node *) planned);
-	program->needs = Max(program->needs, needs);
+	environment = environment_for((Node *) planned);
+	program->environment = Max(program->environment, environment);
 	return planned;
 }
 
@@ -388,9 +390,9 @@ run_program(Tracker *tracker, const NullableDatum *columns, DeltaConsumer consum
 {
 	const RowProgram *program = tracker->program;
 	TupleTableSlot *slot = evaluator_begin(program->evaluator);
-	bool as_owner =
-		program->needs == NEEDS_OWNER || output_settings_are_unusual() ||
-		(program->needs == NEEDS_SETTINGS && !session_has_settings(tracker->settings));
+	bool as_owner = program->environment == AS_OWNER || output_settings_are_unusual() ||
+					(program->environment == UNDER_RECORDED_SETTINGS &&
+					 !session_has_settings(tracker->settings));
 	int guc_level = 0;
 	SavedRole saved;
 	RowRun run = {tracker, slot, consume, arg};
@@ -406,7 +408,7 @@ run_program(Tracker *tracker, const NullableDatum *columns, DeltaConsumer consum
 		become_owner(tracker->table->owner, true, &saved);
 		pin_count_settings(tracker->settings);
 	}
-	else if (program->needs == NEEDS_TIME_ZONE)
+	else if (program->environment == IN_RECORDED_ZONE)
 		guc_level = pin_count_time_zone(tracker->settings);
 	counts = passes(program, program->where);
 	if (counts && likely(program->nexpansions == 0))
@@ -435,11 +437,16 @@ for_each_delta(Tracker *tracker, const NullableDatum *columns, DeltaConsumer con
 	(void) run_program(tracker, columns, consume, arg);
 }
 
-static void
-collect_delta(Tracker *tracker, NullableDatum *delta, const void *removed)
+void
+add_delta(Tracker *tracker, NullableDatum *delta, const void *arg)
 {
-	if (*(const bool *) removed)
-		negate_row(tracker, delta);
+	collect(tracker->table, delta);
+}
+
+void
+subtract_delta(Tracker *tracker, NullableDatum *delta, const void *arg)
+{
+	negate_row(tracker, delta);
 	collect(tracker->table, delta);
 }
 
@@ -450,5 +457,5 @@ collect_delta(Tracker *tracker, NullableDatum *delta, const void *removed)
 uint64
 count_row(Tracker *tracker, const NullableDatum *columns, bool removed)
 {
-	return run_program(tracker, columns, collect_delta, &removed);
+	return run_program(tracker, columns, removed ? subtract_delta : add_delta, NULL);
 }

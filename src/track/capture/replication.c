@@ -11,6 +11,7 @@
  */
 #include "postgres.h"
 
+#include "access/htup_details.h"
 #include "access/relation.h"
 #include "catalog/pg_publication.h"
 #include "catalog/pg_subscription_rel.h"
@@ -20,6 +21,7 @@
 #include "replication/worker_internal.h"
 #include "storage/lmgr.h"
 #include "utils/catcache.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
@@ -103,7 +105,7 @@ retire_published_state(Oid state, bool query_changes)
 {
 	spi_run("TRUNCATE %s", qualified_name(state));
 	if (query_changes)
-		insert_state(owner_of(state), state, STATE_RETRACKED);
+		insert_state(state, STATE_RETRACKED);
 }
 
 /*

@@ -24,6 +24,7 @@
 #include "miscadmin.h"
 #include "replication/logicalworker.h"
 #include "utils/guc.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
@@ -207,6 +208,13 @@ rows_counted(const CounterTable *table)
 	return rows;
 }
 
+/* After a recount, the counts that a restore has loaded are no longer the dump's. */
+static bool
+keeps_loaded_counts(const TrackedParts *parts)
+{
+	return !can_recount(parts) || is_unverified(parts);
+}
+
 /*
  * A restore is about to insert into the source.  Are those rows in the counts already?  If
  * not, it may set *tally, to which the caller then adds one for each row that it counts.
@@ -227,9 +235,7 @@ restored_rows_are_counted(const Tracker *tracker, uint32 **tally)
 
 	require_current_catalog(); /* in which a guard tells when the counts come */
 
-	/* After a repair, the counts are no longer the dump's. */
-	if (reached.loaded_counts && is_believed &&
-		(tracker->parts.inserts_only || is_unverified(&tracker->parts)))
+	if (reached.loaded_counts && is_believed && keeps_loaded_counts(&tracker->parts))
 	{
 		current_step(table->view)->loaded_counts = true;
 		ask_for_verification(table->view, &tracker->parts);
@@ -241,7 +247,7 @@ restored_rows_are_counted(const Tracker *tracker, uint32 **tally)
 		if (is_believed)
 			*tally = &current_step(table->view)->rows;
 	}
-	else if (tracker->parts.inserts_only)
+	else if (!can_recount(&tracker->parts))
 		ereport(
 			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 			errmsg("cannot restore rows that \"%s\" may have counted already",
@@ -250,7 +256,7 @@ restored_rows_are_counted(const Tracker *tracker, uint32 **tally)
 			errhint("If the rows are new to it, remove the line that sets "
 					"check_function_bodies from the dump."));
 	else if (is_believed && is_unverified(&tracker->parts))
-		list_as_stale(table->view); /* an earlier run may have loaded their counts */
+		mark_stale(table->view); /* an earlier run may have loaded their counts */
 	return false;
 }
 
@@ -263,7 +269,7 @@ begin_loading_counts(Oid view)
 	bool began_empty;
 
 	if (milestones_of(view).loaded_counts && read_parts(view, &parts) &&
-		(parts.inserts_only || is_unverified(&parts)))
+		keeps_loaded_counts(&parts))
 		return;
 	parts = lock_for_refill(view);
 	lock_relation_until_end(parts.source, ShareLock);
@@ -274,7 +280,7 @@ begin_loading_counts(Oid view)
 
 	began_empty =
 		tally_field(rows_counted(table)) == tally_field(milestones_of(view).rows);
-	if (!began_empty && parts.inserts_only)
+	if (!began_empty && !can_recount(&parts))
 		ereport(
 			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 			errmsg("cannot restore the counts of \"%s\", which has counts already",
@@ -290,7 +296,7 @@ begin_loading_counts(Oid view)
 		ask_for_verification(view, &parts);
 	}
 	else
-		list_as_stale(view);
+		mark_stale(view);
 }
 
 static void

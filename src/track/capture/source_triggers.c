@@ -11,6 +11,7 @@
  */
 #include "postgres.h"
 
+#include "access/sysattr.h"
 #include "access/table.h"
 #include "access/xact.h"
 #include "catalog/pg_authid.h"
@@ -18,6 +19,7 @@
 #include "catalog/pg_trigger.h"
 #include "commands/defrem.h"
 #include "utils/builtins.h"
+#include "utils/guc_tables.h"
 #include "utils/inval.h"
 #include "utils/lsyscache.h"
 
@@ -34,16 +36,16 @@ choose_trigger_name(Oid relid, Oid view, const char *event)
 {
 	char *name = makeObjectName(get_rel_name(view), NULL, event);
 
-	for (int attempt = 1; OidIsValid(get_trigger_oid(relid, name, true)); attempt++)
-		name =
-			makeObjectName(get_rel_name(view), NULL, psprintf("%s%d", event, attempt));
+	for (int n = 1; OidIsValid(get_trigger_oid(relid, name, true)); n++)
+		name = makeObjectName(get_rel_name(view), NULL, psprintf("%s%d", event, n));
 	return name;
 }
 
+/* A count that ignores deletes must still hear of a row that changes partition. */
 static bool
 watches_departures(const TrackedParts *parts)
 {
-	return parts->inserts_only &&
+	return !can_recount(parts) &&
 		   get_rel_relkind(parts->source) == RELKIND_PARTITIONED_TABLE;
 }
 
@@ -63,7 +65,7 @@ row_arguments(const TrackedParts *parts, int event, List *columns)
 	ListCell *row;
 	ListCell *cell;
 
-	if (parts->inserts_only && TRIGGER_FOR_DELETE(event))
+	if (TRIGGER_FOR_DELETE(event) && watches_departures(parts))
 		return ", OLD.tableoid, OLD.ctid";
 	if (!TRIGGER_FOR_INSERT(event))
 		rows = lappend(rows, "OLD");
@@ -214,7 +216,7 @@ passes_query_columns(const Tracker *tracker, const CountTrigger *trigger)
 
 	if (!read_passed_columns(trigger, &columns, &has_ctid))
 		return false;
-	if (tracker->parts.inserts_only && TRIGGER_FOR_DELETE(trigger->events))
+	if (TRIGGER_FOR_DELETE(trigger->events) && !can_recount(&tracker->parts))
 		return true;
 	return equal(columns, TRIGGER_FOR_UPDATE(trigger->events)
 							  ? list_concat_copy(expected, expected)
@@ -249,9 +251,9 @@ events_without_trigger(const TrackedParts *parts, bool reads_columns, List *trig
 	int events = TRIGGER_TYPE_INSERT | TRIGGER_TYPE_TRUNCATE;
 	ListCell *cell;
 
-	if (!parts->inserts_only || watches_departures(parts))
+	if (can_recount(parts) || watches_departures(parts))
 		events |= TRIGGER_TYPE_DELETE;
-	if (!parts->inserts_only && reads_columns)
+	if (can_recount(parts) && reads_columns)
 		events |= TRIGGER_TYPE_UPDATE;
 	foreach(cell, triggers)
 		if (((CountTrigger *) lfirst(cell))->relid == parts->source)
@@ -260,7 +262,7 @@ events_without_trigger(const TrackedParts *parts, bool reads_columns, List *trig
 }
 
 /* The events, as in tgtype, for which the source should have a trigger and has none */
-int
+static int
 missing_events(const Tracker *tracker)
 {
 	return events_without_trigger(

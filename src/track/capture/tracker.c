@@ -8,16 +8,34 @@
 #include "miscadmin.h"
 #include "nodes/nodeFuncs.h"
 #include "utils/builtins.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
-#include "track/life/life.h"
+#include "track/capture/capture.h"
+
+/* By the last argument of _sc_track_ready */
+static const TrackedKind *kinds[2];
+
+void
+register_tracked_kind(const TrackedKind *kind, bool inserts_only)
+{
+	register_kind(&kind->counter);
+	kinds[inserts_only] = kind;
+}
+
+const TrackedKind *
+kind_of_count(const TrackedParts *parts)
+{
+	return kinds[parts->inserts_only];
+}
 
 /* NULL unless there is a description, and it is of a tracked count */
 TrackedCache *
 tracked_cache(CounterTable *table)
 {
-	if (table == NULL || table->kind != &tracked_kind)
+	if (table == NULL ||
+		(table->kind != &kinds[0]->counter && table->kind != &kinds[1]->counter))
 		return NULL;
 	if (table->kind_cache == NULL)
 		table->kind_cache =
@@ -46,7 +64,8 @@ parts_agree(const Tracker *tracker)
 	const CounterTable *table = tracker->table;
 	const TrackedQuery *query = &tracker->query;
 
-	if (query->source != tracker->parts.source || table->kind != &tracked_kind ||
+	if (query->source != tracker->parts.source ||
+		table->kind != &kind_of_count(&tracker->parts)->counter ||
 		!is_state_of(table->view, tracker->parts.state) ||
 		table->nkeys != count_key_columns(query) ||
 		table->nvalues != list_length(query->measures))
@@ -84,7 +103,8 @@ build_tracker(CounterTable *table)
 	check_trusted(table, tracker->parts.query);
 
 	table_watch_row_types(table, (Node *) query_expressions(&tracker->query));
-	if (needs_of((Node *) query_expressions(&tracker->query)) != NEEDS_NOTHING ||
+	if (environment_for((Node *) query_expressions(&tracker->query)) !=
+			IN_ANY_SESSION ||
 		list_member_int(tracker->query.columns, InvalidAttrNumber) ||
 		reads_virtual_column(tracker->parts.source, tracker->query.columns))
 		tracker->settings = resolve_settings(link->arguments);
@@ -135,6 +155,7 @@ report_altered_parts(Oid view)
 				quote_literal_cstr(qualified_name(view))));
 }
 
+/* The same, but it raises an error in place of NULL. */
 Tracker *
 tracker_open(Oid view, LOCKMODE lockmode)
 {
@@ -147,21 +168,11 @@ tracker_open(Oid view, LOCKMODE lockmode)
 
 /* Would its triggers count wrongly, or not at all?  A repair cannot help with that. */
 bool
-is_out_of_joint(Oid view)
+needs_retracking(Oid view)
 {
 	const Tracker *tracker = tracker_try_open(view, AccessShareLock);
 
 	return tracker == NULL || stray_trigger(tracker) != NULL;
-}
-
-/* For a count that has no Tracker.  That fails nobody, unless it has no state table either. */
-void
-require_stale(Oid view)
-{
-	TrackedParts parts = required_parts(view);
-
-	if (!ensure_stale(view, &parts))
-		report_altered_parts(view);
 }
 
 /*
@@ -183,23 +194,18 @@ tracker_open_for_table(Oid view, Oid relid)
 		return NULL;
 	if ((tracker = tracker_try_open(view, RowExclusiveLock)) == NULL)
 	{
-		if (is_within_source(relid, required_parts(view).source))
-			require_stale(view);
+		TrackedParts parts = required_parts(view);
+
+		if (!is_within_source(relid, parts.source))
+			return NULL;
+		if (!is_state_of(view, parts.state))
+			report_altered_parts(view);
+
+		/* Only sc_retrack deletes its state rows, and that waits for us.  So one is enough. */
+		if (!state_lasts(&parts))
+			mark_stale(view);
 		return NULL;
 	}
 	return tracker->parts.source == source ? tracker
 										   : tracker_open_for_table(view, relid);
-}
-
-/* Changes one of the counter's tables, as they are in the active snapshot. */
-void
-run_as_owner(const Tracker *tracker, const char *sql)
-{
-	run_as(tracker->table->owner, sql);
-}
-
-void
-add_state(const Tracker *tracker, const char *state)
-{
-	insert_state(tracker->table->owner, tracker->parts.state, state);
 }

@@ -16,13 +16,16 @@
 #include "nodes/nodeFuncs.h"
 #include "utils/datum.h"
 #include "utils/guc.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
+#include "utils/rel.h"
 
 #include "table/node.h"
 #include "table/privileges.h"
-#include "track/inserts_only/inserts_only.h"
+#include "track/capture/capture.h"
 
 PG_FUNCTION_INFO_V1(sc_track_row);
+PG_FUNCTION_INFO_V1(sc_track_truncate);
 
 /* One trigger on one table, for the length of a statement */
 typedef struct RowCall
@@ -33,11 +36,8 @@ typedef struct RowCall
 	int new_at;
 	int old_ctid_at; /* or 0 if it is not passed */
 	int new_ctid_at;
-	bool watches_moves;
-	bool rows_may_return;
-	const void *writer; /* see moves.c */
-	Oid copied_from;	/* see reattach.c; usually invalid */
-	uint32 *tally;		/* of a restore, or NULL */
+	RowScreen *screen; /* usually NULL */
+	uint32 *tally;	   /* of a restore, or NULL */
 	VirtualArguments *virtual_arguments;
 	int16 lens[FUNC_MAX_ARGS];
 	bool byvals[FUNC_MAX_ARGS];
@@ -85,7 +85,7 @@ has_column_types(RowCall *call, List *arguments, int first)
 }
 
 /* Every node would count the same rows in its backfill, and truncate the others' counts. */
-void
+static void
 refuse_shared_counts(const Tracker *tracker)
 {
 	if (is_fed_by_other_nodes(tracker->table->relid))
@@ -126,26 +126,10 @@ find_ctids(RowCall *call, List *arguments, MemoryContext context)
 								  call->old_at > 0, call->new_at > 0, context);
 }
 
-/* The table is not in the source, or the count cannot be kept up. */
-static void
-begin_uncounted_call(RowCall *call, Oid view, Oid relid, List *arguments)
-{
-	TrackedParts parts;
-
-	if (is_ctid_of(arguments, 2, INNER_VAR))
-	{
-		call->tracker = tracker_of_former_table(view, relid);
-		call->watches_moves = call->rows_may_return = call->tracker != NULL;
-	}
-	else if (is_tableoid_of(arguments, 1, OUTER_VAR) && read_parts(view, &parts) &&
-			 is_within_source(relid, parts.source))
-		refuse_rows_if_interrupted(view);
-}
-
 /*
  * The arguments are the view, then tableoid and the columns of OLD, NEW or
- * both, and then perhaps their ctids.  Of OLD, an inserts_only count gets only
- * tableoid and ctid.
+ * both, and then perhaps their ctids.  Of OLD, a kind that screens its rows gets
+ * only tableoid and ctid.
  */
 static RowCall *
 begin_row_call(FunctionCallInfo fcinfo)
@@ -156,6 +140,9 @@ begin_row_call(FunctionCallInfo fcinfo)
 	RowCall *call = MemoryContextAllocZero(fcinfo->flinfo->fn_mcxt, sizeof(RowCall));
 	bool has_old = is_tableoid_of(arguments, 1, INNER_VAR);
 	Oid relid = PG_GETARG_OID(1);
+	Oid view = PG_GETARG_OID(0);
+	const TrackedKind *kind;
+	TrackedParts parts;
 	Tracker *tracker;
 	int next;
 
@@ -166,38 +153,36 @@ begin_row_call(FunctionCallInfo fcinfo)
 	 * A row that changes partition was counted as a DELETE and an INSERT.  For
 	 * foreign keys it comes again as an UPDATE of the parent, with no tableoid.
 	 */
-	if (!OidIsValid(relid))
-		return call;
-	if (is_being_restored(PG_GETARG_OID(0), relid))
+	if (!OidIsValid(relid) || is_being_restored(view, relid))
 		return call;
 
 	check_can_write("INSERT");
-	if ((tracker = tracker_open_for_table(PG_GETARG_OID(0), relid)) == NULL)
+	if ((tracker = tracker_open_for_table(view, relid)) != NULL)
 	{
-		begin_uncounted_call(call, PG_GETARG_OID(0), relid, arguments);
-		return call;
+		if (publisher_sends_counts(tracker) ||
+			(!has_old && session_is_restoring() &&
+			 restored_rows_are_counted(tracker, &call->tally)))
+			return call;
+		refuse_shared_counts(tracker);
 	}
-	if (publisher_sends_counts(tracker) ||
-		(!has_old && session_is_restoring() &&
-		 restored_rows_are_counted(tracker, &call->tally)))
-		return call;
-
-	refuse_shared_counts(tracker);
-	call->tracker = tracker;
-	if (tracker->parts.inserts_only)
-		call->writer = writer_of_rows(tracker, fcinfo);
-	if (has_old && tracker->parts.inserts_only)
+	parts = tracker != NULL ? tracker->parts : required_parts(view);
+	kind = kind_of_count(&parts);
+	if (kind->screen_rows != NULL && has_old)
 	{
-		if (!is_ctid_of(arguments, 2, INNER_VAR))
+		if (is_ctid_of(arguments, 2, INNER_VAR))
+		{
+			call->old_ctid_at = 2;
+			call->screen = kind->screen_rows(view, tracker, fcinfo, true);
+		}
+		else if (tracker != NULL)
 			refuse_trigger_call("_sc_track_row");
-		call->watches_moves = true;
-		call->rows_may_return =
-			is_under_default_partition(relid, tracker->parts.source);
 		return call;
 	}
+	if (kind->screen_rows != NULL)
+		call->screen = kind->screen_rows(view, tracker, fcinfo, false);
+	if ((call->tracker = tracker) == NULL)
+		return call;
 
-	if (tracker->parts.inserts_only)
-		call->copied_from = former_table_being_read(tracker);
 	call->ncolumns = list_length(tracker->query.columns);
 	call->old_at = has_old ? 2 : 0;
 	next = has_old ? 2 + call->ncolumns : 1;
@@ -205,7 +190,8 @@ begin_row_call(FunctionCallInfo fcinfo)
 	if (!has_column_types(call, arguments, call->old_at) ||
 		!has_column_types(call, arguments, call->new_at))
 	{
-		(void) ensure_stale(tracker->table->view, &tracker->parts);
+		if (!state_lasts(&parts))
+			mark_stale(view);
 		*call = (RowCall){0};
 	}
 	else
@@ -236,6 +222,7 @@ ctid_at(FunctionCallInfo fcinfo, int position)
 	return position > 0 ? (ItemPointer) PG_GETARG_POINTER(position) : NULL;
 }
 
+/* _sc_track_row(counters regclass, VARIADIC "any"): always false */
 Datum
 sc_track_row(PG_FUNCTION_ARGS)
 {
@@ -245,9 +232,11 @@ sc_track_row(PG_FUNCTION_ARGS)
 
 	if (unlikely(call == NULL))
 		call = fcinfo->flinfo->fn_extra = begin_row_call(fcinfo);
-	if (call->watches_moves)
-		note_departure(call->tracker, call->writer, PG_GETARG_OID(1),
-					   ctid_at(fcinfo, 2), call->rows_may_return);
+	if (call->screen != NULL &&
+		!call->screen->admits(
+			call->screen, PG_GETARG_OID(1),
+			ctid_at(fcinfo, Max(call->old_ctid_at, call->new_ctid_at))))
+		PG_RETURN_BOOL(false);
 	if (unlikely(call->virtual_arguments != NULL))
 		args = arguments_for_count(call->virtual_arguments, call->tracker, fcinfo,
 								   ctid_at(fcinfo, call->old_ctid_at),
@@ -257,15 +246,34 @@ sc_track_row(PG_FUNCTION_ARGS)
 		PG_RETURN_BOOL(false);
 	if (call->old_at > 0)
 		(void) count_row(call->tracker, &args[call->old_at], true);
-	if (call->new_at == 0 ||
-		(call->tracker->parts.inserts_only &&
-		 arrival_is_move(call->tracker, call->writer, PG_GETARG_OID(1),
-						 ctid_at(fcinfo, call->new_ctid_at))))
+	if (call->new_at == 0)
 		PG_RETURN_BOOL(false);
-	if (unlikely(OidIsValid(call->copied_from)))
-		refuse_copied_row(call->tracker, call->copied_from);
 	counted = count_row(call->tracker, &args[call->new_at], false);
 	if (unlikely(call->tally != NULL))
 		*call->tally += (uint32) counted;
 	PG_RETURN_BOOL(false);
+}
+
+Datum
+sc_track_truncate(PG_FUNCTION_ARGS)
+{
+	TriggerData *trigger = (TriggerData *) fcinfo->context;
+	Tracker *tracker;
+	Oid relid;
+	Oid view = InvalidOid;
+
+	if (CALLED_AS_TRIGGER(fcinfo) && TRIGGER_FIRED_BY_TRUNCATE(trigger->tg_event))
+		view = view_named_by(trigger->tg_trigger->tgqual);
+	if (!OidIsValid(view))
+		refuse_trigger_call("_sc_track_truncate");
+	check_can_write("TRUNCATE");
+	relid = RelationGetRelid(trigger->tg_relation);
+	tracker = tracker_open_for_table(view, relid);
+	if (tracker != NULL && kind_of_count(&tracker->parts)->on_truncate != NULL &&
+		!publisher_sends_counts(tracker))
+	{
+		refuse_shared_counts(tracker);
+		kind_of_count(&tracker->parts)->on_truncate(tracker, relid);
+	}
+	return PointerGetDatum(NULL);
 }

@@ -16,6 +16,7 @@
 #include "optimizer/optimizer.h"
 #include "rewrite/rewriteHandler.h"
 #include "utils/datum.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 #include "utils/ruleutils.h"
@@ -28,7 +29,7 @@ struct VirtualArguments
 	List *
 		expressions; /* an ExprState for each argument, or NULL if it is a plain column */
 	ExprContext *econtext;
-	Needs needs;
+	Environment environment;
 };
 
 static bool
@@ -74,7 +75,7 @@ prepare_virtual_arguments(List *arguments, bool has_old, bool has_new,
 
 	caller = MemoryContextSwitchTo(context);
 	prepared = palloc0(sizeof(VirtualArguments));
-	prepared->needs = needs_of((Node *) computed);
+	prepared->environment = environment_for((Node *) computed);
 	prepared->econtext = CreateStandaloneExprContext();
 	foreach(cell, arguments)
 		prepared->expressions =
@@ -113,8 +114,8 @@ arguments_for_count(VirtualArguments *prepared, const Tracker *tracker,
 	int guc_level;
 	ListCell *cell;
 
-	if (!output_settings_are_unusual() &&
-		(prepared->needs == NEEDS_NOTHING || session_has_settings(tracker->settings)))
+	if (!output_settings_are_unusual() && (prepared->environment == IN_ANY_SESSION ||
+										   session_has_settings(tracker->settings)))
 		return fcinfo->args;
 
 	arguments = palloc(list_length(prepared->expressions) * sizeof(NullableDatum));

@@ -18,7 +18,8 @@
 #include "table/kind.h"
 #include "track/query/query.h"
 
-/* Arguments of _sc_link, besides the kinds of counter */
+/* Arguments of _sc_link */
+#define LINK_BUCKETS "tracked"
 #define LINK_STATE "state"
 #define LINK_SOURCE "source"
 
@@ -43,6 +44,13 @@ typedef struct TrackedParts
 	bool inserts_only;
 } TrackedParts;
 
+/* Is the count meant to equal its query?  If not it is a history, which nothing can check. */
+static inline bool
+can_recount(const TrackedParts *parts)
+{
+	return !parts->inserts_only;
+}
+
 typedef enum TriggerJob
 {
 	COUNTS_ROWS,
@@ -66,6 +74,7 @@ typedef struct CountTrigger
 	List *arguments;
 } CountTrigger;
 
+/* A state table, as one snapshot has to take it */
 typedef struct State
 {
 	Oid view;
@@ -99,6 +108,7 @@ extern bool is_linked_up(Oid view, TrackedParts *parts);
 extern Oid count_claimed_by(Oid relid);
 extern Oid count_stored_in(Oid relid, TrackedParts *parts);
 extern List *counters_tracking(Oid relid);
+extern List *recountable_counts_of(Oid relid);
 extern List *tracked_views(void);
 extern char *replacement_name(Oid view);
 extern Oid view_replaced_by(Oid view);
@@ -125,28 +135,23 @@ extern void pin_count_settings(const CountSettings *settings);
 extern int pin_count_time_zone(const CountSettings *settings);
 
 /* state.c */
-extern void run_as(Oid owner, const char *sql);
+extern void delete_visible_rows(Oid relid);
 extern void push_fresh_snapshot(void);
 extern bool part_is_empty(Oid relid);
 extern void empty_part(Oid relid);
-extern void insert_state(Oid owner, Oid table, const char *state);
+extern void insert_state(Oid table, const char *state);
 extern State read_state(Oid state_table);
-extern bool ensure_stale(Oid view, const TrackedParts *parts);
-extern void ensure_state(Oid view, const TrackedParts *parts, const char *name);
 extern void ask_for_verification(Oid view, const TrackedParts *parts);
 extern bool is_unverified(const TrackedParts *parts);
-extern bool is_retracked_by_publisher(const TrackedParts *parts);
-extern bool state_lasts(const TrackedParts *parts);
 
 /* staleness.c */
-extern void mark_stale(Oid view);
 extern bool is_about_to_be_stale(Oid view);
+extern bool state_lasts(const TrackedParts *parts);
 extern void write_stale_states(void);
-extern void list_as_stale(Oid view);
-extern void unlist_as_stale(Oid view);
+extern void mark_stale(Oid view);
+extern void unmark_stale(Oid view);
 extern bool staleness_before_commit(void);
 extern void staleness_at_xact_end(void);
-extern void staleness_at_subxact_end(bool committed, SubTransactionId subxact,
-									 SubTransactionId parent);
+extern void staleness_at_subxact_abort(SubTransactionId subxact);
 
 #endif /* SC_TRACK_CATALOG_H */

@@ -17,6 +17,7 @@
 #include "nodes/makefuncs.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
+#include "utils/guc_tables.h"
 #include "utils/inval.h"
 #include "utils/lsyscache.h"
 #include "utils/syscache.h"
@@ -61,6 +62,7 @@ read_parts(Oid view, TrackedParts *parts)
 	return false;
 }
 
+/* read_parts, for a relation that a user has named */
 TrackedParts
 required_parts(Oid view)
 {
@@ -116,6 +118,7 @@ lock_for_refill(Oid view)
 	return lock_source_first(view, AccessShareLock);
 }
 
+/* Does the table's link make it this count's state table? */
 bool
 is_state_of(Oid view, Oid relid)
 {
@@ -178,6 +181,20 @@ counters_tracking(Oid relid)
 	return views;
 }
 
+/* Those of them that are meant to equal their queries */
+List *
+recountable_counts_of(Oid relid)
+{
+	List *views = counters_tracking(relid);
+	TrackedParts parts;
+	ListCell *cell;
+
+	foreach(cell, views)
+		if (!read_parts(lfirst_oid(cell), &parts) || !can_recount(&parts))
+			views = foreach_delete_current(views, cell);
+	return views;
+}
+
 /* Every view that calls _sc_track_ready */
 List *
 tracked_views(void)
@@ -209,7 +226,8 @@ view_replaced_by(Oid view)
 {
 	const char *name = get_rel_name(view);
 
-	return strncmp(name, REPLACEMENT_PREFIX, strlen(REPLACEMENT_PREFIX)) == 0
+	return name != NULL &&
+				   strncmp(name, REPLACEMENT_PREFIX, strlen(REPLACEMENT_PREFIX)) == 0
 			   ? atooid(name + strlen(REPLACEMENT_PREFIX))
 			   : InvalidOid;
 }

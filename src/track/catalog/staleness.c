@@ -1,22 +1,23 @@
 /*
  * staleness.c
- *		Counts that DDL makes stale where no event trigger can tell.
+ *		Making a count stale.
  *
- * Dropping a partition, or adding or dropping an attribute of a composite type
- * that a query reads, can be the side effect of almost any command.  The object
- * access hook sees them all, but runs in the middle of a catalog change, where
- * no statement can.  So it only lists the count.  The state row is written at
- * the next event trigger, repair or commit, and until then reads look here too.
- * A statement on the count's own tables (guard.c) is listed too, since it may be
- * about to empty the state table.
+ * That can be the side effect of almost any command, which the object access hook sees in
+ * the middle of a catalog change, where no statement can run.  Or the command may be about
+ * to empty the state table.  So the count is only listed.  Its state row is written at the
+ * next event trigger, recount or commit, and until then reads look here too.
+ *
+ * It is always a new row, since a repair that is under way deletes those that it saw.
  */
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "storage/lmgr.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
-#include "track/inserts_only/inserts_only.h"
+#include "track/catalog/catalog.h"
 
 typedef struct StaleCount
 {
@@ -27,17 +28,6 @@ typedef struct StaleCount
 
 static List *stale_counts; /* in TopTransactionContext */
 static bool too_late;	   /* has the commit written the last state rows? */
-
-void
-mark_stale(Oid view)
-{
-	Tracker *tracker = tracker_try_open(view, RowExclusiveLock);
-
-	if (tracker == NULL)
-		require_stale(view);
-	else if (!tracker->parts.inserts_only)
-		add_state(tracker, STATE_STALE);
-}
 
 /* Is the count listed here, and still without its state row? */
 bool
@@ -55,6 +45,16 @@ is_about_to_be_stale(Oid view)
 	return false;
 }
 
+/* Would a new snapshot find a reason not to read the count, its triggers apart? */
+bool
+state_lasts(const TrackedParts *parts)
+{
+	State state = read_state(parts->state);
+
+	return state.lasts || is_about_to_be_stale(state.view);
+}
+
+/* A count that has lost its state table cannot be read anyway. */
 void
 write_stale_states(void)
 {
@@ -62,24 +62,26 @@ write_stale_states(void)
 	for (int i = 0; i < list_length(stale_counts); i++)
 	{
 		StaleCount *count = list_nth(stale_counts, i);
+		TrackedParts parts;
 
 		if (count->written_in != InvalidSubTransactionId)
 			continue;
 		count->written_in = GetCurrentSubTransactionId();
-		if (get_rel_name(count->view) != NULL)
-			mark_stale(count->view);
+		LockRelationOid(count->view,
+						RowExclusiveLock); /* against a change of its parts */
+		if (read_parts(count->view, &parts) && is_state_of(count->view, parts.state))
+			insert_state(parts.state, STATE_STALE);
 	}
 }
 
-/* Unless it has inserts_only */
+/* Its reads fail from now on.  This runs no statement and takes no lock. */
 void
-list_as_stale(Oid view)
+mark_stale(Oid view)
 {
 	MemoryContext caller;
 	StaleCount *count;
-	TrackedParts parts;
 
-	if (is_about_to_be_stale(view) || !read_parts(view, &parts) || parts.inserts_only)
+	if (is_about_to_be_stale(view))
 		return;
 	/* ON COMMIT DROP, which comes after the last chance to write a state row */
 	if (too_late)
@@ -96,7 +98,7 @@ list_as_stale(Oid view)
 
 /* The count has just been emptied along with its source. */
 void
-unlist_as_stale(Oid view)
+unmark_stale(Oid view)
 {
 	ListCell *cell;
 
@@ -114,9 +116,7 @@ bool
 staleness_before_commit(void)
 {
 	too_late = true;
-	unbroken_before_commit();
 	write_stale_states();
-	restore_before_commit();
 	return stale_counts != NIL;
 }
 
@@ -125,20 +125,14 @@ staleness_at_xact_end(void)
 {
 	stale_counts = NIL;
 	too_late = false;
-	unbroken_at_xact_end();
-	restore_at_xact_end();
 }
 
 /* Subtransactions are numbered as they start, so those from this one on are inside it. */
 void
-staleness_at_subxact_end(bool committed, SubTransactionId subxact,
-						 SubTransactionId parent)
+staleness_at_subxact_abort(SubTransactionId subxact)
 {
 	ListCell *cell;
 
-	restore_at_subxact_end(committed, subxact, parent);
-	if (committed)
-		return;
 	foreach(cell, stale_counts)
 	{
 		StaleCount *count = lfirst(cell);

@@ -15,14 +15,18 @@
 #include "postgres.h"
 
 #include "access/heapam.h"
+#include "access/htup_details.h"
 #include "access/relation.h"
+#include "access/tableam.h"
 #include "access/xact.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
 #include "storage/bufmgr.h"
 #include "storage/procarray.h"
 #include "utils/builtins.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
+#include "utils/rel.h"
 #include "utils/snapmgr.h"
 
 #include "support/role.h"
@@ -30,13 +34,15 @@
 #include "track/catalog/catalog.h"
 #include "worker/upkeep.h"
 
-void
-run_as(Oid owner, const char *sql)
+/* Changes one of a count's tables, as it is in the active snapshot. */
+static void
+run_as_owner_of(Oid relid, const char *sql)
 {
 	SavedRole saved;
 	SPIPlanPtr plan;
 
-	become_owner_of_rows(owner, &saved);
+	Assert(ActiveSnapshotSet());
+	become_owner_of_rows(owner_of(relid), &saved);
 	spi_connect();
 	if ((plan = SPI_prepare(sql, 0, NULL)) == NULL ||
 		SPI_execute_snapshot(plan, NULL, NULL, GetActiveSnapshot(), InvalidSnapshot,
@@ -46,6 +52,14 @@ run_as(Oid owner, const char *sql)
 	restore_role(&saved);
 }
 
+/* Those of the bucket table or the state table that the active snapshot sees */
+void
+delete_visible_rows(Oid relid)
+{
+	run_as_owner_of(relid, psprintf("DELETE FROM %s", qualified_name(relid)));
+}
+
+/* One that sees all that has been done so far, at any isolation level */
 void
 push_fresh_snapshot(void)
 {
@@ -72,16 +86,16 @@ void
 empty_part(Oid relid)
 {
 	push_fresh_snapshot();
-	run_as(owner_of(relid), psprintf("DELETE FROM %s", qualified_name(relid)));
+	delete_visible_rows(relid);
 	PopActiveSnapshot();
 }
 
 void
-insert_state(Oid owner, Oid table, const char *state)
+insert_state(Oid table, const char *state)
 {
 	PushActiveSnapshot(GetTransactionSnapshot());
-	run_as(owner, psprintf("INSERT INTO %s VALUES (%s)", qualified_name(table),
-						   quote_literal_cstr(state)));
+	run_as_owner_of(table, psprintf("INSERT INTO %s VALUES (%s)", qualified_name(table),
+									quote_literal_cstr(state)));
 	PopActiveSnapshot();
 	if (strcmp(state, STATE_BACKFILLING) != 0)
 		request_mending();
@@ -97,6 +111,7 @@ is_newer_than(TransactionId xid, Snapshot snapshot)
 		   !TransactionIdIsInProgress(xid) && TransactionIdDidCommit(xid);
 }
 
+/* The row is any version in the table, whoever can see it. */
 static void
 apply_state_row(State *state, TupleTableSlot *slot, Snapshot snapshot)
 {
@@ -136,6 +151,7 @@ apply_state_row(State *state, TupleTableSlot *slot, Snapshot snapshot)
 	state->lasts |= !outdated;
 }
 
+/* For the active snapshot.  It knows nothing of the reasons that have no row. */
 State
 read_state(Oid state_table)
 {
@@ -167,70 +183,32 @@ read_state(Oid state_table)
 }
 
 /*
- * For a count that cannot be kept up, and may have no Tracker.  False if it has no
- * state table either.  Only sc_retrack cures such a count, and that waits for us.
- */
-bool
-ensure_stale(Oid view, const TrackedParts *parts)
-{
-	if (!is_state_of(view, parts->state))
-		return false;
-	if (!read_state(parts->state).lasts)
-		insert_state(owner_of(parts->state), parts->state, STATE_STALE);
-	return true;
-}
-
-/*
- * Gives the count a row that says so, unless one will do that it has.  A repair that is
- * under way deletes the rows that its snapshot saw, so one will do only if we hold those off.
+ * The count stays readable, and the upkeep worker compares it with its table once.  A repair
+ * deletes the rows that it saw, so one that is there will do only if we hold those off.
  */
 void
-ensure_state(Oid view, const TrackedParts *parts, const char *name)
+ask_for_verification(Oid view, const TrackedParts *parts)
 {
+	bool has_asked = false;
 	LOCKTAG tag;
-	State state;
 
-	if (!is_state_of(view, parts->state))
+	if (!can_recount(parts) || !is_state_of(view, parts->state))
 		return;
 	SET_LOCKTAG_RELATION(tag, MyDatabaseId, view);
 	if (lock_until_end(&tag, ShareUpdateExclusiveLock, false))
 	{
 		push_fresh_snapshot();
-		state = read_state(parts->state);
+		has_asked = is_unverified(parts);
 		PopActiveSnapshot();
-		if (strcmp(name, STATE_UNVERIFIED) == 0 ? state.is_unverified : state.lasts)
-		{
-			request_mending();
-			return;
-		}
 	}
-	insert_state(owner_of(parts->state), parts->state, name);
-}
-
-/* The count stays readable, and the upkeep worker compares it with its table once. */
-void
-ask_for_verification(Oid view, const TrackedParts *parts)
-{
-	if (!parts->inserts_only)
-		ensure_state(view, parts, STATE_UNVERIFIED);
+	if (has_asked)
+		request_mending();
+	else
+		insert_state(parts->state, STATE_UNVERIFIED);
 }
 
 bool
 is_unverified(const TrackedParts *parts)
 {
 	return read_state(parts->state).is_unverified;
-}
-
-/* Has the publisher given its count another query? */
-bool
-is_retracked_by_publisher(const TrackedParts *parts)
-{
-	return read_state(parts->state).is_retracked;
-}
-
-/* Would a new snapshot find a reason in the state table? */
-bool
-state_lasts(const TrackedParts *parts)
-{
-	return read_state(parts->state).lasts;
 }

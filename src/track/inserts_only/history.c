@@ -1,9 +1,9 @@
 /*
  * history.c
- *		Carrying an inserts_only count's totals over to its replacement.
+ *		Handing an inserts_only count's totals over to its replacement.
  *
  * Snapshot rules: the totals are those of the snapshot in which the replacement has
- * counted nothing (repair.c).  From then on its own triggers count what arrives.
+ * counted nothing (backfill.c).  From then on its own triggers count what arrives.
  */
 #include "postgres.h"
 
@@ -12,6 +12,7 @@
 #include "nodes/nodeFuncs.h"
 #include "parser/parse_coerce.h"
 #include "utils/builtins.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
@@ -19,6 +20,13 @@
 #include "support/sql.h"
 #include "track/inserts_only/inserts_only.h"
 #include "write/write.h"
+
+struct History
+{
+	Oid view;	   /* the old count's */
+	int *columns;  /* for each of the new bucket table's, its old position or -1 */
+	bool is_whole; /* there is no -1 */
+};
 
 /* The old query and the new */
 typedef struct Comparison
@@ -221,8 +229,8 @@ check_collations(const Comparison *comparison, const History *history)
 }
 
 /* Raises an error if any would be lost.  It may reword the new query. */
-History *
-plan_history(Oid view, const TrackedQuery *old, NewCount *count)
+static History *
+match_queries(Oid view, const TrackedQuery *old, NewCount *count)
 {
 	Comparison comparison = {view, old, &count->query};
 	History *history = palloc(sizeof(History));
@@ -247,6 +255,27 @@ plan_history(Oid view, const TrackedQuery *old, NewCount *count)
 	check_types(&comparison, history);
 	check_collations(&comparison, history);
 	return history;
+}
+
+/* NULL if the old count never finished its backfill.  A NULL query means that it stays. */
+const History *
+plan_history(Oid view, const char *query, NewCount *count)
+{
+	TrackedParts parts = required_parts(view);
+	List *record = record_of(view, parts.query);
+	const char *state = current_state(&parts);
+	TrackedQuery old;
+
+	/* Under other settings, new rows could fall in other groups than the old ones. */
+	count->settings = recorded_settings(record);
+	if (state != NULL && strcmp(state, STATE_BACKFILLING) == 0)
+		return NULL;
+	old = analyze_query(query == NULL || is_suspended(record)
+							? query_by_recorded_names(view, &parts)
+							: query_of_view(parts.query),
+						true);
+	flush_table(bucket_table_of(view));
+	return match_queries(view, &old, count);
 }
 
 /* Even an implicit cast can round or cut a value, which then does not survive the way back. */
@@ -322,9 +351,25 @@ do_nothing(DestReceiver *dest)
 {
 }
 
-/* Adds the old count's rows, as the active snapshot sees them, to the pending deltas. */
+/* Only in those that the history lacks */
+static void
+count_in_new_measures(Tracker *tracker, NullableDatum *delta, const void *arg)
+{
+	const CounterTable *table = tracker->table;
+	const History *history = arg;
+
+	for (int i = table->nkeys; i < table->ncolumns; i++)
+		if (history->columns[i] >= 0)
+			delta[i] = (NullableDatum){Int64GetDatum(0), !table->columns[i].notnull};
+	collect(tracker->table, delta);
+}
+
+/*
+ * Adds the old count's rows, as the active snapshot sees them, to the pending deltas.  New
+ * measures get the rows that the source still has.
+ */
 void
-carry_history(const History *history, Tracker *tracker)
+copy_history(const History *history, Tracker *tracker)
 {
 	const CounterTable *old = counter_open(history->view, AccessShareLock);
 	HistoryReceiver receiver = {
@@ -345,4 +390,7 @@ carry_history(const History *history, Tracker *tracker)
 	spi_read_into(sql, 0, &receiver.receiver);
 	restore_role(&saved);
 	MemoryContextDelete(receiver.row_context);
+	if (!history->is_whole)
+		scan_source(tracker, tracker->parts.source, tracker->table->owner, NULL,
+					count_in_new_measures, history);
 }

@@ -23,10 +23,13 @@
 #include "executor/execExpr.h"
 #include "executor/executor.h"
 #include "lib/ilist.h"
+#include "miscadmin.h"
 #include "replication/logicalworker.h"
 #include "utils/fmgroids.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
+#include "utils/snapmgr.h"
 
 #include "track/inserts_only/inserts_only.h"
 
@@ -39,6 +42,16 @@ typedef struct Move
 	MemoryContextCallback forget;
 } Move;
 
+/* For the rows that one statement inserts into a table, or deletes from it */
+typedef struct MoveScreen
+{
+	RowScreen screen;
+	const Tracker *tracker;
+	const void *writer;
+	bool rows_may_return; /* of deleted ones */
+	Oid copied_from;	  /* of inserted ones; see reattach.c */
+} MoveScreen;
+
 static dlist_head moves = DLIST_STATIC_INIT(moves);
 
 static void
@@ -48,7 +61,7 @@ forget_move(void *arg)
 }
 
 /* Is the table a default partition within the source, or a partition of one? */
-bool
+static bool
 is_under_default_partition(Oid relid, Oid source)
 {
 	while (relid != source)
@@ -105,7 +118,7 @@ executor_in(MemoryContext context)
  * Tells apart the writes within one statement, for a call from a trigger's WHEN.  It is
  * needed only where a row can move out of the source, and is otherwise NULL.
  */
-const void *
+static const void *
 writer_of_rows(const Tracker *tracker, FunctionCallInfo fcinfo)
 {
 	Oid source = tracker->parts.source;
@@ -146,10 +159,10 @@ expect_arrival(Oid view, const void *writer)
 }
 
 /* The statement has just deleted this version of a row. */
-void
-note_departure(const Tracker *tracker, const void *writer, Oid relid, ItemPointer tid,
-			   bool may_return)
+static bool
+note_departure(RowScreen *screen, Oid relid, ItemPointer tid)
 {
+	const MoveScreen *deletes = (MoveScreen *) screen;
 	Relation rel = table_open(relid, NoLock);
 	TupleTableSlot *row = fetch_row_version(rel, tid);
 	bool is_marked = TTS_IS_BUFFERTUPLE(row) &&
@@ -157,30 +170,86 @@ note_departure(const Tracker *tracker, const void *writer, Oid relid, ItemPointe
 						 ExecFetchSlotHeapTuple(row, false, NULL)->t_data);
 
 	if (is_marked || is_applying_one_change())
-		expect_arrival(tracker->table->view, writer);
-	if (!is_marked && may_return)
-		note_row_in_transit(tracker, rel, row);
+		expect_arrival(deletes->tracker->table->view, deletes->writer);
+	if (!is_marked && deletes->rows_may_return)
+		note_row_in_transit(deletes->tracker, rel, row);
 	ExecDropSingleTupleTableSlot(row);
 	table_close(rel, NoLock);
+	return false;
 }
 
-/* Was the row that has just been inserted in another partition before?  The TID may be NULL. */
-bool
-arrival_is_move(const Tracker *tracker, const void *writer, Oid relid, ItemPointer tid)
+/* False if the row that has just been inserted was in another partition before */
+static bool
+is_new_arrival(RowScreen *screen, Oid relid, ItemPointer tid)
 {
+	const MoveScreen *inserts = (MoveScreen *) screen;
+	const Tracker *tracker = inserts->tracker;
 	dlist_iter iter;
 
 	dlist_foreach(iter, &moves)
 	{
 		Move *move = dlist_container(Move, link, iter.cur);
 
-		if (move->view == tracker->table->view && move->writer == writer &&
+		if (move->view == tracker->table->view && move->writer == inserts->writer &&
 			move->per_tuple == CurrentMemoryContext)
 		{
 			move->per_tuple = NULL;
-			return true;
+			return false;
 		}
 	}
-	return tid != NULL && has_rows_in_transit() &&
-		   take_row_in_transit(tracker, relid, tid);
+	if (tid != NULL && has_rows_in_transit() &&
+		take_row_in_transit(tracker, relid, tid))
+		return false;
+	if (unlikely(OidIsValid(inserts->copied_from)))
+		refuse_copied_row(tracker, inserts->copied_from);
+	return true;
+}
+
+RowScreen *
+screen_moves(Oid view, Tracker *tracker, FunctionCallInfo fcinfo, bool deleting)
+{
+	MoveScreen *screen =
+		MemoryContextAlloc(fcinfo->flinfo->fn_mcxt, sizeof(MoveScreen));
+	Oid relid = PG_GETARG_OID(1);
+
+	*screen = (MoveScreen){{deleting ? note_departure : is_new_arrival}, tracker};
+	if (tracker != NULL)
+	{
+		screen->writer = writer_of_rows(tracker, fcinfo);
+		if (deleting)
+			screen->rows_may_return =
+				is_under_default_partition(relid, tracker->parts.source);
+		else
+			screen->copied_from = former_table_being_read(tracker);
+	}
+	else if (deleting)
+	{
+		screen->tracker = tracker_of_former_table(view, relid);
+		screen->rows_may_return = true;
+	}
+	else if (is_within_source(relid, required_parts(view).source))
+		refuse_rows_if_interrupted(view);
+	return screen->tracker != NULL ? &screen->screen : NULL;
+}
+
+/* Rows that are attached arrive, unless they are only coming back. */
+void
+count_attached_rows(Oid view, Tracker *tracker, Oid top)
+{
+	MoveScreen screen = {{is_new_arrival}, tracker};
+
+	unwatch_deletes(view, top);
+	if (tracker == NULL)
+	{
+		if (has_uncounted_rows(view, top))
+			refuse_rows_if_interrupted(view);
+		return;
+	}
+	refuse_counted_partition(view, top);
+	if (holds_no_rows(top))
+		return;
+	push_fresh_snapshot();
+	scan_source(tracker, top, GetUserId(),
+				has_rows_in_transit() ? &screen.screen : NULL, add_delta, NULL);
+	PopActiveSnapshot();
 }

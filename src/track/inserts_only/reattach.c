@@ -12,6 +12,7 @@
 #include "access/relation.h"
 #include "miscadmin.h"
 #include "utils/builtins.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 
 #include "ddl/ddl.h"
@@ -74,18 +75,17 @@ tables_counted_by(Oid view)
 	return tables;
 }
 
-/* Those that are outside its source */
+/* For a table that has left the source.  An empty one is free to come back. */
 void
-mark_as_counted(Oid view, Oid source, List *tables)
+mark_as_counted(Oid view, Oid leaf)
 {
-	ListCell *cell;
-
-	foreach(cell, tables)
-		if (!is_within_source(lfirst_oid(cell), source))
-		{
-			watch_truncation(view, lfirst_oid(cell));
-			watch_deletes(view, lfirst_oid(cell));
-		}
+	if (holds_no_rows(leaf))
+		unwatch_truncation(view, leaf);
+	else
+	{
+		watch_truncation(view, leaf);
+		watch_deletes(view, leaf);
+	}
 }
 
 /* A table that has been attached has its parent's triggers again. */

@@ -11,6 +11,7 @@
 #include "postgres.h"
 
 #include "catalog/namespace.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
@@ -178,4 +179,14 @@ unbroken_at_xact_end(void)
 {
 	interrupted = NIL;
 	maybe_swapped = NIL;
+}
+
+/* A count whose table's name means another has been missing that one's rows. */
+void
+check_adopted_names(Oid view)
+{
+	const Tracker *tracker = tracker_try_open(view, AccessShareLock);
+
+	if (tracker != NULL && name_with_new_meaning(tracker) != NULL)
+		mark_stale(view);
 }

@@ -13,6 +13,7 @@
 
 #include "catalog/pg_inherits.h"
 #include "utils/guc.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 
 #include "ddl/ddl.h"
@@ -31,19 +32,6 @@ adopt_table(Oid view, Oid relid)
 		!OidIsValid(view_replaced_by(view)))
 		spi_run("ALTER TABLE %s SET LOGGED", qualified_name(relid));
 	guard_part(relid);
-}
-
-/* An inserts_only count whose table's name means another has been missing that one's rows. */
-static void
-check_names(Oid view)
-{
-	TrackedParts parts;
-	const Tracker *tracker;
-
-	if (is_linked_up(view, &parts) && parts.inserts_only &&
-		(tracker = tracker_try_open(view, AccessShareLock)) != NULL &&
-		name_with_new_meaning(tracker) != NULL)
-		ensure_state(view, &parts, STATE_STALE);
 }
 
 /* After CREATE TRIGGER.  Every dump turns check_function_bodies off. */
@@ -67,8 +55,10 @@ adopt_new_triggers(const DdlCommand *command)
 			if (relid == parts.state && !check_function_bodies)
 				ask_for_verification(view, &parts);
 		}
-		if (!check_function_bodies)
-			check_names(count_claimed_by(relid));
+		view = count_claimed_by(relid);
+		if (!check_function_bodies && is_linked_up(view, &parts) &&
+			kind_of_count(&parts)->adopt != NULL)
+			kind_of_count(&parts)->adopt(view);
 	}
 	foreach(table, command->effects.touched_tables)
 	{
@@ -107,6 +97,14 @@ misses_replicated_rows(const Tracker *tracker)
 	return false;
 }
 
+/* It writes the row at once, so that a failure to do so can be caught. */
+static void
+give_up_on_count(Oid view)
+{
+	mark_stale(view);
+	write_stale_states();
+}
+
 static void
 upgrade_count(Oid view)
 {
@@ -119,26 +117,19 @@ upgrade_count(Oid view)
 	complete_record(view);
 	if ((tracker = tracker_try_open(view, RowExclusiveLock)) == NULL)
 	{
-		ensure_state(view, &parts, STATE_STALE);
+		give_up_on_count(view);
 		return;
 	}
 	if (trigger_fault(tracker) != NULL || misses_replicated_rows(tracker))
-		ensure_state(view, &parts, STATE_STALE);
-	check_names(view);
+		mark_stale(view);
+	if (kind_of_count(&parts)->adopt != NULL)
+		kind_of_count(&parts)->adopt(view);
 	ask_for_verification(view, &parts);
 	adopt_table(view, tracker->table->relid);
 	adopt_table(view, parts.state);
 	renew_triggers(view, &parts);
 	arm_triggers(view, parts.source, true);
-}
-
-static void
-make_stale(Oid view)
-{
-	TrackedParts parts;
-
-	if (read_parts(view, &parts))
-		ensure_state(view, &parts, STATE_STALE);
+	write_stale_states();
 }
 
 /* False if it can never succeed */
@@ -161,7 +152,7 @@ sc_track_upgrade(PG_FUNCTION_ARGS)
 
 	foreach(cell, tracked_views())
 		if (!succeeds(upgrade_count, lfirst_oid(cell)))
-			(void) succeeds(make_stale, lfirst_oid(cell));
+			(void) succeeds(give_up_on_count, lfirst_oid(cell));
 	end_ddl(guc_level);
 	PG_RETURN_VOID();
 }

@@ -1,11 +1,6 @@
 /*
  * events.c
- *		DDL that changes which rows a tracked table has.
- *
- * Attaching, detaching or dropping a partition fires no row trigger.  Unless
- * the partition is empty, the counts become stale in the same transaction.  An
- * inserts_only count instead keeps what it has, and counts rows that are
- * attached as arriving.
+ *		Following users' DDL, for counts of either kind.
  */
 #include "postgres.h"
 
@@ -14,6 +9,7 @@
 #include "catalog/pg_inherits.h"
 #include "miscadmin.h"
 #include "utils/guc.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
@@ -24,12 +20,13 @@
 /* What the view that a command is replacing had for its query, if it is a count's */
 static char *replaced_query; /* in TopMemoryContext */
 
+/* The table's rows change, and no trigger fires. */
 static void
-mark_all_stale(List *views)
+note_unseen_rows(Oid relid)
 {
 	ListCell *cell;
 
-	foreach(cell, views)
+	foreach(cell, recountable_counts_of(relid))
 		mark_stale(lfirst_oid(cell));
 }
 
@@ -61,11 +58,10 @@ track_before_ddl(Node *statement)
 
 	refuse_type_change(statement);
 	before_trigger_ddl(statement);
-	note_changed_names(statement);
 	if (IsA(statement, ViewStmt) && ((ViewStmt *) statement)->replace)
 		remember_replaced_query((ViewStmt *) statement);
 	if (OidIsValid(detached_partition(statement, &concurrent)) && concurrent)
-		mark_all_stale(counters_tracking(altered_relation(statement)));
+		note_unseen_rows(altered_relation(statement));
 }
 
 /* A bucket table has lost its link by now, but only one of this name can have a successor. */
@@ -87,30 +83,19 @@ partition_added(Oid parent, Oid partition)
 		return;
 	foreach(cell, counters_tracking(parent))
 	{
-		Tracker *tracker = tracker_try_open(lfirst_oid(cell), RowExclusiveLock);
+		Oid view = lfirst_oid(cell);
+		Tracker *tracker = tracker_open_for_table(view, parent);
+		TrackedParts parts = required_parts(view);
 		ListCell *table;
 
-		unwatch_deletes(lfirst_oid(cell), partition);
-		if (tracker == NULL)
+		if (tracker != NULL)
 		{
-			if (has_uncounted_rows(lfirst_oid(cell), partition))
-				refuse_rows_if_interrupted(lfirst_oid(cell));
-			watch_truncation(lfirst_oid(cell), partition);
-			require_stale(lfirst_oid(cell));
-			continue;
+			foreach(table, find_all_inheritors(partition, NoLock, NULL))
+				check_source_table(lfirst_oid(table));
+			check_virtual_columns(tracker, partition);
 		}
-		foreach(table, find_all_inheritors(partition, NoLock, NULL))
-			check_source_table(lfirst_oid(table));
-		check_virtual_columns(tracker, partition);
-		if (tracker->parts.inserts_only)
-			refuse_counted_partition(lfirst_oid(cell), partition);
-		watch_truncation(lfirst_oid(cell), partition);
-		if (holds_no_rows(partition))
-			continue;
-		if (tracker->parts.inserts_only)
-			count_latest_rows(tracker, partition, GetUserId());
-		else
-			add_state(tracker, STATE_STALE);
+		kind_of_count(&parts)->after_attach(view, tracker, partition);
+		watch_truncation(view, partition);
 	}
 }
 
@@ -118,21 +103,16 @@ static void
 partition_detached(Oid parent, Oid partition, bool concurrent)
 {
 	ListCell *cell;
+	ListCell *leaf;
 
+	if (concurrent)
+		note_unseen_rows(parent);
 	foreach(cell, counters_tracking(parent))
 	{
-		Oid view = lfirst_oid(cell);
-		TrackedParts parts;
-		bool keeps_mark = read_parts(view, &parts) && parts.inserts_only;
-		ListCell *leaf;
+		TrackedParts parts = required_parts(lfirst_oid(cell));
 
-		if (concurrent || !holds_no_rows(partition))
-			mark_stale(view);
 		foreach(leaf, leaf_tables(partition, AccessShareLock))
-			if (!keeps_mark || holds_no_rows(lfirst_oid(leaf)))
-				unwatch_truncation(view, lfirst_oid(leaf));
-			else
-				watch_deletes(view, lfirst_oid(leaf));
+			kind_of_count(&parts)->after_detach(lfirst_oid(cell), lfirst_oid(leaf));
 	}
 }
 
@@ -174,7 +154,8 @@ table_reshaped(Oid relid)
 		if (tracker != NULL &&
 			list_member_int(tracker->query.columns, InvalidAttrNumber))
 		{
-			mark_stale(lfirst_oid(cell));
+			if (can_recount(&tracker->parts))
+				mark_stale(lfirst_oid(cell));
 			renew_triggers(lfirst_oid(cell), &tracker->parts);
 		}
 	}
@@ -196,11 +177,11 @@ view_replaced(Oid relid)
 		 !is_same_query(stringToNode(replaced_query), query_of_view(relid)));
 	if (relid == parts.query)
 		record_names_of_new_query(view);
-	if (!has_new_query && !is_out_of_joint(view))
+	if (!has_new_query && !needs_retracking(view))
 		return;
-	ensure_state(view, &parts, STATE_STALE);
-	if (parts.inserts_only)
-		note_interruption(view);
+	mark_stale(view);
+	if (kind_of_count(&parts)->note_interruption != NULL)
+		kind_of_count(&parts)->note_interruption(view);
 }
 
 /* A migration may replay a table's triggers. */
@@ -218,7 +199,7 @@ trigger_added(Oid relid)
 
 		if (!is_linked_up(view, &parts))
 			continue;
-		if (!is_out_of_joint(view))
+		if (!needs_retracking(view))
 		{
 			/* It may have been put back. */
 			if ((state = current_state(&parts)) != NULL &&
@@ -226,10 +207,13 @@ trigger_added(Oid relid)
 				request_mending();
 			continue;
 		}
+		if (state_lasts(&parts))
+			continue;
 		tracker = tracker_try_open(view, AccessShareLock);
-		if (parts.inserts_only && tracker != NULL && !state_lasts(&parts))
-			refuse_losing_trigger(stray_trigger(tracker), "duplicate");
-		(void) ensure_stale(view, &parts);
+		if (tracker != NULL && kind_of_count(&parts)->refuse_losing_trigger != NULL)
+			kind_of_count(&parts)->refuse_losing_trigger(stray_trigger(tracker),
+														 "duplicate");
+		mark_stale(view);
 	}
 }
 
@@ -252,7 +236,6 @@ track_after_ddl(const DdlCommand *command)
 {
 	ListCell *cell;
 
-	write_stale_states();
 	foreach(cell, command->effects.tables)
 		if (counters_tracking(lfirst_oid(cell)) != NIL)
 			check_source_table(lfirst_oid(cell));
@@ -266,7 +249,7 @@ track_after_ddl(const DdlCommand *command)
 						   command->detached_concurrently);
 	if (regenerates_column(command->statement))
 		foreach(cell, find_all_inheritors(command->altered, NoLock, NULL))
-			mark_all_stale(counters_tracking(lfirst_oid(cell)));
+			note_unseen_rows(lfirst_oid(cell));
 	if (reshapes_rows(command->statement) && OidIsValid(command->altered))
 		foreach(cell, find_all_inheritors(command->altered, NoLock, NULL))
 			table_reshaped(lfirst_oid(cell));
@@ -278,4 +261,5 @@ track_after_ddl(const DdlCommand *command)
 	check_replaced_parts(command);
 	if (OidIsValid(command->reowned))
 		follow_owner(command->reowned, command->new_owner);
+	write_stale_states();
 }

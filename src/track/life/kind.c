@@ -1,6 +1,6 @@
 /*
  * kind.c
- *		What the core needs to know about tracked counts.
+ *		The ordinary tracked count, which equals its query or fails its reads.
  */
 #include "postgres.h"
 
@@ -13,21 +13,21 @@
 #include "table/privileges.h"
 #include "track/life/life.h"
 
-static bool
-has_form(const CounterTable *table)
+bool
+has_tracked_form(const CounterTable *table)
 {
 	return table->merges[0].kind == MERGE_COUNT && !table->partitioned;
 }
 
 /* The first merged column counts the group's rows.  A group stays stored at zero. */
-static bool
+bool
 group_has_no_rows(const CounterTable *table, const NullableDatum *row)
 {
 	return !row[table->nkeys].isnull && DatumGetInt64(row[table->nkeys].value) == 0;
 }
 
 /* A barrier view further up may hide the group, so only those who can read all are told. */
-static bool
+bool
 warn_of_negative_group(const CounterTable *table, const NullableDatum *row)
 {
 	if (row[table->nkeys].isnull || DatumGetInt64(row[table->nkeys].value) >= 0 ||
@@ -41,29 +41,34 @@ warn_of_negative_group(const CounterTable *table, const NullableDatum *row)
 	return true;
 }
 
+/* The view may be half dropped already. */
 static bool
-can_recompute(Oid view)
+equals_a_query(Oid view)
 {
 	TrackedParts parts;
 
 	return OidIsValid(get_rewrite_oid(view, ViewSelectRuleName, true)) &&
-		   read_parts(view, &parts) &&
-		   (!parts.inserts_only || OidIsValid(view_replaced_by(view)));
+		   read_parts(view, &parts) && can_recount(&parts);
 }
 
-const CounterKind tracked_kind = {
-	.name = "tracked",
-	.takes_policies = true,
-	.has_form = has_form,
-	.hides_row = group_has_no_rows,
-	.warn_of_row = warn_of_negative_group,
-	.diagnose = diagnose_count,
-	.needs_mending = needs_recount,
-	.mend = recount_as_owner,
-	.can_recompute = can_recompute,
-	.before_ddl = track_before_ddl,
-	.after_ddl = track_after_ddl,
-	.after_drop = write_stale_states,
-	.before_table_drop = track_before_table_drop,
-	.on_attribute_change = note_attribute_change,
+const TrackedKind tracked_kind = {
+	.counter.name = LINK_BUCKETS,
+	.counter.claims = equals_a_query,
+	.counter.takes_policies = true,
+	.counter.has_form = has_tracked_form,
+	.counter.hides_row = group_has_no_rows,
+	.counter.warn_of_row = warn_of_negative_group,
+	.counter.diagnose = diagnose_count,
+	.counter.needs_mending = needs_recount,
+	.counter.mend = recount_as_owner,
+	.counter.can_recompute = equals_a_query,
+	.counter.before_ddl = track_before_ddl,
+	.counter.after_ddl = track_after_ddl,
+	.counter.after_drop = write_stale_states,
+	.counter.before_table_drop = track_before_table_drop,
+	.counter.on_attribute_change = note_attribute_change,
+	.fill = restore_and_recount,
+	.after_attach = follow_attach,
+	.after_detach = follow_detach,
+	.on_truncate = follow_truncate,
 };

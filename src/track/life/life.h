@@ -38,7 +38,10 @@ extern void track_before_table_drop(Oid relid);
 extern void track_after_ddl(const struct DdlCommand *command);
 
 /* kind.c */
-extern const CounterKind tracked_kind;
+extern const TrackedKind tracked_kind;
+extern bool has_tracked_form(const CounterTable *table);
+extern bool group_has_no_rows(const CounterTable *table, const NullableDatum *row);
+extern bool warn_of_negative_group(const CounterTable *table, const NullableDatum *row);
 
 /* parts.c */
 extern void require_read_committed(const char *procedure);

@@ -13,6 +13,7 @@
 #include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/ruleutils.h"
 
@@ -101,7 +102,7 @@ void
 link_parts(Oid view, const TrackedParts *parts, Oid buckets, List *record)
 {
 	link_query(view, parts->query, record);
-	create_link(buckets, view, tracked_kind.name);
+	create_link(buckets, view, LINK_BUCKETS);
 	create_link(parts->state, view, LINK_STATE);
 	guard_part(buckets);
 	guard_part(parts->state);
@@ -160,7 +161,7 @@ start_counting(Oid view)
 {
 	const Tracker *tracker = tracker_open(view, RowExclusiveLock);
 
-	add_state(tracker, STATE_BACKFILLING);
+	insert_state(tracker->parts.state, STATE_BACKFILLING);
 	create_source_triggers(tracker);
 }
 

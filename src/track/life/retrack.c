@@ -15,7 +15,9 @@
 #include "storage/proc.h"
 #include "storage/procarray.h"
 #include "utils/builtins.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
+#include "utils/rel.h"
 #include "utils/snapmgr.h"
 
 #include "ddl/ddl.h"
@@ -29,7 +31,6 @@
 #include "support/version.h"
 #include "table/privileges.h"
 #include "track/inserts_only/inserts_only.h"
-#include "write/write.h"
 
 PG_FUNCTION_INFO_V1(sc_retrack);
 
@@ -38,26 +39,7 @@ PG_FUNCTION_INFO_V1(sc_retrack);
 #define SNAPSHOT_POLL_MS 10
 
 /* For fill_replacement, since attempt_on_counter passes only the view */
-static const History *history_to_carry;
-
-/* What an inserts_only count's history is of.  A NULL one means that the query stays. */
-static TrackedQuery
-query_of_history(Oid view, const TrackedParts *parts, const char *query)
-{
-	return analyze_query(query == NULL || is_suspended(record_of(view, parts->query))
-							 ? query_by_recorded_names(view, parts)
-							 : query_of_view(parts->query),
-						 true);
-}
-
-static bool
-has_history(const TrackedParts *parts)
-{
-	const char *state = current_state(parts);
-
-	return parts->inserts_only &&
-		   (state == NULL || strcmp(state, STATE_BACKFILLING) != 0);
-}
+static const History *history_to_keep;
 
 static void
 blame_index(void *name)
@@ -147,16 +129,10 @@ start_replacement(Oid view, const TrackedParts *parts, char *query)
 	count.state = named_after(&count.view, get_rel_namespace(parts->state), "state");
 	count.is_unlogged = publishes_new_tables(bucket_table_of(view)) ||
 						publishes_new_tables(parts->state);
-	count.settings = query == NULL || parts->inserts_only
-						 ? recorded_settings(record_of(view, parts->query))
-						 : settings_to_record();
-	if (has_history(parts))
-	{
-		TrackedQuery old = query_of_history(view, parts, query);
-
-		flush_table(bucket_table_of(view));
-		history = plan_history(view, &old, &count);
-	}
+	count.settings = query == NULL ? recorded_settings(record_of(view, parts->query))
+								   : settings_to_record();
+	if (kind_of_count(parts)->plan_history != NULL)
+		history = kind_of_count(parts)->plan_history(view, query, &count);
 
 	replacement = create_count(&count);
 	check_switchable(view, replacement);
@@ -215,7 +191,7 @@ suspend_replacement(Oid view)
 static void
 fill_replacement(Oid view)
 {
-	(void) repair(required_replacement(view), history_to_carry);
+	(void) repair(required_replacement(view), history_to_keep);
 }
 
 static void
@@ -313,7 +289,7 @@ sc_retrack(PG_FUNCTION_ARGS)
 	history = start_replacement(view, &parts, query);
 	PopActiveSnapshot();
 
-	history_to_carry = history;
+	history_to_keep = history;
 	if (can_commit)
 	{
 		SPI_commit_and_chain();

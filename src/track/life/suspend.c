@@ -13,6 +13,7 @@
 #include "nodes/nodeFuncs.h"
 #include "rewrite/rewriteManip.h"
 #include "utils/builtins.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/ruleutils.h"
 
@@ -39,7 +40,9 @@ steps_to_change_type(List *trackers)
 	{
 		const Tracker *tracker = lfirst(cell);
 		char *name = quote_literal_cstr(qualified_name(tracker->table->view));
-		char **calls = tracker->parts.inserts_only ? &before_commit : &after_commit;
+		char **calls = kind_of_count(&tracker->parts)->note_interruption != NULL
+						   ? &before_commit
+						   : &after_commit;
 
 		suspends = psprintf("%s SELECT %s.sc_suspend(%s);", suspends, prefix, name);
 		*calls = psprintf("%s CALL %s.sc_retrack(%s);", *calls, prefix, name);
@@ -184,11 +187,11 @@ sc_track_suspend(PG_FUNCTION_ARGS)
 	tracker = tracker_open(view, AccessExclusiveLock);
 	record = suspended_record(view, &tracker->parts);
 
-	add_state(tracker, STATE_STALE);
+	mark_stale(view);
 	let_go_of_columns(view);
-	if (tracker->parts.inserts_only)
+	if (kind_of_count(&tracker->parts)->note_interruption != NULL)
 	{
-		note_interruption(view);
+		kind_of_count(&tracker->parts)->note_interruption(view);
 		watch_inserts(view, &tracker->parts);
 	}
 	if (looks_up_extremes(&tracker->query))

@@ -18,6 +18,7 @@
 #include "commands/trigger.h"
 #include "miscadmin.h"
 #include "storage/proc.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 
 #include "ddl/ddl.h"
@@ -26,7 +27,7 @@
 #include "support/role.h"
 #include "support/sql.h"
 #include "support/subtransaction.h"
-#include "track/inserts_only/inserts_only.h"
+#include "track/life/life.h"
 #include "write/write.h"
 
 #define FIRST_PATIENCE_MS 20
@@ -355,9 +356,11 @@ switch_to_replacement(Oid view)
 	List *old_indexes = indexes_of(old_table);
 	List *new_indexes = indexes_of(tracker->table);
 	List *record = record_of(new.view, new.parts.query);
-	List *counted_tables = new.parts.inserts_only ? tables_counted_by(view) : NIL;
+	const TrackedKind *kind = kind_of_count(&new.parts);
+	List *counted = kind->counted_tables != NULL ? kind->counted_tables(view) : NIL;
 	bool is_published = get_rel_persistence(new.buckets) == RELPERSISTENCE_UNLOGGED;
 	SavedRole saved;
+	ListCell *cell;
 
 	check_switchable(view, new.view);
 	check_same_indexes(old_table, tracker->table);
@@ -384,7 +387,7 @@ switch_to_replacement(Oid view)
 		/* A subscriber's worker must lock the buckets before the state, as its readers do. */
 		publish_part(new.buckets, true);
 		retire_published_state(old.parts.state,
-							   !new.parts.inserts_only &&
+							   can_recount(&new.parts) &&
 								   !is_same_query(query_of_view(old.parts.query),
 												  query_of_view(new.parts.query)));
 	}
@@ -395,7 +398,9 @@ switch_to_replacement(Oid view)
 
 	link_parts(view, &new.parts, new.buckets, record);
 	create_source_triggers(tracker_open(view, AccessExclusiveLock));
-	mark_as_counted(view, new.parts.source, counted_tables);
+	foreach(cell, counted)
+		if (!is_within_source(lfirst_oid(cell), new.parts.source))
+			kind->after_detach(view, lfirst_oid(cell));
 	if (new.parts.source != old.parts.source)
 		warn_of_row_security(view);
 }

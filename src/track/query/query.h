@@ -73,28 +73,14 @@ typedef struct TrackedQuery
 	List *columns; /* the source's that are counted by, ascending; 0 is the whole row */
 } TrackedQuery;
 
-/* To evaluate an expression; each includes those before it. */
-typedef enum Needs
+/* Where an expression has to be evaluated; each includes those before it. */
+typedef enum Environment
 {
-	NEEDS_NOTHING,
-	NEEDS_TIME_ZONE,
-	NEEDS_SETTINGS,
-	NEEDS_OWNER
-} Needs;
-
-/* parse.c */
-extern void refuse_query(const char *what, const char *remedy);
-extern Query *parse_query(char *text);
-extern Query *parse_adjusted_query(char *text, void (*adjust)(SelectStmt *select));
-
-/* from.c */
-extern TrackedQuery read_clauses(Query *query);
-extern int find_source(Query *query);
-extern List *expansion_expressions(List *expansions);
-extern void replace_source(Query *query, Oid table);
-extern char *expression_text(const TrackedQuery *query, const void *expression,
-							 bool exact);
-extern char *expansions_text(const TrackedQuery *query);
+	IN_ANY_SESSION,
+	IN_RECORDED_ZONE,
+	UNDER_RECORDED_SETTINGS,
+	AS_OWNER
+} Environment;
 
 /* query.c */
 extern bool is_standard_aggregate(const Aggref *call, const char *name);
@@ -118,10 +104,17 @@ extern bool may_read_source(const TrackedQuery *query, Oid role);
 extern void check_source_privileges(const TrackedQuery *query, Oid owner);
 extern const char *source_column_sql(Oid source, int attnum);
 
+/* by_day.c */
+extern bool reads_clock(const Node *node);
+extern void refuse_condition_on_present(Query *query, Oid schema, const char *name);
+
 /* casts.c */
 extern List *lossy_casts(const TrackedQuery *query);
 extern void refuse_new_casts(Oid view, const TrackedQuery *query, List *former);
 extern void untype_literals(SelectStmt *select);
+
+/* environment.c */
+extern Environment environment_for(Node *expression);
 
 /* extremes.c */
 extern bool looks_up_extremes(const TrackedQuery *query);
@@ -129,9 +122,14 @@ extern char *extreme_sql(const TrackedQuery *query, const Aggref *call, List *ke
 extern void require_indexes_for_extremes(const TrackedQuery *query);
 extern void check_reader_of_extremes(Oid view, Oid source);
 
-/* by_day.c */
-extern bool reads_clock(const Node *node);
-extern void refuse_condition_on_present(Query *query, Oid schema, const char *name);
+/* from.c */
+extern TrackedQuery read_clauses(Query *query);
+extern int find_source(Query *query);
+extern List *expansion_expressions(List *expansions);
+extern void replace_source(Query *query, Oid table);
+extern char *expression_text(const TrackedQuery *query, const void *expression,
+							 bool exact);
+extern char *expansions_text(const TrackedQuery *query);
 
 /* immutable.c */
 extern void refuse_changed_operators(const TrackedQuery *asked,
@@ -146,8 +144,10 @@ extern Oid merge_aggregate_of(const Measure *measure);
 extern void create_bucket_table(const char *name, const char *persistence,
 								const TrackedQuery *query, List *names);
 
-/* needs.c */
-extern Needs needs_of(Node *expression);
+/* parse.c */
+extern void refuse_query(const char *what, const char *remedy);
+extern Query *parse_query(char *text);
+extern Query *parse_adjusted_query(char *text, void (*adjust)(SelectStmt *select));
 
 /* view.c */
 extern char *counts_sql(const TrackedQuery *query, Oid table, List *names,

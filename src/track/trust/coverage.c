@@ -14,6 +14,7 @@
 
 #include "catalog/pg_inherits.h"
 #include "storage/sinval.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 
@@ -38,6 +39,7 @@ sorted_list_has(const List *oids, Oid oid)
 				   (int (*)(const void *, const void *)) list_oid_cmp);
 }
 
+/* Compares the source's partitions with the tables that have the count's triggers. */
 static Mismatch
 compare_partitions(Oid view, const TrackedParts *parts)
 {
@@ -84,7 +86,7 @@ compare_partitions(Oid view, const TrackedParts *parts)
 
 		if (sorted_list_has(tables, trigger->relid))
 			mismatch.lacks_trigger |= is_idle(trigger);
-		else if (trigger->job == WATCHES_TRUNCATION && !parts->inserts_only &&
+		else if (trigger->job == WATCHES_TRUNCATION && can_recount(parts) &&
 				 mismatch.parents != NIL &&
 				 has_privs_of_role(owner_of(trigger->relid), owner_of(source)))
 			mismatch.strays = lappend_oid(mismatch.strays, trigger->oid);
@@ -131,7 +133,7 @@ follow_unseen_partitions(const Tracker *tracker)
 		(!mismatch.has_unwatched_leaf && mismatch.strays == NIL))
 		return;
 	/* Snapshots from before the repair must go on failing. */
-	add_state(tracker, STATE_STALE);
+	mark_stale(view);
 	watch_truncation(view, tracker->parts.source);
 	foreach(cell, mismatch.strays)
 		drop_trigger(lfirst_oid(cell));

@@ -12,6 +12,7 @@
 #include "catalog/namespace.h"
 #include "catalog/pg_inherits.h"
 #include "miscadmin.h"
+#include "utils/guc_tables.h"
 
 #include "ddl/ddl.h"
 #include "track/inserts_only/inserts_only.h"
@@ -55,9 +56,10 @@ note_lost_trigger(const RangeVar *table, const char *name, const char *verb)
 		if (strcmp(trigger->name, name) != 0 || !read_parts(trigger->view, &parts) ||
 			!(is_within_source(relid, parts.source) || relid == parts.query))
 			continue;
-		if (parts.inserts_only && !session_is_restoring())
-			refuse_losing_trigger(trigger, verb);
-		ensure_state(trigger->view, &parts, STATE_STALE);
+		if (kind_of_count(&parts)->refuse_losing_trigger != NULL &&
+			!session_is_restoring())
+			kind_of_count(&parts)->refuse_losing_trigger(trigger, verb);
+		mark_stale(trigger->view);
 	}
 }
 
@@ -81,7 +83,7 @@ note_idle_triggers(Oid relid)
 
 		if (read_parts(lfirst_oid(cell), &parts) &&
 			has_idle_trigger(lfirst_oid(cell), parts.source))
-			ensure_state(lfirst_oid(cell), &parts, STATE_STALE);
+			mark_stale(lfirst_oid(cell));
 	}
 }
 

@@ -9,6 +9,7 @@
 
 #include "catalog/namespace.h"
 #include "replication/logicalworker.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
@@ -111,15 +112,11 @@ follow_outside_write(Oid relid, bool inserting)
 		if (inserting)
 			make_way_for_copy(relid);
 	}
-	else if (relid == parts.state)
-	{
-		if (!inserting && state_lasts(&parts))
-			list_as_stale(view);
-	}
-	else if (inserting && session_is_restoring())
+	else if (relid != parts.state && inserting && session_is_restoring())
 		begin_loading_counts(view);
-	else
-		list_as_stale(view);
+	else if (can_recount(&parts) &&
+			 (relid != parts.state || (!inserting && state_lasts(&parts))))
+		mark_stale(view);
 }
 
 Datum

@@ -8,6 +8,7 @@
 #include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
+#include "utils/guc_tables.h"
 #include "utils/rls.h"
 
 #include "monitor/monitor.h"
@@ -43,12 +44,6 @@ may_be_filling(Oid view)
 	return is_locked_by_anybody(&tag, ShareUpdateExclusiveLock) || RecoveryInProgress();
 }
 
-static char *
-retrack_sql(Oid view)
-{
-	return call_sql("CALL", "sc_retrack", view);
-}
-
 /* The source's owner sees every row, unless row security is forced. */
 static char *
 unhide_sql(Oid view, Oid source)
@@ -74,7 +69,7 @@ read_query_again(Oid view)
 }
 
 /* A remedy has to work, and only the user can write a new query. */
-void
+static void
 diagnose_suspension(Oid view, Diagnosis *diagnosis)
 {
 	ErrorData *failure = try_on_relation(read_query_again, view);
@@ -131,7 +126,7 @@ diagnose_tracker(const Tracker *tracker, const char *state, Diagnosis *diagnosis
 	if (name != NULL)
 		note_problem(diagnosis, STATE_READY,
 					 psprintf("%s is no longer the one that it counts", name),
-					 retrack_sql(view));
+					 call_sql("CALL", "sc_retrack", view));
 }
 
 void
@@ -175,9 +170,9 @@ diagnose_count(const CounterTable *table, Diagnosis *diagnosis)
 	}
 	else if (is_suspended(record_of(view, parts.query)))
 		diagnose_suspension(view, diagnosis);
-	else if (is_out_of_joint(view))
+	else if (needs_retracking(view))
 		note_problem(diagnosis, STATE_BROKEN, "its query or its triggers were replaced",
-					 retrack_sql(view));
+					 call_sql("CALL", "sc_retrack", view));
 	else
 		diagnose_tracker(tracker_open(view, AccessShareLock), state, diagnosis);
 }

@@ -5,16 +5,13 @@
 #include "postgres.h"
 
 #include "catalog/partition.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
-#include "utils/rel.h"
 
 #include "support/role.h"
 #include "support/sql.h"
-#include "table/privileges.h"
 #include "track/trust/trust.h"
 #include "write/pending.h"
-
-PG_FUNCTION_INFO_V1(sc_track_truncate);
 
 /* By the time of sql_drop, nothing would tell whose partition it was. */
 void
@@ -27,10 +24,10 @@ note_dropped_partition(Oid relid)
 		return;
 	/* A parent that is being dropped too may have lost its triggers already. */
 	foreach(cell, get_partition_ancestors(relid))
-		views = list_concat_unique_oid(views, counters_tracking(lfirst_oid(cell)));
+		views = list_concat_unique_oid(views, recountable_counts_of(lfirst_oid(cell)));
 	if (views != NIL && !holds_no_rows(relid))
 		foreach(cell, views)
-			list_as_stale(lfirst_oid(cell));
+			mark_stale(lfirst_oid(cell));
 }
 
 /* Like the source, the counts then look empty even to older snapshots. */
@@ -49,7 +46,7 @@ truncate_counts(Tracker *tracker)
 			spi_run("TRUNCATE %s", qualified_name(lfirst_oid(cell)));
 	spi_finish();
 	restore_role(&saved);
-	unlist_as_stale(tracker->table->view);
+	unmark_stale(tracker->table->view);
 
 	/* A trigger that fired before ours may have written new rows. */
 	if (!holds_no_rows(tracker->parts.source))
@@ -61,44 +58,40 @@ truncate_counts(Tracker *tracker)
  * may yet be written by another trigger.  AFTER the whole source is, they are
  * truncated too, state and all.
  */
-Datum
-sc_track_truncate(PG_FUNCTION_ARGS)
+void
+follow_truncate(Tracker *tracker, Oid relid)
 {
-	TriggerData *trigger = (TriggerData *) fcinfo->context;
-	Tracker *tracker;
-	Oid relid;
-	Oid view = InvalidOid;
-
-	if (CALLED_AS_TRIGGER(fcinfo) && TRIGGER_FIRED_BY_TRUNCATE(trigger->tg_event))
-		view = view_named_by(trigger->tg_trigger->tgqual);
-	if (!OidIsValid(view))
-		refuse_trigger_call("_sc_track_truncate");
-	check_can_write("TRUNCATE");
-	relid = RelationGetRelid(trigger->tg_relation);
-	tracker = tracker_open_for_table(view, relid);
-	if (tracker == NULL || tracker->parts.inserts_only ||
-		publisher_sends_counts(tracker))
-		return PointerGetDatum(NULL);
-
-	refuse_shared_counts(tracker);
 	if (relid != tracker->parts.source)
 	{
-		add_state(tracker, STATE_STALE);
-		return PointerGetDatum(NULL);
+		mark_stale(tracker->table->view);
+		return;
 	}
 
 	/* Readers of a min or max lock the counts before the source, so we cannot lock them out. */
 	if (looks_up_extremes(&tracker->query))
 	{
-		add_state(tracker, STATE_STALE);
-		write_stale_states();
-		(void) recount(tracker, NULL);
+		mark_stale(tracker->table->view);
+		(void) recount(tracker);
 	}
 	else
 		truncate_counts(tracker);
 
 	/* That has emptied the state table, but a trigger may still be off. */
 	if (trigger_fault(tracker) != NULL)
-		add_state(tracker, STATE_STALE);
-	return PointerGetDatum(NULL);
+		mark_stale(tracker->table->view);
+}
+
+void
+follow_attach(Oid view, Tracker *tracker, Oid top)
+{
+	if (tracker == NULL || !holds_no_rows(top))
+		mark_stale(view);
+}
+
+void
+follow_detach(Oid view, Oid leaf)
+{
+	if (!holds_no_rows(leaf))
+		mark_stale(view);
+	unwatch_truncation(view, leaf);
 }

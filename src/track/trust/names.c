@@ -10,6 +10,7 @@
 #include "catalog/namespace.h"
 #include "nodes/nodeFuncs.h"
 #include "utils/builtins.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/ruleutils.h"
 
@@ -168,7 +169,7 @@ query_by_recorded_names(Oid view, const TrackedParts *parts)
 }
 
 /* The lossy casts of a count's query, with the types that it last counted */
-List *
+static List *
 casts_of_count(Oid view, const TrackedParts *parts)
 {
 	List *record = record_of(view, parts->query);

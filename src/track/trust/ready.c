@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "utils/builtins.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 
 #include "monitor/monitor.h"
@@ -63,7 +64,7 @@ refuse_read(const State *state, const TrackedParts *parts)
 				"finish it, run: SELECT %s.sc_repair(%s);",
 				extension_prefix(), literal));
 	refuse_if_suspended(state->view, record_of(state->view, parts->query));
-	if (!parts->inserts_only)
+	if (can_recount(parts))
 		request_mending();
 	ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 			errmsg("tracked count \"%s\" is stale", name),
@@ -114,7 +115,7 @@ sc_track_ready(PG_FUNCTION_ARGS)
 char *
 recount_sql(Oid view, const TrackedParts *parts)
 {
-	return parts->inserts_only || is_out_of_joint(view) ||
+	return !can_recount(parts) || needs_retracking(view) ||
 				   is_copy_of_publisher(bucket_table_of(view))
 			   ? call_sql("CALL", "sc_retrack", view)
 			   : call_sql("SELECT", "sc_repair", view);

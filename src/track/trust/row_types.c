@@ -7,6 +7,7 @@
 #include "catalog/pg_inherits.h"
 #include "catalog/pg_type.h"
 #include "nodes/nodeFuncs.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 
 #include "track/trust/trust.h"
@@ -76,11 +77,11 @@ note_attribute_change(Oid row_type, bool dropping)
 		tracked = analyze_query(query, parts.inserts_only);
 		if (dropping)
 			refuse_dropping_from_key(view, &tracked, row_type);
-		if (parts.inserts_only || !computes_with(&tracked, row_type))
+		if (!can_recount(&parts) || !computes_with(&tracked, row_type))
 			continue;
 		/* A writer that counted by the old type must commit before a repair can look. */
 		lock_relation_until_end(parts.source, ShareLock);
 		(void) find_all_inheritors(parts.source, ShareLock, NULL);
-		list_as_stale(view);
+		mark_stale(view);
 	}
 }

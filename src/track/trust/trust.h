@@ -24,15 +24,16 @@ extern void before_guard_dropped(const RangeVar *table, const char *trigger);
 extern void refuse_unlogged_part(Oid relid);
 
 /* health.c */
-extern void diagnose_suspension(Oid view, struct Diagnosis *diagnosis);
 extern void diagnose_count(const CounterTable *table, struct Diagnosis *diagnosis);
 
 /* leaves.c */
 extern void note_dropped_partition(Oid relid);
+extern void follow_truncate(Tracker *tracker, Oid relid);
+extern void follow_attach(Oid view, Tracker *tracker, Oid top);
+extern void follow_detach(Oid view, Oid leaf);
 
 /* names.c */
 extern Query *query_by_recorded_names(Oid view, const TrackedParts *parts);
-extern List *casts_of_count(Oid view, const TrackedParts *parts);
 extern List *suspended_record(Oid view, const TrackedParts *parts);
 extern const char *name_with_new_meaning(const Tracker *tracker);
 extern void complete_record(Oid view);
@@ -44,9 +45,12 @@ extern const char *current_state(const TrackedParts *parts);
 extern char *recount_sql(Oid view, const TrackedParts *parts);
 
 /* repair.c */
-extern void refuse_for_inserts_only(Oid view, const char *verb);
-extern void count_latest_rows(Tracker *tracker, Oid relid, Oid role);
-extern int64 recount(Tracker *tracker, const History *history);
+extern int64 write_differences(Tracker *tracker,
+							   bool (*is_needless)(const CounterTable *,
+												   const NullableDatum *));
+extern void refuse_for_history(Oid view, const char *verb);
+extern int64 recount(Tracker *tracker);
+extern int64 restore_and_recount(Tracker *tracker, const History *history);
 extern int64 repair(Oid view, const History *history);
 
 /* row_types.c */

@@ -12,6 +12,7 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 
 #include "support/role.h"
@@ -29,9 +30,10 @@ may_check_copy(const Tracker *tracker)
 	foreach(cell, leaf_tables(tracker->parts.source, NoLock))
 		receives_rows |= is_within_subscription(lfirst_oid(cell));
 	return receives_rows && !is_being_copied(tracker->table->relid) &&
-		   !is_retracked_by_publisher(&tracker->parts);
+		   !read_state(tracker->parts.state).is_retracked;
 }
 
+/* Is it stale or unverified, in a way that the worker can cure? */
 bool
 needs_recount(Oid view)
 {
@@ -39,8 +41,8 @@ needs_recount(Oid view)
 	const Tracker *tracker;
 	const char *state;
 
-	if (!read_parts(view, &parts) || parts.inserts_only ||
-		OidIsValid(view_replaced_by(view)) || !is_state_of(view, parts.state))
+	if (!read_parts(view, &parts) || OidIsValid(view_replaced_by(view)) ||
+		!is_state_of(view, parts.state))
 		return false;
 	state = current_state(&parts);
 	if (state != NULL ? strcmp(state, STATE_STALE) != 0 : !is_unverified(&parts))
@@ -70,8 +72,7 @@ recount_as_owner(Oid view)
 		ereport(ERROR, errcode(ERRCODE_LOCK_NOT_AVAILABLE),
 				errmsg("tracked count \"%s\" is being restored", get_rel_name(view)));
 	if (!is_stale && is_within_subscription(tracker->table->relid))
-		run_as_owner(tracker, /* its publisher verifies it */
-					 psprintf("DELETE FROM %s", qualified_name(tracker->parts.state)));
+		delete_visible_rows(tracker->parts.state); /* its publisher verifies it */
 	else
 		(void) repair(view, NULL);
 	restore_role(&saved);

@@ -15,6 +15,7 @@
 #include "nodes/nodeFuncs.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
+#include "utils/guc_tables.h"
 #include "utils/ruleutils.h"
 
 #include "support/arguments.h"
@@ -255,11 +256,13 @@ Datum
 sc_verify(PG_FUNCTION_ARGS)
 {
 	Oid view = DatumGetObjectId(required_argument(fcinfo, 0, "counters").value);
+	TrackedParts parts;
 	Tracker *tracker;
 
 	counter_check_privilege(view, ACL_SELECT);
-	if (lock_source_first(view, AccessShareLock).inserts_only)
-		refuse_for_inserts_only(view, "verify");
+	parts = lock_source_first(view, AccessShareLock);
+	if (!can_recount(&parts))
+		refuse_for_history(view, "verify");
 	tracker = tracker_open(view, AccessShareLock);
 	check_row_security(tracker->parts.source, tracker->table->owner);
 

@@ -1,5 +1,5 @@
 /*
- * needs.c
+ * environment.c
  *		What it takes to evaluate an expression alike for every writer.
  *
  * Becoming the count's owner is slow, so an expression is spared it when it
@@ -13,6 +13,7 @@
 #include "catalog/pg_type.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
+#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/syscache.h"
 
@@ -114,32 +115,34 @@ handles_time_zones(Oid function)
 static bool
 note_settings_read(Oid function, void *arg)
 {
-	Needs *needs = arg;
+	Environment *environment = arg;
 
 	if (get_func_leakproof(function))
 		return false;
 	if (function >= FirstUnpinnedObjectId)
-		*needs = NEEDS_SETTINGS;
+		*environment = UNDER_RECORDED_SETTINGS;
 	else if (handles_time_zones(function))
-		*needs = Max(*needs, NEEDS_TIME_ZONE);
+		*environment = Max(*environment, IN_RECORDED_ZONE);
 	return false;
 }
 
 static bool
-find_settings_read(Node *node, void *needs)
+find_settings_read(Node *node, void *environment)
 {
-	return node != NULL && (check_functions_in_node(node, note_settings_read, needs) ||
-							expression_tree_walker(node, find_settings_read, needs));
+	return node != NULL &&
+		   (check_functions_in_node(node, note_settings_read, environment) ||
+			expression_tree_walker(node, find_settings_read, environment));
 }
 
-Needs
-needs_of(Node *expression)
+/* The least that gives every writer the same result, and no user's code the writer's rights */
+Environment
+environment_for(Node *expression)
 {
-	Needs needs = NEEDS_NOTHING;
+	Environment environment = IN_ANY_SESSION;
 
 	/* A function that was replaced since may have been inlined as current_user. */
 	if (contains_user_code(expression, NULL) || contain_mutable_functions(expression))
-		return NEEDS_OWNER;
-	(void) find_settings_read(expression, &needs);
-	return needs;
+		return AS_OWNER;
+	(void) find_settings_read(expression, &environment);
+	return environment;
 }

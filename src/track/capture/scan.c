@@ -1,0 +1,135 @@
+/*
+ * scan.c
+ *		Reading the rows that a table has already.
+ */
+#include "postgres.h"
+
+#include "utils/guc_tables.h"
+#include "utils/memutils.h"
+#include "utils/snapmgr.h"
+
+#include "support/role.h"
+#include "support/sql.h"
+#include "table/table.h"
+#include "track/capture/capture.h"
+#include "worker/upkeep.h"
+
+#define ROWS_BETWEEN_CLOCK_READS 1024
+
+/* Takes the result of a scan of the source */
+typedef struct SourceScan
+{
+	DestReceiver receiver;
+	Tracker *tracker;
+	RowScreen *screen; /* if set, tableoid and ctid follow the columns */
+	DeltaConsumer consume;
+	const void *arg;
+	MemoryContext row_context;
+	Progress progress;
+	int64 rows;
+} SourceScan;
+
+/* For each step of a long job.  The upkeep worker may give the job up here. */
+void
+report_progress(const Tracker *tracker, Progress *progress, int64 done,
+				const char *what)
+{
+	if (done % ROWS_BETWEEN_CLOCK_READS != 0)
+		return;
+	upkeep_give_way();
+	if (progress_is_due(progress))
+		ereport(NOTICE,
+				errmsg("filling %s: %lld %s", qualified_name(tracker->table->view),
+					   (long long) done, what));
+}
+
+static bool
+receive_row(TupleTableSlot *slot, DestReceiver *receiver)
+{
+	SourceScan *scan = (SourceScan *) receiver;
+	MemoryContext caller = MemoryContextSwitchTo(scan->row_context);
+	int natts = slot->tts_tupleDescriptor->natts;
+	NullableDatum columns[FUNC_MAX_ARGS];
+
+	row_from_slot(slot, columns, natts);
+	if (scan->screen == NULL ||
+		scan->screen->admits(scan->screen, DatumGetObjectId(columns[natts - 2].value),
+							 (ItemPointer) DatumGetPointer(columns[natts - 1].value)))
+		for_each_delta(scan->tracker, columns, scan->consume, scan->arg);
+	report_progress(scan->tracker, &scan->progress, ++scan->rows, "rows read");
+	MemoryContextSwitchTo(caller);
+	MemoryContextReset(scan->row_context);
+	return true;
+}
+
+static void
+start_receiving(DestReceiver *receiver, int operation, TupleDesc tupdesc)
+{
+	const Tracker *tracker = ((SourceScan *) receiver)->tracker;
+
+	for (int i = 0; i < list_length(tracker->query.columns); i++)
+		if (TupleDescAttr(tupdesc, i)->atttypid != source_column_type(tracker, i))
+			report_redefined(tracker->table);
+}
+
+static void
+stop_receiving(DestReceiver *receiver)
+{
+}
+
+static char *
+source_scan_sql(const Tracker *tracker, Oid relid, bool with_places)
+{
+	StringInfoData columns;
+	ListCell *cell;
+
+	initStringInfo(&columns);
+	foreach(cell, tracker->query.columns)
+	{
+		appendStringInfo(&columns, "%st.%s", columns.len > 0 ? ", " : "",
+						 source_column_sql(tracker->parts.source, lfirst_int(cell)));
+		if (lfirst_int(cell) == InvalidAttrNumber)
+			appendStringInfo(&columns, "::%s", qualified_name(tracker->parts.source));
+	}
+	if (with_places)
+		appendStringInfo(&columns, "%st.tableoid, t.ctid", columns.len > 0 ? ", " : "");
+	return psprintf("SELECT %s FROM %s t", columns.data, qualified_name(relid));
+}
+
+/*
+ * Hands over the deltas of the rows that the active snapshot sees in the source, or a
+ * partition, reading as this role.  The screen may be NULL.
+ */
+void
+scan_source(Tracker *tracker, Oid relid, Oid role, RowScreen *screen,
+			DeltaConsumer consume, const void *arg)
+{
+	SourceScan scan = {
+		{receive_row, start_receiving, stop_receiving, stop_receiving, DestTuplestore},
+		tracker,
+		screen,
+		consume,
+		arg,
+		AllocSetContextCreate(CurrentMemoryContext, "sharded_counter source row",
+							  ALLOCSET_SMALL_SIZES)};
+	SavedRole saved;
+
+	Assert(is_within_source(relid, tracker->parts.source));
+	check_row_security(relid, role);
+	progress_start(&scan.progress);
+	become_owner(role, true, &saved);
+	pin_count_settings(tracker->settings);
+	/* Not in parallel: the planner cannot see the functions that the receiver runs. */
+	spi_read_into(source_scan_sql(tracker, relid, screen != NULL), 0, &scan.receiver);
+	restore_role(&saved);
+	MemoryContextDelete(scan.row_context);
+}
+
+/* For rows that nobody else can be writing, and that are not yet counted */
+void
+count_latest_rows(Tracker *tracker, Oid relid, Oid role)
+{
+	push_fresh_snapshot();
+	scan_source(tracker, relid, role, NULL, add_delta, NULL);
+	PopActiveSnapshot();
+}
