@@ -256,6 +256,8 @@ add_up_rows(QuotaSurvey *survey, BucketScan *scan)
 			begin_tally(&tally, bucket);
 		}
 
+		if (firm && (survey->options & SURVEY_LOCKED))
+			remember_place(scan, survey->quota->hash, bucket);
 		if (live)
 			count_version(survey, &tally, scan->slot, firm);
 		else if (!tally.is_scanned && tally_from_newest(survey, &tally))

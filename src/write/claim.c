@@ -220,18 +220,36 @@ search_index(BucketScan *scan, const NullableDatum *key, int32 bucket)
 	return bucket_scan_next(scan);
 }
 
+static inline CachedPlace *
+cached_place(const BucketScan *scan, uint32 hash, int32 bucket, uint32 *row)
+{
+	*row = hash_combine(scan->table->relid, hash) + (uint32) bucket;
+	return &cached_places[*row % lengthof(cached_places)];
+}
+
+/* Spares a later claim of the row that a scan has just found the search of the index. */
+void
+remember_place(const BucketScan *scan, uint32 hash, int32 bucket)
+{
+	uint32 row;
+	CachedPlace *seen = cached_place(scan, hash, bucket, &row);
+
+	*seen = (CachedPlace){row, scan->place};
+}
+
+/* Leaves the live version of a claimed bucket's row in the scan's slot, if it has one. */
 static bool
 find_row(BucketScan *scan, const NullableDatum *key, uint32 hash, int32 bucket)
 {
-	uint32 row = hash_combine(scan->table->relid, hash) + (uint32) bucket;
-	CachedPlace *seen = &cached_places[row % lengthof(cached_places)];
+	uint32 row;
+	const CachedPlace *seen = cached_place(scan, hash, bucket, &row);
 
 	if (seen->row == row && BufferIsValid(seen->place.buffer) &&
 		bucket_scan_revisit(scan, seen->place, key, bucket))
 		return true;
 	if (!search_index(scan, key, bucket))
 		return false;
-	*seen = (CachedPlace){row, scan->place};
+	remember_place(scan, hash, bucket);
 	return true;
 }
 
