@@ -14,7 +14,7 @@
 #include "utils/memutils.h"
 
 #include "ddl/ddl.h"
-#include "track/inserts_only/inserts_only.h"
+#include "track/life/life.h"
 #include "worker/upkeep.h"
 
 /* What the view that a command is replacing had for its query, if it is a count's */

@@ -22,7 +22,7 @@
 #include "support/role.h"
 #include "support/version.h"
 #include "table/privileges.h"
-#include "track/inserts_only/inserts_only.h"
+#include "track/life/life.h"
 
 PG_FUNCTION_INFO_V1(sc_track_suspend);
 

@@ -15,7 +15,7 @@
 #include "utils/guc_tables.h"
 
 #include "ddl/ddl.h"
-#include "track/inserts_only/inserts_only.h"
+#include "track/trust/trust.h"
 
 /* If any trigger is missing or off, this holds the source's writers until commit. */
 void
