@@ -77,17 +77,19 @@ class Lane(ExitStack):
         work = statement if callable(statement) else lambda: connection.execute(statement, *params)
         commit = Commit(connection, connection.info.backend_pid, self.pool.submit(work))
         self.commits.append(commit)
-        while not commit.future.done() and not self.waits_for(commit):
-            pass
+        self.waits_for(commit)
         return commit
 
     def waits_for(self, commit):
-        rows = self.db.rows(
-            """SELECT wait_event FROM pg_stat_activity WHERE pid = %s
-               AND wait_event_type IN ('Extension', 'Lock', 'IPC')""",
-            [commit.pid],
-        )
-        return rows[0][0] if rows else None
+        """Its wait event, or None once it has ended.  A signal wakes a waiter for a moment."""
+        while not commit.future.done():
+            for (event,) in self.db.rows(
+                """SELECT wait_event FROM pg_stat_activity WHERE pid = %s
+                   AND (wait_event_type IN ('Extension', 'Lock') OR wait_event = 'SyncRep')""",
+                [commit.pid],
+            ):
+                return event
+        return None
 
     def wait_until(self, commit, event):
         self.db.wait_until(

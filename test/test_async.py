@@ -57,6 +57,7 @@ def either(request):
 
 def test_a_call_takes_no_transaction_id_and_writes_nothing(fast):
     session = fast.connect(settings={"lock_timeout": "30s"})
+    fast.wait_until("SELECT last_flush IS NOT NULL FROM sc_async_status")  # set after the commit
     before = status(fast, "last_flush"), status(fast, "fallbacks")
     with locked(fast):
         for delta in (1, 2, -10):

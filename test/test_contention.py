@@ -34,7 +34,8 @@ def test_shuffled_keys_never_wait_or_fail(db, level, settings):
 
 
 def test_increments_never_wait_for_resets_or_compaction(db, level):
-    resetter, compactor = db.connect(), db.connect()
+    # These two may wait, and for long if a writer is kept off the processor.
+    resetter, compactor = (db.connect(settings={"log_lock_waits": "off"}) for _ in range(2))
     removed = []
 
     def slow_reset():
@@ -79,12 +80,13 @@ def test_every_snapshot_agrees_with_a_ledger(db, level):
         WHERE expected IS DISTINCT FROM total OR total <> sc_total(key)
     """
     checker, compactor = db.connect(), db.connect()
-    _, checks, _ = meanwhile(
-        lambda: pgbench(db, script, clients=16, transactions=150, level=level),
-        lambda: checker.rows(differences),
+    checks = []
+    load = partial(pgbench, db, script, clients=16, transactions=150, level=level)
+    meanwhile(
+        lambda: load(until=lambda: len(checks) > 1),
+        lambda: checks.append(checker.rows(differences)),
         lambda: compactor.execute("CALL sc_compact()"),
     )
-    assert len(checks) > 1
     assert [rows for rows in checks if rows] == []
     assert db.rows(differences) == []
     assert db.value("SELECT count(*) FROM sc_counters") == 3

@@ -58,12 +58,13 @@ def test_no_period_admits_more_than_the_limit(db):
     db.execute("CREATE TABLE admitted (resets_at timestamptz)")
     script = """INSERT INTO admitted
                 SELECT resets_at FROM sc_quota_take('k', 5, '5 ms') WHERE allowed;"""
+    periods = "(SELECT count(*) FROM admitted GROUP BY resets_at) periods"
+    crowded = partial(db.connect().value, f"SELECT max(count) >= 5 AND count(*) > 2 FROM {periods}")
     meanwhile(
-        lambda: pgbench(db, script, clients=16, transactions=400),
+        lambda: pgbench(db, script, clients=16, transactions=400, until=crowded),
         lambda: db.execute("CALL sc_compact()"),
     )
-    query = "SELECT count(*) FROM admitted GROUP BY resets_at"
-    assert db.rows(f"SELECT max(count), count(*) > 2 FROM ({query}) periods") == [(5, True)]
+    assert db.value(f"SELECT max(count) FROM {periods}") == 5
 
 
 def test_no_span_admits_more_than_the_limit_of_a_sliding_window(db):
@@ -71,12 +72,12 @@ def test_no_span_admits_more_than_the_limit_of_a_sliding_window(db):
     db.execute("CREATE TABLE admitted (before timestamptz, after timestamptz)")
     script = """INSERT INTO admitted SELECT statement_timestamp(), clock_timestamp()
                 FROM sc_quota_take('k', 20, '200 ms', sliding => true) WHERE allowed;"""
-    while db.value("SELECT count(*) FROM admitted") < 200:
-        pgbench(db, script, clients=50, transactions=200)
-    assert db.value("""
-        SELECT max(count) FROM admitted a, LATERAL (
-            SELECT count(*) FROM admitted b
-            WHERE b.before >= a.before AND b.after < a.before + '200 ms') span""") in range(10, 21)
+    spans = """admitted a, LATERAL (
+        SELECT count(*) FROM admitted b
+        WHERE b.before >= a.before AND b.after < a.before + '200 ms') span"""
+    crowded = partial(db.value, f"SELECT count(*) >= 200 AND max(count) >= 10 FROM {spans}")
+    pgbench(db, script, clients=50, transactions=200, until=crowded)
+    assert db.value(f"SELECT max(count) FROM {spans}") <= 20
 
 
 def test_refunds_and_resets_that_race_never_go_below_nothing(db, level):
@@ -285,9 +286,12 @@ def test_resets_and_settlements_under_load_keep_the_books(db):
     """
     reset = "WITH gone AS (DELETE FROM sc_quotas RETURNING -used) INSERT INTO ledger TABLE gone"
     chores = [partial(db.connect().execute, sql) for sql in (reset, reset, "CALL sc_compact()")]
-    meanwhile(lambda: pgbench(db, script, clients=8, transactions=200), *chores)
+    was_reset = partial(db.value, "SELECT EXISTS (SELECT FROM ledger WHERE amount < 0)")
+    done, *_ = meanwhile(
+        lambda: pgbench(db, script, clients=8, transactions=200, until=was_reset), *chores
+    )
     owed = db.value("SELECT sum(amount) FROM ledger")
-    assert db.value("SELECT count(*) > 1600 FROM ledger")
+    assert db.value("SELECT count(*) FROM ledger") > done
     assert left(db, limit=10**9) == 10**9 - owed
     assert db.value("SELECT coalesce(sum(reserved), 0) FROM sc_quota_buckets") == 0
 

@@ -27,8 +27,8 @@ def db(db):
 
 
 def wait_for_a_round(db):
-    """Until the worker has been asked, and has left."""
-    db.wait_until(f"SELECT EXISTS ({UPKEEP})")
+    """Until the worker has come and gone.  Each look asks for it, so it cannot be missed."""
+    db.wait_until(f"SELECT NOT ({READY}) AND EXISTS ({UPKEEP})")
     db.wait_until(f"SELECT NOT EXISTS ({UPKEEP})")
 
 
@@ -129,14 +129,18 @@ def test_it_gives_way_while_it_reads_the_counts(db):
     recounting = f"""SELECT EXISTS (SELECT FROM pg_locks WHERE pid IN ({UPKEEP})
                      AND relation = 'v'::regclass AND mode = 'ShareUpdateExclusiveLock')"""
     read = "SELECT idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'v_buckets'"
-    # The lock may be asked for too late in a round.
-    for _ in range(5):
+    # The lock may be asked for too late in a round, which then finishes the recount.
+    for _ in range(20):
         before = db.value(read)
-        db.wait_until(recounting)
+        db.wait_until(f"SELECT ({recounting}) OR ({RECOUNTED})")
         db.execute("BEGIN; LOCK events; COMMIT")
         db.wait_until(f"SELECT ({read}) > {before}")
-        if db.value(read) - before < groups:
+        if db.value(read) - before < groups and not db.value(RECOUNTED):
             return
+        db.wait_until(READY)
+        db.wait_until(f"SELECT NOT EXISTS ({UPKEEP})")  # and so has reported all that it read
+        for verb in "DISABLE", "ENABLE":
+            db.execute(f"ALTER TABLE events {verb} TRIGGER v_insert")
     pytest.fail("the worker read on to the end")
 
 

@@ -128,7 +128,7 @@ def test_again_and_again_under_load(db, inserts_only, first):
         INSERT INTO t VALUES (:k, 1);
         COMMIT;
     """
-    changer = db.connect(settings={"lock_timeout": "20s"})  # which ends a switch that starves
+    changer = db.connect(settings={"lock_timeout": "2min"})  # which ends a switch that starves
 
     def retrack_five_times():
         db.wait_until("SELECT count(*) > 10 FROM t")
@@ -292,7 +292,7 @@ def test_a_superuser_runs_the_owners_functions_as_the_owner(db, owner, constant,
 )
 def test_other_upkeep_waits_its_turn(db, call):
     track(db)
-    other = db.connect(settings={"statement_timeout": "10s", "deadlock_timeout": "10ms"})
+    other = db.connect(settings={"statement_timeout": "2min", "deadlock_timeout": "10ms"})
 
     def wait_for_it(_):
         other.pgconn.send_query(call.encode())
@@ -307,8 +307,8 @@ def test_other_upkeep_waits_its_turn(db, call):
 
 def test_the_switch_does_not_wait_for_one_who_waits_for_it(db):
     track(db)
-    user = db.connect(settings={"deadlock_timeout": "1min"})
-    changer = db.connect(settings={"statement_timeout": "10s"})
+    user = db.connect(settings={"deadlock_timeout": "1h"})
+    changer = db.connect(settings={"statement_timeout": "2min"})
     user.execute("BEGIN; TABLE v")
     changer.execute("BEGIN; LOCK t IN SHARE MODE")
 

@@ -152,7 +152,10 @@ def test_a_transaction_timeout_is_too_late_for_a_member(db, lane, need_version):
     need_version(17)
     lane.fill()
     leader = lane.join(add("a"))
-    member = lane.join(add("b"), lane.connect(settings={"transaction_timeout": "1s"}))
+    hurried = lane.connect()
+    hurried.execute("SELECT sc_total('b')")  # which loads the caches before the time runs
+    hurried.execute("SET transaction_timeout = '1s'")
+    member = lane.join(add("b"), hurried)
     time.sleep(1.1)
     lane.drain()
     finish(leader, member)
@@ -246,12 +249,19 @@ def test_a_leader_waits_for_no_index_while_it_has_members(db, lane):
 
 
 def test_another_librarys_lock_holds_a_group_up_for_a_limited_time(db, lane):
-    lane.fill()
-    leader = lane.lead(add("a"))
-    member = lane.start(lane.connect(settings={"deadlock_timeout": "500ms"}), add("b"))
+    while True:
+        lane.fill()
+        leader = lane.lead(add("a"))
+        lane.start(lane.connect(settings={"deadlock_timeout": "500ms"}), add("b")).result()
+        if not lane.waits_for(leader):
+            break
+        # Its write was so slow that the member went on alone.
+        lane.open_gate(LEADER)
+        lane.drain()
+        leader.result()
+        db.execute("DELETE FROM sc_counters")
     with raises_sqlstate("55P03"):
         leader.result()
-    member.result()
     assert totals(db) == {"b": 1}
 
     lane.open_gate(LEADER)

@@ -63,14 +63,16 @@ def test_no_more_than_the_limit_are_ever_in_flight(db, level):
         INSERT INTO work SELECT :began, clock_timestamp(), sc_slot_release(:slot) AND :renewed;
         \\endif
     """
-    meanwhile(
-        lambda: pgbench(db, script, clients=50, transactions=100, level=level),
-        lambda: db.execute("CALL sc_compact()"),
+    most_at_once = partial(
+        db.connect().value,
+        """SELECT max(count) FROM work a, LATERAL (
+               SELECT count(*) FROM work b WHERE a.began >= b.began AND a.began < b.ended) x""",
     )
-    assert db.rows("""
-        SELECT max(count), bool_and(was_held) FROM work a,
-        LATERAL (SELECT count(*) FROM work b WHERE a.began >= b.began AND a.began < b.ended) x
-    """) == [(5, True)]
+    load = partial(pgbench, db, script, clients=50, transactions=100, level=level)
+    meanwhile(
+        lambda: load(until=lambda: most_at_once() >= 5), lambda: db.execute("CALL sc_compact()")
+    )
+    assert (most_at_once(), db.value("SELECT bool_and(was_held) FROM work")) == (5, True)
     assert stored(db) == 0
 
 

@@ -54,8 +54,8 @@ def test_repeated_bulk_loads_keep_one_row_a_key(db, level):
 
 
 def test_compaction_narrows_a_hot_key(db):
-    committed = pgbench(db, "SELECT sc_increment('hot');", clients=16, transactions=200)
-    assert db.value(ROWS) > 1
+    script = "SELECT sc_increment('hot');"
+    committed = pgbench(db, script, clients=16, transactions=200, until=lambda: db.value(ROWS) > 1)
     db.execute("CALL sc_compact()")
     assert db.rows("SELECT total FROM sc_buckets") == [(committed,)]
 

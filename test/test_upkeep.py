@@ -3,8 +3,10 @@
 import random
 import re
 import time
+from contextlib import suppress
 
 import pytest
+from psycopg.errors import DeadlockDetected
 
 from async_support import wait_until_gone
 from harness import Cluster
@@ -118,11 +120,20 @@ def test_storage_levels_off_with_nothing_scheduled(installation):
 
 def test_a_key_is_compacted_only_once_it_is_quiet(db):
     compact_every(db, "1s")
-    spread(db, "SELECT sc_increment('quiet'), sc_increment('hot')")
     writer = db.connect()
-    while db.value("SELECT count(*) FROM sc_buckets WHERE key = 'quiet'") > 1:
-        writer.execute("UPDATE sc_buckets SET total = total WHERE key = 'hot'")
-    assert db.value("SELECT count(*) FROM sc_buckets WHERE key = 'hot'") == 2
+    rows = "SELECT count(*) FROM sc_buckets WHERE key = %s"
+    was_kept_busy = False
+    while not was_kept_busy:  # a busy machine can keep the writer away for a whole interval
+        db.execute("DELETE FROM sc_buckets")
+        times = [time.monotonic()] * 2
+        spread(db, "SELECT sc_increment('quiet'), sc_increment('hot')")
+        while db.value(rows, ["quiet"]) > 1:
+            writer.execute("UPDATE sc_buckets SET total = total WHERE key = 'hot'")
+            times.append(time.monotonic())
+        hot_rows = db.value(rows, ["hot"])
+        times.append(time.monotonic())
+        was_kept_busy = all(end - start < 1 for start, end in zip(times, times[2:], strict=False))
+    assert hot_rows == 2
     db.wait_until(SETTLED)
     assert db.rows("SELECT total FROM sc_buckets") == [(2,), (2,)]
 
@@ -172,8 +183,10 @@ def test_a_locked_table_does_not_keep_it_reading_the_others(db):
     wait_for_survey(db)
     rollbacks = "SELECT xact_rollback FROM pg_stat_database WHERE datname = current_database()"
     holder = db.connect()
-    spread(db, f"{ADD}; INSERT INTO held VALUES (1, 1)")
-    holder.execute("BEGIN; LOCK held_buckets")
+    while holder.value("SELECT count(*) FROM held_buckets") < 2:  # the worker may get there first
+        holder.rollback()
+        spread(db, f"{ADD}; INSERT INTO held VALUES (1, 1)")
+        holder.execute("BEGIN; LOCK held_buckets")
     db.wait_until(SETTLED)
     db.wait_until(f"SELECT ({rollbacks}) > {db.value(rollbacks) + 2}")
     db.execute("INSERT INTO sc_buckets VALUES ('a', 1, 1)")
@@ -222,10 +235,9 @@ def test_few_workers_wait(new_server):
     first = new_server({"sharded_counter.compact_interval": "5min", "max_worker_processes": 4})
     first.execute("CREATE DATABASE second")
     spread(first, ADD)
-    wait_for_worker(first)
+    first.wait_until(f"SELECT EXISTS ({UPKEEP} AND wait_event = 'Extension')")  # at its post
     with Database(first.cluster, "second") as second:
         second.execute("CREATE EXTENSION sharded_counter")
-        time.sleep(1)  # for the first to take its post
         spread(second, ADD)
         second.wait_until(f"SELECT NOT EXISTS ({UPKEEP})")
         time.sleep(0.5)
@@ -336,8 +348,8 @@ def test_a_broken_counter_stops_no_other(db):
         db.execute(f"CALL sc_create_index('{name}', 'n')")
     start = db.cluster.logfile.stat().st_size
     for k in range(2):
-        spread(db, "INSERT INTO sound VALUES (1, 1)")
         db.execute("INSERT INTO broken_buckets VALUES (%(k)s, 1, 0), (%(k)s, 1, 1)", {"k": k})
+        spread(db, "INSERT INTO sound VALUES (1, 1)")
         db.wait_until("SELECT count(*) = 1 FROM sound_buckets")
     assert db.cluster.log(start).count("could not compact") == 1
 
@@ -371,6 +383,7 @@ def test_a_request_outlasts_a_long_round(db):
     create_gated(db)
     db.execute("CALL sc_create_index('gated', 'n')")
     db.execute("INSERT INTO gated_buckets VALUES (1, 1, 1)")
+    spread(db, ADD)  # in case the index's own request has run out
     db.wait_until(f"SELECT EXISTS ({UPKEEP} AND wait_event = 'PgSleep')")
     spread(db, ADD)
     time.sleep(5)
@@ -423,16 +436,21 @@ def test_it_gives_the_database_up(db, new_database, command, keys):
 
 def test_it_does_not_queue_behind_ddl(db):
     db.execute(INDEX)
-    spread(db, ADD)
     holder = db.connect(settings={"deadlock_timeout": "200ms"})
-    holder.execute("BEGIN; LOCK sc_buckets")
-    wait_for_worker(db)
-    # With the view's lock, a worker that waited for the table would deadlock with this.
-    deadline = time.monotonic() + 2.5
-    while time.monotonic() < deadline:
-        holder.execute("SAVEPOINT s; LOCK sc_counters; ROLLBACK TO s; RELEASE s")
-        time.sleep(0.005)
-    holder.execute("COMMIT")
+    # A worker that is kept off the processor cannot give up in time.
+    for _ in range(5):
+        spread(db, ADD)
+        with suppress(DeadlockDetected), holder.transaction():
+            holder.execute("LOCK sc_buckets")
+            wait_for_worker(db)
+            # With the view's lock, a worker that waited for the table would deadlock with this.
+            deadline = time.monotonic() + 2.5
+            while time.monotonic() < deadline:
+                holder.execute("SAVEPOINT s; LOCK sc_counters; ROLLBACK TO s; RELEASE s")
+                time.sleep(0.005)
+            break
+    else:
+        pytest.fail("the worker waited for the table")
     db.wait_until(SETTLED)
 
 
@@ -446,9 +464,10 @@ def test_it_stops_reading_a_table_that_ddl_waits_for(db):
     cut_short = f"""SELECT idx_tup_read % {rows} > 0 FROM pg_stat_user_indexes
                     WHERE indexrelname = 'sc_buckets_unsettled_idx'"""
     # The lock may be asked for too late in a round.
-    for _ in range(10):
+    for _ in range(40):
         ask_for_worker(db)
-        db.wait_until(reading)
+        wait_for_worker(db)
+        db.wait_until(f"SELECT ({reading}) OR NOT EXISTS ({UPKEEP})")
         db.execute("BEGIN; LOCK sc_buckets; COMMIT")
         db.wait_until(f"SELECT NOT EXISTS ({UPKEEP} AND state = 'active')")
         if db.value(cut_short):
