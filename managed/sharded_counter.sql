@@ -769,7 +769,7 @@ IF to_regclass(home || '.sc_buckets') IS NULL THEN
     EXECUTE replace($named$
         CREATE TABLE @home@.sc_buckets (
             key text COLLATE "C", bucket integer, total @home@.sc_count NOT NULL, last_seen @home@.sc_latest,
-            PRIMARY KEY (key, bucket)) WITH (vacuum_truncate = off, toast.vacuum_truncate = off);
+            PRIMARY KEY (key, bucket)) WITH (vacuum_truncate = off, fillfactor = 85, toast.vacuum_truncate = off);
         CREATE VIEW @home@.sc_counters AS SELECT key, total, last_seen FROM @home@.sc_buckets;
         ALTER VIEW @home@.sc_counters ALTER total SET DEFAULT 1, ALTER last_seen SET DEFAULT now();
         SELECT @home@._sc_take_grants('@home@.sc_buckets', ''), @home@._sc_take_grants('@home@.sc_counters', '');

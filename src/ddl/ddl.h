@@ -44,6 +44,7 @@ extern int begin_ddl(const char *command);
 extern void end_ddl(int guc_level);
 extern char *per_key_condition(const char *bucket_column, List *aggregates);
 extern void set_leaf_options(Oid relid);
+extern char *options_clause(Oid relid, const char *keyword);
 extern void create_link(Oid table, Oid view, const char *kind);
 extern void set_owner(Oid relid, Oid owner);
 extern void drop_trigger(Oid trigger);

@@ -126,3 +126,14 @@ drop_relation(Oid relid, DropBehavior behavior)
 	ObjectAddressSet(relation, RelationRelationId, relid);
 	performDeletion(&relation, behavior, PERFORM_DELETION_INTERNAL);
 }
+
+/* A relation's options as " KEYWORD (...)", or "" */
+char *
+options_clause(Oid relid, const char *keyword)
+{
+	spi_read_latest(psprintf(
+		"SELECT string_agg(format('%%I = %%L', option_name, option_value), ', ')"
+		" FROM pg_class, pg_options_to_table(reloptions) WHERE oid = '%u'",
+		relid));
+	return spi_text(0, 1) != NULL ? psprintf(" %s (%s)", keyword, spi_text(0, 1)) : "";
+}

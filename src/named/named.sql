@@ -6,7 +6,7 @@ CREATE TABLE sc_buckets (
     total @extschema@.sc_count NOT NULL,
     last_seen @extschema@.sc_latest,
     PRIMARY KEY (key, bucket)
-) WITH (vacuum_truncate = off, toast.vacuum_truncate = off);
+) WITH (vacuum_truncate = off, fillfactor = 85, toast.vacuum_truncate = off);
 COMMENT ON TABLE sc_buckets IS 'the rows behind sc_counters; a key''s total is the sum of its rows';
 COMMENT ON COLUMN sc_buckets.key IS 'the counter''s name';
 COMMENT ON COLUMN sc_buckets.bucket IS 'tells the rows of one key apart';

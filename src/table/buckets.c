@@ -117,6 +117,40 @@ note_found_row(BucketScan *scan, ItemPointerData root)
 	}
 }
 
+/*
+ * PostgreSQL prunes a page that has less room than its fillfactor asks for, which a page
+ * that was filled to that has after every update.  So each write of a cold key would
+ * pay for a pass over the whole page.  We wait until the row's next version may not fit.
+ *
+ * The page is pinned but not locked, so what is read here is only a guess.
+ */
+static void
+prune_if_short_of_room(Relation heap, Buffer buffer, ItemPointer root)
+{
+	Page page = BufferGetPage(buffer);
+	ItemIdData item = *PageGetItemId(page, ItemPointerGetOffsetNumber(root));
+
+	if (ItemIdIsRedirected(&item) && ItemIdGetRedirect(&item) <= MaxHeapTuplesPerPage)
+		item = *PageGetItemId(page, ItemIdGetRedirect(&item));
+	if (PageIsFull(page) || !ItemIdHasStorage(&item) ||
+		PageGetHeapFreeSpace(page) < 2 * MAXALIGN(ItemIdGetLength(&item)))
+		heap_page_prune_opt(heap, buffer);
+}
+
+/* Pins the present entry's page for index_fetch_heap, which then leaves pruning to us. */
+static void
+enter_page(BucketScan *scan, ItemPointer root)
+{
+	IndexFetchHeapData *fetch = (IndexFetchHeapData *) scan->scan->xs_heapfetch;
+	Buffer previous = fetch->xs_cbuf;
+
+	Assert(scan->heap->rd_tableam == GetHeapamTableAmRoutine());
+	fetch->xs_cbuf =
+		ReleaseAndReadBuffer(previous, scan->heap, ItemPointerGetBlockNumber(root));
+	if (fetch->xs_cbuf != previous)
+		prune_if_short_of_room(scan->heap, fetch->xs_cbuf, root);
+}
+
 /* False at the end.  This is where the index compares keys. */
 bool
 bucket_scan_next_entry(BucketScan *scan)
@@ -142,6 +176,7 @@ bucket_scan_next(BucketScan *scan)
 			if (!bucket_scan_next_entry(scan))
 				return false;
 			root = scan->scan->xs_heaptid;
+			enter_page(scan, &root);
 		}
 		if (index_fetch_heap(scan->scan, scan->slot))
 		{
@@ -178,7 +213,7 @@ bucket_scan_revisit(BucketScan *scan, RowPlace place, const NullableDatum *key,
 	if (!ReadRecentBuffer(file_of(scan->heap), MAIN_FORKNUM,
 						  ItemPointerGetBlockNumber(&tid), place.buffer))
 		return false;
-	heap_page_prune_opt(scan->heap, place.buffer);
+	prune_if_short_of_room(scan->heap, place.buffer, &tid);
 	LockBuffer(place.buffer, BUFFER_LOCK_SHARE);
 	found = heap_hot_search_buffer(&tid, scan->heap, place.buffer, scan->snapshot,
 								   &slot->base.tupdata, NULL, true);

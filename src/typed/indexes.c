@@ -15,6 +15,7 @@
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 
+#include "ddl/ddl.h"
 #include "index/index.h"
 #include "support/sql.h"
 #include "table/totals_index.h"
@@ -44,17 +45,6 @@ typedef struct DroppedIndex
 	char *options_clause;
 	Oid tablespace;
 } DroppedIndex;
-
-/* A relation's options as " KEYWORD (...)", or "" */
-char *
-options_clause(Oid relid, const char *keyword)
-{
-	spi_read_latest(psprintf(
-		"SELECT string_agg(format('%%I = %%L', option_name, option_value), ', ')"
-		" FROM pg_class, pg_options_to_table(reloptions) WHERE oid = '%u'",
-		relid));
-	return spi_text(0, 1) != NULL ? psprintf(" %s (%s)", keyword, spi_text(0, 1)) : "";
-}
 
 static DroppedIndex *
 take_index(Oid index, char *columns)

@@ -11,7 +11,6 @@
 extern const CounterKind typed_kind;
 
 /* indexes.c */
-extern char *options_clause(Oid relid, const char *keyword);
 extern List *take_plain_indexes(Oid table);
 extern void give_totals_indexes(List *indexes, Oid view);
 extern List *take_totals_indexes(const CounterTable *root);

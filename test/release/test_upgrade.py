@@ -131,6 +131,8 @@ def catalog(db):
     dump = db.run("pg_dump", "--schema-only", "--binary-upgrade").stdout
     # Only a count made since 1.0 records its creator's settings.
     dump = re.sub(r"(?m)^(CREATE TRIGGER sc_counter .*\._sc_link)\(.*\);$", r"\1();", dump)
+    # And only one made since 1.1 has a fillfactor.
+    dump = dump.replace("WITH (fillfactor='85', vacuum_truncate", "WITH (vacuum_truncate")
     varying = (
         r"binary_upgrade_(set_next|create_empty_extension)|relfrozenxid =|^WHERE oid = '\d"  # ids
         r"|set.missing.value"  # a restore writes these into the rows
@@ -226,7 +228,8 @@ def test_counters_and_calls(server, release, old_server):
         kept = {name: each for name, each in definitions.items() if not WIDENED.match(name)}
         assert {name: now[kind].get(name) for name in kept} == kept
     with Database(server, "shop") as db, Database(old_server, "shop") as old:
-        # The one option that an upgrade sets; test_upgrade_policies.py covers it.
+        # The options that an upgrade sets; test_upgrade_named.py and _policies.py cover them.
+        db.execute("ALTER TABLE sc_buckets RESET (fillfactor)")
         for (query,) in db.rows(
             "SELECT oid::regclass::text FROM pg_class WHERE relname ~ '_query$'"
         ):

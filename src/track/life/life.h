@@ -49,7 +49,6 @@ extern NewRelation new_relation(Oid schema, char *name);
 extern NewRelation named_after(const NewRelation *view, Oid schema, const char *suffix);
 extern char *view_sql(const TrackedQuery *query, const TrackedParts *parts, Oid buckets,
 					  List *names);
-extern char *options_sql(Oid relid, const char *keyword);
 extern void replace_view(Oid view, const char *select);
 extern void create_view_triggers(Oid view);
 extern void link_parts(Oid view, const TrackedParts *parts, Oid buckets, List *record);

@@ -68,23 +68,12 @@ view_sql(const TrackedQuery *query, const TrackedParts *parts, Oid buckets, List
 			parts->inserts_only ? "true" : "false"));
 }
 
-/* A relation's options as a clause that starts with the keyword, or "" if it has none */
-char *
-options_sql(Oid relid, const char *keyword)
-{
-	spi_read_latest(psprintf(
-		"SELECT coalesce('%s (' || string_agg(format('%%I = %%L', option_name, option_value),"
-		" ', ') || ')', '') FROM pg_class, pg_options_to_table(reloptions) WHERE oid = '%u'",
-		keyword, relid));
-	return spi_text(0, 1);
-}
-
 /* CREATE OR REPLACE VIEW by itself would drop the options, security_barrier among them. */
 void
 replace_view(Oid view, const char *select)
 {
 	spi_run("CREATE OR REPLACE VIEW %s %s AS %s", qualified_name(view),
-			options_sql(view, "WITH"), select);
+			options_clause(view, "WITH"), select);
 }
 
 void

@@ -79,7 +79,7 @@ announce_move(Oid view)
 static void
 copy_options(Oid from, Oid to)
 {
-	char *options = options_sql(from, "SET");
+	char *options = options_clause(from, "SET");
 
 	if (*options != '\0')
 		spi_run("ALTER TABLE %s %s", qualified_name(to), options);

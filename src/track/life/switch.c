@@ -297,7 +297,7 @@ switch_view(Oid view, Oid replacement, const char *select)
 		replace_view(view, select);
 		return view;
 	}
-	options = options_sql(view, "WITH");
+	options = options_clause(view, "WITH");
 	spi_run("CREATE OR REPLACE VIEW %s %s AS %s", qualified_name(replacement), options,
 			select);
 	transfer_properties(view, replacement);

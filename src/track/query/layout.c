@@ -139,7 +139,9 @@ create_bucket_table(const char *name, const char *persistence,
 											exprCollation((Node *) measure->argument)),
 			measure->kind == MEASURE_COUNT ? " NOT NULL" : "");
 	}
-	spi_run("CREATE %s TABLE %s (%sUNIQUE NULLS NOT DISTINCT (%s%s)) USING heap",
+	/* With room to spare, a page is pruned once for several updates (table/buckets.c). */
+	spi_run("CREATE %s TABLE %s (%sUNIQUE NULLS NOT DISTINCT (%s%s)) USING heap"
+			" WITH (fillfactor = 85)",
 			persistence, name, columns.data, keys.data, bucket);
 	spi_run("ALTER TABLE %s REPLICA IDENTITY FULL", name);
 }
