@@ -141,6 +141,7 @@ extern bool part_is_empty(Oid relid);
 extern void empty_part(Oid relid);
 extern void insert_state(Oid table, const char *state);
 extern State read_state(Oid state_table);
+extern void ensure_state(Oid view, const TrackedParts *parts, const char *name);
 extern void ask_for_verification(Oid view, const TrackedParts *parts);
 extern bool is_unverified(const TrackedParts *parts);
 

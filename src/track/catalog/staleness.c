@@ -6,8 +6,6 @@
  * the middle of a catalog change, where no statement can run.  Or the command may be about
  * to empty the state table.  So the count is only listed.  Its state row is written at the
  * next event trigger, recount or commit, and until then reads look here too.
- *
- * It is always a new row, since a repair that is under way deletes those that it saw.
  */
 #include "postgres.h"
 
@@ -54,7 +52,6 @@ state_lasts(const TrackedParts *parts)
 	return state.lasts || is_about_to_be_stale(state.view);
 }
 
-/* A count that has lost its state table cannot be read anyway. */
 void
 write_stale_states(void)
 {
@@ -69,8 +66,8 @@ write_stale_states(void)
 		count->written_in = GetCurrentSubTransactionId();
 		LockRelationOid(count->view,
 						RowExclusiveLock); /* against a change of its parts */
-		if (read_parts(count->view, &parts) && is_state_of(count->view, parts.state))
-			insert_state(parts.state, STATE_STALE);
+		if (read_parts(count->view, &parts))
+			ensure_state(count->view, &parts, STATE_STALE);
 	}
 }
 

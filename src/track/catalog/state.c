@@ -182,29 +182,45 @@ read_state(Oid state_table)
 	return state;
 }
 
+/* In the present */
+static bool
+has_row_for(Oid table, const char *name)
+{
+	State state;
+
+	push_fresh_snapshot();
+	state = read_state(table);
+	PopActiveSnapshot();
+	return strcmp(name, STATE_UNVERIFIED) == 0 ? state.is_unverified : state.lasts;
+}
+
 /*
- * The count stays readable, and the upkeep worker compares it with its table once.  A repair
- * deletes the rows that it saw, so one that is there will do only if we hold those off.
+ * Gives the count a row that says so, unless it has one that will do.  A repair that is
+ * under way deletes the rows that its snapshot saw, so one will do only if we hold those off.
+ * A count that has lost its state table cannot be read anyway.
  */
+void
+ensure_state(Oid view, const TrackedParts *parts, const char *name)
+{
+	LOCKTAG tag;
+
+	if (!is_state_of(view, parts->state))
+		return;
+	SET_LOCKTAG_RELATION(tag, MyDatabaseId, view);
+	if (has_row_for(parts->state, name) &&
+		lock_until_end(&tag, ShareUpdateExclusiveLock, false) &&
+		has_row_for(parts->state, name))
+		request_mending();
+	else
+		insert_state(parts->state, name);
+}
+
+/* The count stays readable, and the upkeep worker compares it with its table once. */
 void
 ask_for_verification(Oid view, const TrackedParts *parts)
 {
-	bool has_asked = false;
-	LOCKTAG tag;
-
-	if (!can_recount(parts) || !is_state_of(view, parts->state))
-		return;
-	SET_LOCKTAG_RELATION(tag, MyDatabaseId, view);
-	if (lock_until_end(&tag, ShareUpdateExclusiveLock, false))
-	{
-		push_fresh_snapshot();
-		has_asked = is_unverified(parts);
-		PopActiveSnapshot();
-	}
-	if (has_asked)
-		request_mending();
-	else
-		insert_state(parts->state, STATE_UNVERIFIED);
+	if (can_recount(parts))
+		ensure_state(view, parts, STATE_UNVERIFIED);
 }
 
 bool
