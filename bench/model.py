@@ -60,7 +60,7 @@ def at(contender: str, setting: str | int) -> str:
 
 @dataclass(frozen=True)
 class Ratio:
-    """One trial over another, round by round; the median is held against the targets."""
+    """One trial over another, round by round; the median is held against the bounds."""
 
     over: str
     under: str
@@ -78,13 +78,16 @@ class Ratio:
         over, under = (values(samples, trial, self.metric) for trial in (self.over, self.under))
         return [a / b for a, b in zip(over, under, strict=True)]
 
+    def is_in(self, samples: Samples) -> bool:
+        return self.over in samples and self.under in samples
+
     def judged(self, samples: Samples) -> float:
         return median(self.rounds(samples))
 
 
 @dataclass(frozen=True)
 class Limit:
-    """One metric of one trial; its worst round is held against the targets."""
+    """One metric of one trial; its worst round is held against the bounds."""
 
     trial: str
     metric: str
@@ -97,6 +100,9 @@ class Limit:
 
     def rounds(self, samples: Samples) -> list[float]:
         return values(samples, self.trial, self.metric)
+
+    def is_in(self, samples: Samples) -> bool:
+        return self.trial in samples
 
     def judged(self, samples: Samples) -> float:
         return (max if self.at_most else min)(self.rounds(samples))
@@ -128,7 +134,7 @@ class Case:
     title: str
     about: str
     trials: Mapping[str, Trial]
-    figures: Sequence[Figure] = ()
+    figures: Sequence[Figure] = ()  # those with a bound are guards; targets are in targets.py
     columns: Sequence[str] = ("rate",)  # the metrics shown for each trial
     charts: Sequence[Chart] = ()
     rounds: int = 3

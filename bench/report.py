@@ -6,6 +6,7 @@ from statistics import median
 
 from bench.model import METRICS, Case, Figure, Samples, values
 from bench.results import Result
+from bench.targets import TARGETS
 
 Measured = Sequence[tuple[Case, Result]]
 
@@ -13,8 +14,11 @@ HEADING = """# Figures and targets
 
 `bench/run --publish` writes this page from `results/`. [Performance](../docs/performance.md) has
 the method, and what the figures mean for a user. A table gives the median of the rounds, with the
-lowest and highest in brackets. A ratio is taken within each round, and its median is held against
-the target. For other targets the worst round counts."""
+lowest and highest in brackets. A ratio is taken within each round.
+
+*Targets* are the figures to choose by: our rate as a multiple of another's, unless the line says
+time. *Guards* watch for failures, and for time or space that grows faster than the job. A ratio
+is judged by its median, and any other figure by its worst round."""
 
 
 def number(x: float) -> str:
@@ -39,11 +43,16 @@ def _verdicts(figure: Figure, samples: Samples) -> list[tuple[str, bool]]:
     ]
 
 
+def _judgement(figure: Figure, samples: Samples) -> str:
+    verdicts = _verdicts(figure, samples)
+    return "; ".join(f"{goal}: {'met' if met else '**missed**'}" for goal, met in verdicts)
+
+
 def tables(case: Case, result: Result) -> str:
-    """What each trial gave, and then the figures beside their targets."""
+    """What each trial gave, and then the figures beside their guards."""
     samples = result.samples
     trials = [["", *(METRICS[metric] for metric in case.columns)]]
-    for name in case.trials:
+    for name in filter(samples.__contains__, case.trials):
         cells = [
             _spread(values(samples, name, metric)) if metric in samples[name][0] else ""
             for metric in case.columns
@@ -51,24 +60,42 @@ def tables(case: Case, result: Result) -> str:
         if any(cells):
             trials.append([name, *cells])
 
-    figures = [["Figure", "Result", "Target"]]
-    for figure in case.figures:
-        verdicts = _verdicts(figure, samples)
-        targets = "; ".join(f"{goal}: {'met' if met else '**missed**'}" for goal, met in verdicts)
-        figures.append([figure.label, _spread(figure.rounds(samples)), targets])
-    return "\n\n".join(_table(rows) for rows in (trials, figures) if len(rows) > 1)
+    figures = [["Figure", "Result", "Guard"]]
+    figures += [
+        [figure.label, _spread(figure.rounds(samples)), _judgement(figure, samples)]
+        for figure in case.figures
+        if figure.is_in(samples)
+    ]
+    if not any(row[-1] for row in figures[1:]):
+        figures = [row[:-1] for row in figures]
+    parts = [_table(rows) for rows in (trials, figures) if len(rows) > 1]
+    if missing := [name for name in case.trials if name not in samples]:
+        parts.append(_wrap(f"Not measured yet: {'; '.join(missing)}."))
+    return "\n\n".join(parts)
 
 
 def summary(measured: Measured) -> str:
-    verdicts = [
+    """The targets of the cases that were measured, and any guards that do not hold."""
+    by_case = {case.name: result.samples for case, result in measured}
+    targets = [["Work", "Against", "Result", "Target", "Case"]]
+    for case_name, work, against, ratio in TARGETS:
+        if (samples := by_case.get(case_name)) and ratio.is_in(samples):
+            result = _spread(ratio.rounds(samples))
+            targets.append([work, against, result, _judgement(ratio, samples), f"`{case_name}`"])
+
+    guards = [
         (met, f"- `{case.name}`. {figure.label} is {number(figure.judged(samples))}, not {goal}.")
         for case, samples in ((case, result.samples) for case, result in measured)
         for figure in case.figures
+        if figure.is_in(samples)
         for goal, met in _verdicts(figure, samples)
     ]
-    missed = [line for met, line in verdicts if not met]
-    count = f"{len(verdicts) - len(missed)} of {len(verdicts)} targets are met."
-    return "\n".join([f"{count} Missed:\n", *missed]) if missed else count
+    broken = [line for met, line in guards if not met]
+    count = f"{len(guards) - len(broken)} of {len(guards)} guards hold."
+    parts = [_table(targets)] if len(targets) > 1 else []
+    if guards:
+        parts.append("\n".join([f"{count} These do not:\n", *broken]) if broken else count)
+    return "\n\n".join(parts)
 
 
 def _section(case: Case, result: Result) -> str:

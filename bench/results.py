@@ -67,9 +67,6 @@ def save(case: Case, result: Result, directory: Path) -> None:
 
 
 def load(case: Case, directory: Path) -> Result | None:
-    """The kept result, unless the case has other trials by now."""
+    """The kept result, which may lack the trials that the case has gained since."""
     path = directory / f"{case.name}.json"
-    if not path.exists():
-        return None
-    result = Result(**json.loads(path.read_text()))
-    return result if result.samples.keys() == case.trials.keys() else None
+    return Result(**json.loads(path.read_text())) if path.exists() else None

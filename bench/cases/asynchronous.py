@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from tempfile import TemporaryDirectory
 
 from bench.cases.contenders import HOT, OURS, SHARDED, ZIPF
 from bench.model import Case, Ratio, Sample
@@ -14,21 +15,49 @@ from bench.trials import Load
 from harness import HarnessError
 
 ASYNC = replace(SHARDED, name="sc_increment_async", increment="SELECT sc_increment_async({key});")
+EMPTY = "empty statement"
+
+# By appendfsync
+REDIS = {
+    "always": "Redis, each commit flushed",
+    "everysec": "Redis, flushed each second",
+    None: "Redis, nothing kept",
+}
 REDIS_TOTAL = """local total = 0
     for _, key in ipairs(redis.call('KEYS', '*')) do total = total + redis.call('GET', key) end
     return total"""
 
 
-def redis(command: Sequence[str], server: Server, total_script: str = REDIS_TOTAL) -> Sample:
-    """redis-benchmark runs for a count, not a time, so the count is about a second's worth."""
+def redis(
+    appendfsync: str | None, command: Sequence[str], server: Server, total_script: str = REDIS_TOTAL
+) -> Sample:
+    """32 clients, each with one request in flight, as pgbench's are.
+
+    redis-benchmark runs for a count, not a time, so the count is about a second's worth.
+    """
     run, directory = server.cluster.run, server.cluster.directory
     socket = directory / "redis.socket"
     requests = server.size(100_000) * server.seconds
     run("redis-server", "--version")  # says so if it is missing
-    with subprocess.Popen(
-        ["redis-server", "--port", "0", "--unixsocket", socket, "--save", "", "--dir", directory],
-        stdout=subprocess.DEVNULL,
-    ) as process:
+    log = ["--appendonly", "yes", "--appendfsync", appendfsync] if appendfsync else []
+    with (
+        TemporaryDirectory(dir=directory) as data,
+        subprocess.Popen(
+            [
+                "redis-server",
+                "--port",
+                "0",
+                "--unixsocket",
+                socket,
+                "--save",
+                "",
+                "--dir",
+                data,
+                *log,
+            ],
+            stdout=subprocess.DEVNULL,
+        ) as process,
+    ):
         try:
             while run("redis-cli", "-s", socket, "PING", check=False).stdout.strip() != "PONG":
                 if process.poll() is not None:
@@ -53,14 +82,16 @@ def beside_redis(
         about,
         {
             OURS: SHARDED.load(key, draw),
-            "empty statement": Load([], f"{draw}SELECT {key};", total=None),
+            EMPTY: Load([], f"{draw}SELECT {key};", total=None),
             ASYNC.name: ASYNC.load(key, draw, patience=20),
-            "Redis INCR": partial(redis, command),
+            **{label: partial(redis, fsync, command) for fsync, label in REDIS.items()},
         },
         [
-            Ratio(ASYNC.name, "empty statement", at_least=[0.8]),
-            Ratio(ASYNC.name, OURS, at_least=[4]),
-            Ratio(ASYNC.name, "Redis INCR", at_least=[1]),
+            Ratio(ASYNC.name, EMPTY),
+            Ratio(ASYNC.name, OURS),
+            Ratio(OURS, REDIS["always"]),
+            Ratio(ASYNC.name, REDIS["everysec"]),
+            Ratio(ASYNC.name, REDIS[None]),
         ],
         columns=["rate", "p99"],
         settings={**TUNED, "shared_preload_libraries": "sharded_counter"},
@@ -71,8 +102,10 @@ CASES = [
     beside_redis(
         "async",
         "sc_increment_async on one hot key",
-        """32 clients, with the library preloaded. Redis keeps nothing on disk, and is driven by
-        redis-benchmark. Both servers are reached by Unix socket, with no pipelining.""",
+        """32 clients, with the library preloaded. Redis runs `INCR`, driven by redis-benchmark.
+        Both servers are reached by Unix socket, and neither side pipelines. `sc_increment` is as
+        durable as Redis with `appendfsync always`. `sc_increment_async` is flushed five times a
+        second, which is nearest to `appendfsync everysec`.""",
         HOT,
         "",
         ["INCR", "hot"],

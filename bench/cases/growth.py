@@ -80,8 +80,8 @@ CASES = [
             "sc_total, hot": partial(hot_reads, 8_000),
         },
         [
-            Ratio("sc_total, cold", "one plain row", at_least=[0.9]),
-            Ratio("sc_total, hot", "one plain row", at_least=[0.75]),
+            Ratio("sc_total, cold", "one plain row"),
+            Ratio("sc_total, hot", "one plain row"),
         ],
         columns=["rate", "rows"],
         rounds=5,

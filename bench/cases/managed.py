@@ -68,8 +68,8 @@ CASES = [
             }.items()
         },
         [
-            Ratio(at(IN_SQL.name, setting), at(ONE_ROW.name, setting), at_least=[target])
-            for setting, target in {"one key": 5, "other work": 15, "cold keys": 0.5}.items()
+            Ratio(at(IN_SQL.name, setting), at(ONE_ROW.name, setting))
+            for setting in ("one key", "other work", "cold keys")
         ],
         columns=["rate", "p99"],
         rounds=5,
@@ -80,7 +80,7 @@ CASES = [
         """32 clients read one key: a cold one, written once, or a hot one, to which 32 clients
         have just added 8,000 times.""",
         {"one plain row": cold_reads(ONE_ROW), "cold": cold_reads(IN_SQL), "hot": hot_reads},
-        [Ratio("one plain row", key, at_most=[4]) for key in ("cold", "hot")],
+        [Ratio("one plain row", key) for key in ("cold", "hot")],
         columns=["rate", "rows"],
     ),
     Case(

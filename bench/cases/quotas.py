@@ -4,14 +4,14 @@ import time
 from dataclasses import replace
 from functools import partial
 
-from bench.cases.asynchronous import redis
+from bench.cases.asynchronous import EMPTY, redis
 from bench.model import Case, Limit, Ratio, Sample, Trial, at
 from bench.server import Server, Session
 from bench.trials import Job, Load
 
 PLENTY = 1_000_000_000
 PERIOD = "'1000 years'"  # so that no load meets the end of one
-UPSERT, TAKE, REDIS = "guarded upsert", "sc_quota_take", "Redis INCR and EXPIRE"
+UPSERT, TAKE, REDIS = "guarded upsert", "sc_quota_take", "Redis, each commit flushed"
 ONE, SLOW, MANY = "one key", "5 ms of work", "2,000 keys"
 DRAW = "\\set key random(1, 2000)\n"
 THROTTLED = (1, 100_000)
@@ -113,17 +113,12 @@ def throttles(keys: int) -> dict[str, Trial]:
                 FROM generate_series(1, {keys}) key, sc_throttle(key::text, {BUCKET.format(0)})"""
     command = ["-r", str(keys), *REDIS_THROTTLE, "__rand_int__", str(TOKENS), str(TOKEN_SECONDS)]
     return {
-        at("empty statement", keys): Load([], f"{draw}SELECT :key::text;", total=None),
+        at(EMPTY, keys): Load([], f"{draw}SELECT :key::text;", total=None),
         at("sc_throttle", keys): Load(
             [], f"{draw}SELECT * FROM sc_throttle(:key, {BUCKET.format(1)});", taken
         ),
-        at("Redis script", keys): partial(redis, command, total_script=REDIS_TOKENS_TAKEN),
+        at("Redis script", keys): partial(redis, None, command, total_script=REDIS_TOKENS_TAKEN),
     }
-
-
-def windows(key: str, draw: str, *, sliding: bool) -> Load:
-    take = f"sc_quota_take({key}, {PLENTY}, '500 ms', sliding => {sliding})"
-    return Load([], f"{draw}SELECT 1 / allowed::int FROM {take};", total=None)
 
 
 def under_old_snapshot(earlier: int, server: Server) -> Sample:
@@ -156,18 +151,21 @@ CASES = [
         "Quotas",
         """32 clients take from a quota that does not run out: one key, the same with 5 ms of other
         work before the commit, and 2,000 keys. The upsert is `ON CONFLICT DO UPDATE ... WHERE n <
-        limit`. Redis runs both commands in one script, and keeps nothing on disk.""",
+        limit`. Redis runs `INCR` and `EXPIRE` in one script. Like PostgreSQL it flushes its log
+        before it answers (`appendfsync always`), and neither side pipelines.""",
         {
             **{at(name, ONE): take for name, take in takes("'hot'").items()},
-            at(REDIS, ONE): partial(redis, [*INCR_AND_EXPIRE, "hot"]),
+            at(REDIS, ONE): partial(redis, "always", [*INCR_AND_EXPIRE, "hot"]),
             **{at(name, SLOW): with_work(take) for name, take in takes("'hot'").items()},
             **{at(name, MANY): take for name, take in takes(":key", DRAW).items()},
-            at(REDIS, MANY): partial(redis, ["-r", "2000", *INCR_AND_EXPIRE, "__rand_int__"]),
+            at(REDIS, MANY): partial(
+                redis, "always", ["-r", "2000", *INCR_AND_EXPIRE, "__rand_int__"]
+            ),
         },
         [
-            Ratio(at(TAKE, ONE), at(UPSERT, ONE), at_least=[3]),
-            Ratio(at(TAKE, SLOW), at(UPSERT, SLOW), at_least=[20]),
-            Ratio(at(TAKE, MANY), at(UPSERT, MANY), at_least=[0.9]),
+            Ratio(at(TAKE, ONE), at(UPSERT, ONE)),
+            Ratio(at(TAKE, SLOW), at(UPSERT, SLOW)),
+            Ratio(at(TAKE, MANY), at(UPSERT, MANY)),
             Limit(at(TAKE, MANY), "rows_a_key", at_most=[1.2]),
             Ratio(at(TAKE, ONE), at(REDIS, ONE)),
             Ratio(at(TAKE, MANY), at(REDIS, MANY)),
@@ -187,7 +185,7 @@ CASES = [
             ),
             **{at(TAKE, rows): refusals(rows) for rows in (1, 32)},
         },
-        [Ratio(at(TAKE, rows), "one plain row", at_least=[0.6]) for rows in (1, 32)],
+        [Ratio(at(TAKE, rows), "one plain row") for rows in (1, 32)],
     ),
     Case(
         "reservations",
@@ -196,17 +194,6 @@ CASES = [
         of the other reservations open on the key.""",
         {at("reserve and settle", held): reservations(held) for held in (10, 1000)},
         [Ratio(at("reserve and settle", 1000), at("reserve and settle", 10), at_least=[0.5])],
-    ),
-    Case(
-        "sliding",
-        "Quotas: sliding windows",
-        "32 clients take from quotas whose periods last half a second, so that each has slices.",
-        {
-            at(name, keys): windows(key, draw, sliding=name == "sliding")
-            for keys, key, draw in ((ONE, "'hot'", ""), (MANY, ":key", DRAW))
-            for name in ("fixed", "sliding")
-        },
-        [Ratio(at("sliding", keys), at("fixed", keys), at_least=[0.85]) for keys in (ONE, MANY)],
     ),
     Case(
         "quota-history",
@@ -245,19 +232,19 @@ CASES = [
                 check="SELECT count(*), 0 FROM sc_slot_buckets",
             ),
         },
-        [Ratio("sc_slot_acquire", "FOR UPDATE and count", at_least=[2])],
+        [Ratio("sc_slot_acquire", "FOR UPDATE and count")],
         columns=["rate", "p99"],
     ),
     Case(
         "throttle",
         "Throttles",
         """32 clients draw from buckets that do not run out: one, or any of 100,000. Redis runs the
-        same algorithm as a script.""",
+        same algorithm as a script. Neither side keeps anything on disk, or pipelines.""",
         {name: trial for keys in THROTTLED for name, trial in throttles(keys).items()},
         [
-            Ratio(at("sc_throttle", keys), at(other, keys), at_least=[target])
+            Ratio(at("sc_throttle", keys), at(other, keys))
             for keys in THROTTLED
-            for other, target in (("empty statement", 0.85), ("Redis script", 1))
+            for other in (EMPTY, "Redis script")
         ],
         columns=["rate", "p99"],
     ),

@@ -25,7 +25,7 @@ TAKES = {
         adds=-1,
     ),
 }
-TARGETS = {"32 clients": 4, "5 ms of work": 20, "one client": 0.8}
+SETTINGS = ("32 clients", "5 ms of work", "one client")
 
 
 def variants(take: Load) -> list[Load]:
@@ -54,12 +54,12 @@ CASES = [
         other work before they commit, and by one client.""",
         {
             at(name, setting): variants(take)[index]
-            for index, setting in enumerate(TARGETS)
+            for index, setting in enumerate(SETTINGS)
             for name, take in TAKES.items()
         },
         [
-            Ratio(at("sc_stock_take", setting), at("guarded UPDATE", setting), at_least=[target])
-            for setting, target in TARGETS.items()
+            Ratio(at("sc_stock_take", setting), at("guarded UPDATE", setting))
+            for setting in SETTINGS
         ],
         columns=["rate", "p99"],
     ),

@@ -162,7 +162,7 @@ CASES = [
                 ("tracked", TRACKED),
             )
         },
-        [Ratio("tracked", "untracked", at_least=[0.7]), Ratio("tracked", "row trigger")],
+        [Ratio("tracked", "untracked"), Ratio("tracked", "row trigger")],
         columns=["rate", "p99"],
         rounds=5,
     ),
@@ -177,9 +177,9 @@ CASES = [
             for name, setup in BULK.items()
         },
         [
-            Ratio(at(other, way), at("tracked", way), "seconds", at_least=targets)
+            Ratio(at(other, way), at("tracked", way), "seconds")
             for way in ("INSERT", "COPY")
-            for other, targets in (("untracked", [0.8, 0.85]), ("statement trigger", []))
+            for other in ("untracked", "statement trigger")
         ],
         columns=["seconds"],
     ),
@@ -208,7 +208,7 @@ CASES = [
             for posts in POSTS
             for name, statement in (("stored query", STORE), ("sc_track", TRACK))
         },
-        [Ratio(at("sc_track", n), at("stored query", n), "seconds", at_most=[2]) for n in POSTS],
+        [Ratio(at("sc_track", n), at("stored query", n), "seconds") for n in POSTS],
         columns=["seconds"],
     ),
     Case(
@@ -224,7 +224,7 @@ CASES = [
                 ("sc_retrack", retrack(posts)),
             )
         },
-        [Ratio(at("sc_retrack", n), at("sc_track", n), "seconds", at_most=[1.3]) for n in POSTS],
+        [Ratio(at("sc_retrack", n), at("sc_track", n), "seconds") for n in POSTS],
         columns=["seconds"],
     ),
     Case(
@@ -247,8 +247,8 @@ CASES = [
             at("write", "wider"): write_shape(WIDE_SHAPE),
         },
         [
-            Ratio(at("read", "count"), at("read", "max"), at_most=[3]),
-            Ratio(at("write", "wider"), at("write", "plain"), at_least=[0.95]),
+            Ratio(at("read", "count"), at("read", "max")),
+            Ratio(at("write", "wider"), at("write", "plain")),
         ],
         rounds=5,
     ),

@@ -49,7 +49,7 @@ CASES = [
         "A million calls in one transaction",
         "On one key, beside a volatile C function with the same arguments that does nothing.",
         {"empty function": calls("nothing", 0), OURS: calls("sc_increment", 1)},
-        [Ratio(OURS, "empty function", "seconds", at_most=[2])],
+        [Ratio(OURS, "empty function", "seconds")],
         columns=["seconds"],
         rounds=7,
     ),
@@ -57,7 +57,7 @@ CASES = [
         "row-trigger",
         "A row trigger in a large transaction",
         """A PL/pgSQL trigger adds to one key for each of 10,000 or 100,000 rows. Linear cost
-        gives ten times the time, and quadratic cost a hundred; the target allows for noise.""",
+        gives ten times the time, and quadratic cost a hundred; the guard allows for noise.""",
         {
             at(way, rows): Job(
                 COUNTING_TRIGGER, sql.format(rows=rows), f"SELECT sc_total({HOT}), N({rows})"
@@ -81,7 +81,7 @@ CASES = [
             ),
             OURS: distinct_keys(1_000_000),
         },
-        [Ratio(OURS, "set-based upsert", "seconds", at_most=[1.5])],
+        [Ratio(OURS, "set-based upsert", "seconds")],
         columns=["seconds"],
     ),
     Case(

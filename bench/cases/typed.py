@@ -88,8 +88,8 @@ CASES = [
             ),
         },
         [
-            Ratio("INSERT", OURS, at_least=[0.85]),
-            Ratio("INSERT, partitioned", "INSERT", at_least=[0.7]),
+            Ratio("INSERT", OURS),
+            Ratio("INSERT, partitioned", "INSERT"),
         ],
         settings={**TUNED, "max_locks_per_transaction": 256},  # to make the partitions
     ),
@@ -106,7 +106,7 @@ CASES = [
         },
         [
             *(Limit(name, "buffers", at_most=[999]) for name in PAGES),
-            Ratio("full scan", "GROUP BY on buckets", "seconds", at_most=[3]),
+            Ratio("full scan", "GROUP BY on buckets", "seconds"),
         ],
         columns=["seconds"],
     ),

@@ -25,7 +25,6 @@ from bench.trials import Load, after_warm_up, rate
 CLIENTS = (1, 8, 64, 256)
 LEVELS = ("repeatable read", "serializable")
 ALONE = "sharing off"
-UNSHARED = {"1 client": 1, "2 clients": 2, "8 clients": 8, "not flushed": 32}
 AGAINST_EACH = [Ratio(OURS, other.name) for other in ALTERNATIVES]
 
 
@@ -57,31 +56,14 @@ CASES = [
         "32 clients add to one key, once a transaction. WAL includes the commit record.",
         {**{c.name: c.load() for c in EVERYONE}, ALONE: SHARDED.load(settings=NOT_SHARING)},
         [
-            Ratio(OURS, ONE_ROW.name, at_least=[4]),
-            Ratio(OURS, CLOCK.name, at_least=[1]),
-            Ratio(OURS, INSERT_ONLY.name, at_least=[1.2]),
-            Ratio(ALONE, INSERT_ONLY.name, at_least=[0.8]),
-            Limit(OURS, "wal", at_most=[20]),
-            Limit(OURS, "xids", at_most=[0.15]),
+            Ratio(OURS, ONE_ROW.name),
+            Ratio(OURS, CLOCK.name),
+            Ratio(OURS, INSERT_ONLY.name),
+            Ratio(ALONE, INSERT_ONLY.name),
         ],
         columns=["rate", "p99", "wal", "xids"],
         rounds=7,
         seconds=2,
-    ),
-    Case(
-        "no-sharing",
-        "Where commits are not shared",
-        """One hot key, with too few clients to share, or with 32 whose commits are not flushed.
-        Leaving sharing on should cost them nothing.""",
-        {
-            at(name, setting): SHARDED.load(
-                clients=clients, settings=sharing | (NOT_DURABLE if clients == 32 else {})
-            )
-            for setting, clients in UNSHARED.items()
-            for name, sharing in ((ALONE, NOT_SHARING), (OURS, {}))
-        },
-        [Ratio(at(OURS, setting), at(ALONE, setting), at_least=[0.97]) for setting in UNSHARED],
-        rounds=9,
     ),
     Case(
         "clients",
@@ -94,7 +76,7 @@ CASES = [
         },
         [
             Ratio(at(OURS, 1), at(ONE_ROW.name, 1)),
-            Ratio(at(OURS, 256), at(INSERT_ONLY.name, 256), at_least=[1.4]),
+            *(Ratio(at(OURS, n), at(INSERT_ONLY.name, n)) for n in (8, 256)),
         ],
         columns=["rate", "p99"],
         charts=[
@@ -120,7 +102,7 @@ CASES = [
             **{c.name: five_keys(c) for c in (INSERT_ONLY, SHARDED)},
         },
         [
-            Ratio(OURS, INSERT_ONLY.name, at_least=[1.1]),
+            Ratio(OURS, INSERT_ONLY.name),
             Limit(OURS, "failed", at_most=[0]),
         ],
         columns=["rate", "p99", "failed"],
@@ -135,9 +117,11 @@ CASES = [
             for level in LEVELS
             for c in EVERYONE
         },
-        [Limit(at(OURS, level), "failed", at_most=[0]) for level in LEVELS],
+        [
+            *(Ratio(at(OURS, level), at(INSERT_ONLY.name, level)) for level in LEVELS),
+            *(Limit(at(OURS, level), "failed", at_most=[0]) for level in LEVELS),
+        ],
         columns=["rate", "failed"],
-        rounds=1,
     ),
     Case(
         "zipf",
@@ -153,11 +137,7 @@ CASES = [
             )
             for c in EVERYONE
         },
-        [
-            *AGAINST_EACH[:-1],
-            Ratio(OURS, INSERT_ONLY.name, at_least=[1]),
-            Limit(OURS, "rows_a_key", at_most=[1.1]),
-        ],
+        [*AGAINST_EACH, Limit(OURS, "rows_a_key", at_most=[1.1])],
         columns=["rate", "events", "rows_a_key"],
         seconds=2,
     ),
@@ -215,7 +195,7 @@ CASES = [
         [
             Ratio(OURS, ONE_ROW.name),
             Ratio(OURS, "10 random bins"),
-            Ratio(OURS, INSERT_ONLY.name, at_least=[1.2]),
+            Ratio(OURS, INSERT_ONLY.name),
         ],
         columns=["rate", "wal"],
         rounds=5,

@@ -1,0 +1,109 @@
+"""The figures that somebody would choose the extension by, and what each should come to."""
+
+from typing import NamedTuple
+
+from bench.cases import CASES
+from bench.cases.asynchronous import ASYNC, EMPTY
+from bench.cases.contenders import INSERT_ONLY, ONE_ROW, OURS
+from bench.cases.managed import IN_SQL
+from bench.cases.quotas import MANY, ONE, SLOW, TAKE, UPSERT
+from bench.model import Ratio, at
+
+ROW, LOG = ONE_ROW.name, INSERT_ONLY.name
+
+
+class Target(NamedTuple):
+    case: str
+    work: str
+    against: str
+    figure: Ratio
+
+
+def rate(ours: str, theirs: str, at_least: float, setting: str | int | None = None) -> Ratio:
+    if setting is not None:
+        ours, theirs = at(ours, setting), at(theirs, setting)
+    return Ratio(ours, theirs, at_least=[at_least])
+
+
+TARGETS = [
+    Target("hot-key", "One key, 32 clients", "a plain row", rate(OURS, ROW, 4)),
+    Target("hot-key", "One key, 32 clients", "an insert-only table", rate(OURS, LOG, 1.4)),
+    Target("clients", "One key, 8 clients", "an insert-only table", rate(OURS, LOG, 0.95, 8)),
+    Target("clients", "One key, one client", "a plain row", rate(OURS, ROW, 0.9, 1)),
+    Target("zipf", "Zipf over 100,000 keys", "an insert-only table", rate(OURS, LOG, 1.1)),
+    Target(
+        "isolation",
+        "One key, SERIALIZABLE",
+        "an insert-only table",
+        rate(OURS, LOG, 0.85, "serializable"),
+    ),
+    Target(
+        "read", "Reading a hot total", "a plain row", rate("sc_total, hot", "one plain row", 0.9)
+    ),
+    Target("tracked", "A tracked insert", "an untracked one", rate("tracked", "untracked", 0.8)),
+    Target(
+        "tracked-bulk",
+        "A tracked COPY",
+        "an untracked one",
+        Ratio(at("untracked", "COPY"), at("tracked", "COPY"), "seconds", at_least=[0.9]),
+    ),
+    Target(
+        "index-reads",
+        "Top 25, all keys settled: time",
+        "an indexed column",
+        Ratio(at("top 25", "plain column"), at("top 25", "settled"), at_most=[3]),
+    ),
+    Target(
+        "index-reads",
+        "Top 25, 1,000 keys unsettled: time",
+        "an indexed column",
+        Ratio(at("top 25", "plain column"), at("top 25", "1,000 unsettled"), at_most=[20]),
+    ),
+    Target(
+        "stock",
+        "Taking stock, one key",
+        "a guarded UPDATE",
+        rate("sc_stock_take", "guarded UPDATE", 4, "32 clients"),
+    ),
+    Target("quotas", "A quota's take, one key", "a guarded upsert", rate(TAKE, UPSERT, 4, ONE)),
+    Target(
+        "quotas",
+        "The same, with 5 ms of other work",
+        "a guarded upsert",
+        rate(TAKE, UPSERT, 20, SLOW),
+    ),
+    Target(
+        "quotas", "A quota's take, 2,000 keys", "a guarded upsert", rate(TAKE, UPSERT, 0.95, MANY)
+    ),
+    Target(
+        "refusals",
+        "A refused take, after a rush",
+        "reading a plain row",
+        rate(at(TAKE, 32), "one plain row", 0.7),
+    ),
+    Target(
+        "slots",
+        "A slot, one key",
+        "FOR UPDATE and a count",
+        rate("sc_slot_acquire", "FOR UPDATE and count", 2),
+    ),
+    Target(
+        "throttle",
+        "sc_throttle, 100,000 keys",
+        "a Redis script",
+        rate("sc_throttle", "Redis script", 1, 100_000),
+    ),
+    Target(
+        "async-zipf", "sc_increment_async, Zipf", "an empty statement", rate(ASYNC.name, EMPTY, 0.9)
+    ),
+    Target(
+        "managed-writes",
+        "The edition in SQL, one key",
+        "a plain row",
+        rate(IN_SQL.name, ROW, 5, "one key"),
+    ),
+]
+
+for target in TARGETS:
+    if not {target.figure.over, target.figure.under} <= CASES[target.case].trials.keys():
+        raise ValueError(f"case {target.case} lacks a trial for: {target.work}")
