@@ -215,7 +215,7 @@ def test_an_overflow_fails_nobody_else(db, lane, column, nearly_full, too_much, 
     assert db.value("SELECT n FROM t WHERE k = 'b'") == 1
 
 
-def test_a_value_too_long_for_its_index_fails_nobody_else(db, lane):
+def test_a_value_too_long_for_its_index_fails_nobody(db, lane):
     digits = "SELECT string_agg(abs(hashint4(i))::text, '') FROM generate_series({}, {}) i"
     db.execute("CREATE TABLE t (k text PRIMARY KEY, total sc_sum); SELECT sc_shard('t')")
     db.execute("CALL sc_create_index('t', 'total')")
@@ -226,8 +226,8 @@ def test_a_value_too_long_for_its_index_fails_nobody_else(db, lane):
     culprit = lane.join(f"INSERT INTO t VALUES ('full', {fraction})")
     lane.drain()
     leader.result()
-    with raises_sqlstate("54000"):
-        culprit.result()
+    culprit.result()
+    assert db.value("SELECT scale(total) FROM t ORDER BY total DESC LIMIT 1") == len(fraction) - 2
 
 
 def test_a_leader_waits_for_no_index_while_it_has_members(db, lane):

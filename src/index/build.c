@@ -75,6 +75,9 @@ totals_statement(const CounterTable *root, const IndexRequest *request)
 	int32 bucket =
 		OidIsValid(root->unsettled_index) ? root->settled_bucket : first_own_bucket();
 
+	if (request->needs_bounds)
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("cannot index a min or max that the counter does not store"));
 	return new_statement(request->columns,
 						 lcons(make_bucket_test(root->bucket.attnum, true, bucket),
 							   list_copy(request->shown)));

@@ -18,6 +18,7 @@
 #include "support/procedure.h"
 #include "support/sql.h"
 #include "support/version.h"
+#include "table/kind.h"
 #include "table/privileges.h"
 #include "table/totals_index.h"
 
@@ -34,6 +35,27 @@ settle_all_keys(Oid view, Progress *progress)
 		compact_table(view, lfirst_oid(cell), COMPACT_COMMITTING, progress);
 }
 
+/* Bad input fails here, before any long work.  Returns the view, which may be a new one. */
+static Oid
+prepare_counter(FunctionCallInfo fcinfo, Oid view, const char *columns, text *name,
+				bool can_commit)
+{
+	const CounterTable *root =
+		open_to_index(view, can_commit ? AccessShareLock : ShareUpdateExclusiveLock);
+	const CounterKind *kind = root->kind;
+
+	if (!make_index_request(root, columns, name)->needs_bounds ||
+		kind->store_bounds == NULL)
+		return view;
+	if (can_commit)
+		(void) connect_procedure(fcinfo);
+	else
+		spi_connect();
+	view = kind->store_bounds(view, can_commit);
+	finish_procedure(can_commit);
+	return view;
+}
+
 /* sc_create_index(counters regclass, columns text, name text) */
 Datum
 sc_create_index(PG_FUNCTION_ARGS)
@@ -41,21 +63,19 @@ sc_create_index(PG_FUNCTION_ARGS)
 	Oid view = DatumGetObjectId(required_argument(fcinfo, 0, "counters").value);
 	char *columns = TextDatumGetCString(required_argument(fcinfo, 1, "columns").value);
 	text *name = PG_ARGISNULL(2) ? NULL : PG_GETARG_TEXT_P_COPY(2);
+	/* A concurrent build commits behind SPI's back, which a calling procedure cannot survive. */
+	bool can_commit = procedure_can_commit(fcinfo) && !SPI_inside_nonatomic_context();
 	Progress progress;
 
 	check_can_write("sc_create_index()");
 	require_current_catalog();
-
-	/* A concurrent build commits behind SPI's back, which a calling procedure cannot survive. */
-	if (!procedure_can_commit(fcinfo) || SPI_inside_nonatomic_context())
+	view = prepare_counter(fcinfo, view, columns, name, can_commit);
+	if (!can_commit)
 	{
 		build_index_now(view, columns, name);
 		announce_index(view);
 		PG_RETURN_VOID();
 	}
-
-	/* Bad input fails here, before any long work. */
-	(void) make_index_request(open_to_index(view, AccessShareLock), columns, name);
 
 	progress_start(&progress);
 	(void) connect_procedure(fcinfo);

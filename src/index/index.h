@@ -19,13 +19,17 @@ typedef struct IndexRequest
 	char *name;
 	char *label;   /* its columns' names, for naming the indexes of partitions */
 	List *columns; /* IndexElems, whose expressions are over the root bucket table */
-	List *shown;   /* the view's conditions for showing a row */
+	bool needs_bounds; /* the view looks up a min or a max that they read */
+	List *shown;	   /* the view's conditions for showing a row */
 } IndexRequest;
 
 /* request.c */
 extern CounterTable *open_to_index(Oid view, LOCKMODE lockmode);
 extern IndexRequest *make_index_request(const CounterTable *root, const char *columns,
 										text *name);
+extern Node *over_bucket_table(const Query *view, Node *expression);
+
+/* column_list.c */
 extern char *index_column_list(const CounterTable *root, Oid index_oid);
 
 /* build.c */

@@ -7,13 +7,18 @@
  */
 #include "postgres.h"
 
-#include "access/genam.h"
+#include "access/relation.h"
+#include "catalog/dependency.h"
 #include "catalog/namespace.h"
 #include "catalog/pg_am.h"
 #include "commands/defrem.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
+#include "parser/parse_collate.h"
+#include "parser/parse_expr.h"
+#include "parser/parse_relation.h"
+#include "parser/parse_target.h"
 #include "parser/parser.h"
 #include "rewrite/rewriteManip.h"
 #include "utils/builtins.h"
@@ -22,6 +27,7 @@
 #include "utils/varlena.h"
 
 #include "index/index.h"
+#include "support/role.h"
 #include "table/kind.h"
 #include "table/privileges.h"
 #include "table/storage.h"
@@ -52,9 +58,8 @@ open_to_index(Oid view, LOCKMODE lockmode)
 static int
 hint_at_columns(void)
 {
-	return errhint(
-		"List columns of the counter, each with ASC or DESC and NULLS FIRST or "
-		"LAST, as in 'community_id, score DESC'.");
+	return errhint("List columns of the counter, or expressions in parentheses, as in "
+				   "'community_id, (up - down) DESC'.");
 }
 
 /* Makes an error's position point into the column list. */
@@ -82,20 +87,53 @@ refuse_columns(const char *what)
 			hint_at_columns());
 }
 
-/* Returns IndexElems that have only a name and an order. */
+/* Gives an expression Vars of the view, as CREATE INDEX would of a table. */
+static void
+analyze_expression(ParseState *parser, IndexElem *column)
+{
+	column->indexcolname = FigureIndexColname(column->expr);
+	column->expr = transformExpr(parser, column->expr, EXPR_KIND_INDEX_EXPRESSION);
+	assign_expr_collations(parser, column->expr);
+}
+
+static void
+analyze_name(Relation view, IndexElem *column)
+{
+	AttrNumber attnum = get_attnum(RelationGetRelid(view), column->name);
+	Form_pg_attribute attribute;
+
+	if (attnum <= 0)
+		ereport(ERROR, errcode(ERRCODE_UNDEFINED_COLUMN),
+				errmsg("column \"%s\" of counter \"%s\" does not exist", column->name,
+					   RelationGetRelationName(view)));
+	attribute = TupleDescAttr(RelationGetDescr(view), attnum - 1);
+	column->expr = (Node *) makeVar(1, attnum, attribute->atttypid,
+									attribute->atttypmod, attribute->attcollation, 0);
+	column->indexcolname = column->name;
+	column->name = NULL;
+}
+
+/* Returns IndexElems that have only an order, and an expression over the view. */
 static List *
-parse_columns(const char *columns)
+parse_columns(Oid view_oid, const char *columns)
 {
 	ErrorContextCallback context = {error_context_stack, locate_error_in_columns,
 									unconstify(char *, columns)};
+	/* The new line keeps a comment from hiding the parenthesis. */
+	char *statement = psprintf(BEFORE_COLUMNS "%s\n)", columns);
+	Relation view = relation_open(view_oid, NoLock);
+	ParseState *parser = make_parsestate(NULL);
 	List *statements;
 	IndexStmt *parsed;
 	ListCell *cell;
 
-	/* The new line keeps a comment from hiding the parenthesis. */
+	parser->p_sourcetext = statement;
+	addNSItemToQuery(
+		parser,
+		addRangeTableEntryForRelation(parser, view, AccessShareLock, NULL, false, true),
+		false, true, true);
 	error_context_stack = &context;
-	statements =
-		raw_parser(psprintf(BEFORE_COLUMNS "%s\n)", columns), RAW_PARSE_DEFAULT);
+	statements = raw_parser(statement, RAW_PARSE_DEFAULT);
 	error_context_stack = context.previous;
 
 	parsed = castNode(IndexStmt, linitial_node(RawStmt, statements)->stmt);
@@ -104,18 +142,27 @@ parse_columns(const char *columns)
 		refuse_columns("other clauses or statements");
 	foreach(cell, parsed->indexParams)
 	{
-		const IndexElem *column = lfirst(cell);
+		IndexElem *column = lfirst(cell);
 
-		if (column->name == NULL)
-			refuse_columns("an expression");
-		if (column->collation != NIL || column->opclass != NIL)
+		if (column->collation != NIL || column->opclass != NIL ||
+			(column->expr != NULL && IsA(column->expr, CollateClause)))
 			refuse_columns("a collation or an operator class");
+		if (column->name != NULL)
+			analyze_name(view, column);
+		else
+		{
+			error_context_stack = &context;
+			analyze_expression(parser, column);
+			error_context_stack = context.previous;
+		}
 	}
+	free_parsestate(parser);
+	relation_close(view, NoLock);
 	return parsed->indexParams;
 }
 
 /* An expression of the view, as one of an index on its bucket table */
-static Node *
+Node *
 over_bucket_table(const Query *view, Node *expression)
 {
 	expression = copyObject(expression);
@@ -124,33 +171,84 @@ over_bucket_table(const Query *view, Node *expression)
 	return expression;
 }
 
-static void
-resolve_column(const CounterTable *root, const Query *view, IndexElem *column)
+/* Puts the view's own expressions in place of its columns. */
+static Node *
+expand_columns(Node *node, void *view)
 {
-	AttrNumber attnum = get_attnum(root->view, column->name);
-	Node *value;
+	if (node == NULL)
+		return NULL;
+	if (!IsA(node, Var))
+		return expression_tree_mutator(node, expand_columns, view);
+	if (((Var *) node)->varattno <= 0)
+		refuse_columns("a whole row");
+	return over_bucket_table(view, (Node *) list_nth_node(TargetEntry,
+														  ((Query *) view)->targetList,
+														  ((Var *) node)->varattno - 1)
+									   ->expr);
+}
 
-	if (attnum <= 0)
-		ereport(ERROR, errcode(ERRCODE_UNDEFINED_COLUMN),
-				errmsg("column \"%s\" of counter \"%s\" does not exist", column->name,
-					   get_rel_name(root->view)));
-	value = (Node *) list_nth_node(TargetEntry, view->targetList, attnum - 1)->expr;
-	if (!is_stored_value(value))
-		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-				errmsg("cannot index column \"%s\" of counter \"%s\"", column->name,
-					   get_rel_name(root->view)),
-				errdetail("It is worked out when the counter is read."));
+static void
+refuse_column(const CounterTable *root, const IndexElem *column, int code,
+			  const char *why)
+{
+	ereport(ERROR, errcode(code),
+			IsA(column->expr, Var)
+				? errmsg("cannot index column \"%s\" of counter \"%s\"",
+						 column->indexcolname, get_rel_name(root->view))
+				: errmsg("cannot index an expression of counter \"%s\"",
+						 get_rel_name(root->view)),
+			errdetail_internal("%s", why));
+}
+
+/* As CREATE INDEX judges it.  Planning runs functions on constants. */
+static bool
+is_immutable(const CounterTable *root, Node *expression)
+{
+	SavedRole saved;
+	bool is_mutable;
+
+	become_owner(root->owner, true, &saved);
+	is_mutable =
+		contain_mutable_functions((Node *) expression_planner((Expr *) expression));
+	restore_role(&saved);
+	return !is_mutable;
+}
+
+/* A dump leaves out indexes on the extension's own tables, and so cannot order them. */
+static bool
+can_be_restored(const CounterTable *root, Node *expression)
+{
+	return !OidIsValid(getExtensionOfObject(RelationRelationId, root->relid)) ||
+		   !calls_users_code(expression, NULL);
+}
+
+/* Makes its expression one over the bucket table. */
+static void
+resolve_column(IndexRequest *request, const CounterTable *root, Query *view,
+			   IndexElem *column)
+{
+	Node *value = expand_columns(column->expr, view);
+	bool is_looked_up = checkExprHasSubLink(value);
+
+	if (view->hasAggs)
+		refuse_column(root, column, ERRCODE_FEATURE_NOT_SUPPORTED,
+					  "Without GROUP BY, the counter has only one row.");
 	if (!OidIsValid(GetDefaultOpClass(exprType(value), BTREE_AM_OID)))
-		ereport(ERROR, errcode(ERRCODE_UNDEFINED_OBJECT),
-				errmsg("cannot index column \"%s\" of counter \"%s\"", column->name,
-					   get_rel_name(root->view)),
-				errdetail("Type %s has no order.", format_type_be(exprType(value))));
+		refuse_column(
+			root, column, ERRCODE_UNDEFINED_OBJECT,
+			psprintf("Type %s has no order.", format_type_be(exprType(value))));
+	if (!is_immutable(root, is_looked_up ? column->expr : value))
+		refuse_column(root, column, ERRCODE_INVALID_OBJECT_DEFINITION,
+					  "It calls a function that is not marked IMMUTABLE.");
+	if (!can_be_restored(root, value))
+		refuse_column(
+			root, column, ERRCODE_FEATURE_NOT_SUPPORTED,
+			"An index on named counters can call only PostgreSQL's built-in functions.");
 
+	request->needs_bounds |= is_looked_up;
 	while (IsA(value, RelabelType))
 		value = (Node *) ((RelabelType *) value)->arg;
-	column->expr = over_bucket_table(view, value);
-	column->indexcolname = column->name;
-	column->name = NULL;
+	column->expr = value;
 }
 
 static char *
@@ -176,23 +274,24 @@ make_index_request(const CounterTable *root, const char *columns, text *name)
 {
 	IndexRequest *request = palloc0(sizeof(IndexRequest));
 	Query *view = query_of_view(root->view);
-	List *names = NIL;
+	List *listed = NIL;
 	StringInfoData label;
 	ListCell *cell;
 
 	request->view = root->view;
-	request->columns = parse_columns(columns);
+	request->columns = parse_columns(root->view, columns);
 	initStringInfo(&label);
 	foreach(cell, request->columns)
 	{
 		IndexElem *column = lfirst(cell);
 
-		if (list_member(names, makeString(column->name)))
+		if (IsA(column->expr, Var) && list_member(listed, column->expr))
 			ereport(ERROR, errcode(ERRCODE_DUPLICATE_COLUMN),
-					errmsg("column \"%s\" is listed twice", column->name));
-		names = lappend(names, makeString(column->name));
-		appendStringInfo(&label, "%s%s", label.len > 0 ? "_" : "", column->name);
-		resolve_column(root, view, column);
+					errmsg("column \"%s\" is listed twice", column->indexcolname));
+		listed = lappend(listed, column->expr);
+		appendStringInfo(&label, "%s%s", label.len > 0 ? "_" : "",
+						 column->indexcolname != NULL ? column->indexcolname : "expr");
+		resolve_column(request, root, view, column);
 	}
 
 	/* Emptied groups would otherwise gather at one end of the index. */
@@ -212,63 +311,4 @@ make_index_request(const CounterTable *root, const char *columns, text *name)
 				errdetail("Names that start with \"%s\" are for builds under way.",
 						  UNFINISHED));
 	return request;
-}
-
-static Node *
-comparable(Node *value)
-{
-	value = eval_const_expressions(NULL, value);
-	while (IsA(value, RelabelType))
-		value = (Node *) ((RelabelType *) value)->arg;
-	return value;
-}
-
-/* The column of the view that an index holds as a table's column, or else as an expression */
-static const char *
-column_shown_as(const CounterTable *root, AttrNumber attnum, Node *expression)
-{
-	const Query *view = query_of_view(root->view);
-	ListCell *cell;
-
-	foreach(cell, view->targetList)
-	{
-		const TargetEntry *target = lfirst(cell);
-		Node *value = (Node *) target->expr;
-
-		if (target->resjunk || !is_stored_value(value))
-			continue;
-		value = comparable(over_bucket_table(view, value));
-		if (expression != NULL ? equal(value, comparable(expression))
-							   : IsA(value, Var) && ((Var *) value)->varattno == attnum)
-			return get_attname(root->view, target->resno, false);
-	}
-	return NULL;
-}
-
-/* As sc_create_index takes them, leaving out any that the view does not show */
-char *
-index_column_list(const CounterTable *root, Oid index_oid)
-{
-	Relation index = index_open(index_oid, AccessShareLock);
-	List *expressions = RelationGetIndexExpressions(index);
-	int expressions_read = 0;
-	StringInfoData columns;
-
-	initStringInfo(&columns);
-	for (int i = 0; i < index->rd_index->indnkeyatts; i++)
-	{
-		AttrNumber attnum = index->rd_index->indkey.values[i];
-		const char *name = column_shown_as(
-			root, attnum,
-			attnum == 0 ? list_nth(expressions, expressions_read++) : NULL);
-
-		if (name != NULL)
-			appendStringInfo(&columns, "%s%s %s NULLS %s", columns.len > 0 ? ", " : "",
-							 quote_identifier(name),
-							 index->rd_indoption[i] & INDOPTION_DESC ? "DESC" : "ASC",
-							 index->rd_indoption[i] & INDOPTION_NULLS_FIRST ? "FIRST"
-																			: "LAST");
-	}
-	index_close(index, AccessShareLock);
-	return columns.data;
 }

@@ -19,7 +19,7 @@
 #include "optimizer/optimizer.h"
 #include "utils/lsyscache.h"
 
-#include "read/read.h"
+#include "read/planning.h"
 
 #define NUM_STEP_KINDS (STEP_UPPER + 1)
 

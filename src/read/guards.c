@@ -6,6 +6,10 @@
  * overflow, and a user's aggregate can raise an error that quotes its values.  That must
  * not tell of a key that a policy hides.  So where merging might fail, the node first tests
  * its guards, which are those of its conditions that read only the key.
+ *
+ * An index's expression can fail too, as "up / down" does, on a key that the index
+ * therefore lacks.  Such a key first has to pass the screen: the guards, and whichever
+ * other conditions can be tested early.
  */
 #include "postgres.h"
 
@@ -13,6 +17,7 @@
 #include "optimizer/clauses.h"
 
 #include "read/merge_scan.h"
+#include "read/planning.h"
 #include "table/kind.h"
 
 /* The query's own conditions must not fail on a key that the kind hides. */
@@ -55,27 +60,52 @@ plan_guards(const PlannerInfo *root, const CounterTable *table, Index rti,
 	return guards;
 }
 
-/* Most scans never need them. */
-static ExprState *
-prepare_guards(MergeScanState *state)
+/* Copies of the guards, and of those of the node's conditions that may run ahead of a barrier */
+List *
+plan_screen(const PlannerInfo *root, const CounterTable *table, Index rti,
+			List *clauses, List *filter)
+{
+	List *screen = plan_guards(root, table, rti, clauses);
+	ListCell *cell;
+
+	foreach(cell, filter)
+		if (can_evaluate_twice(lfirst(cell)) &&
+			(root->qual_security_level == 0 || !contain_leaked_vars(lfirst(cell))))
+			screen = list_append_unique(screen, copyObject((Node *) lfirst(cell)));
+	return screen;
+}
+
+/* Most scans never need these conditions, so they are prepared here. */
+static bool
+passes(MergeScanState *state, MergeExpressions which, ExprState **prepared,
+	   const NullableDatum *row)
 {
 	PlanState *node = &state->base.ss.ps;
-	MemoryContext caller = MemoryContextSwitchTo(node->state->es_query_cxt);
-	ExprState *guards =
-		ExecInitQual(merge_plan_expressions(&state->base, MERGE_GUARDS), node);
+	List *conditions = merge_plan_expressions(&state->base, which);
 
-	MemoryContextSwitchTo(caller);
-	return guards;
+	if (conditions == NIL)
+		return true;
+	if (*prepared == NULL)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(node->state->es_query_cxt);
+
+		*prepared = ExecInitQual(conditions, node);
+		MemoryContextSwitchTo(caller);
+	}
+	node->ps_ExprContext->ecxt_scantuple = store_row(state, row);
+	return ExecQualAndReset(*prepared, node->ps_ExprContext);
 }
 
 /* False if the query will not return this key, whatever its values */
 bool
 key_passes_guards(MergeScanState *state, const NullableDatum *row)
 {
-	ExprContext *econtext = state->base.ss.ps.ps_ExprContext;
+	return passes(state, MERGE_GUARDS, &state->guards, row);
+}
 
-	if (state->guards == NULL && (state->guards = prepare_guards(state)) == NULL)
-		return true;
-	econtext->ecxt_scantuple = store_row(state, row);
-	return ExecQualAndReset(state->guards, econtext);
+/* False if the query will not return this merged row */
+bool
+row_passes_screen(MergeScanState *state, const NullableDatum *row)
+{
+	return passes(state, MERGE_SCREEN, &state->screen, row);
 }

@@ -41,12 +41,6 @@
 #include "write/changes.h"
 #include "write/cursors.h"
 
-static PlanState *
-input_of(const MergeScanState *state)
-{
-	return linitial(state->base.custom_ps);
-}
-
 /* A kept plan may be older than the description, if only the counter's view has changed. */
 static void
 check_input_columns(const CounterTable *table, const Plan *input)
@@ -167,6 +161,7 @@ begin_merge(CustomScanState *node, EState *estate, int flags)
 {
 	MergeScanState *state = (MergeScanState *) node;
 	List *inputs = ((CustomScan *) node->ss.ps.plan)->custom_plans;
+	bool in_index_order = merge_plan_item(node, MERGE_PLAN_TOTALS) != NIL;
 
 	state->table = table_get(RelationGetRelid(node->ss.ss_currentRelation));
 	/* A merged row has no TID, so WHERE CURRENT OF must not take this for a scan of the table. */
@@ -191,14 +186,16 @@ begin_merge(CustomScanState *node, EState *estate, int flags)
 	state->merges_by_user_code = !merges_without_user_code(state->table);
 	state->stored = (Stream){.row = row_alloc(state->table), .used = true};
 	state->pending = (Stream){.used = true};
-	if (state->deltas_snapshot != NULL || list_length(inputs) > 1 ||
+	if (state->deltas_snapshot != NULL || in_index_order ||
 		estate->es_epq_active != NULL)
 		state->index_conditions = index_conditions_begin(node);
 	if (state->deltas_snapshot != NULL)
-		state->deltas = delta_stream_begin(node, state->table, state->deltas_snapshot,
-										   state->index_conditions,
-										   ExecGetResultType(input_of(state)));
-	if (list_length(inputs) > 1)
+		state->deltas = delta_stream_begin(
+			node, state->table, state->deltas_snapshot, state->index_conditions,
+			ExecGetResultType(linitial(node->custom_ps)));
+	if (!in_index_order || list_length(inputs) > 1)
+		state->stored_input = linitial(node->custom_ps);
+	if (in_index_order)
 		state->totals = totals_scan_begin(state);
 }
 
@@ -207,10 +204,10 @@ read_ahead(MergeScanState *state)
 {
 	MemoryContext caller = MemoryContextSwitchTo(state->base.ss.ps.state->es_query_cxt);
 
-	if (state->stored.used)
+	if (state->stored.used && state->stored_input != NULL)
 	{
 		const CounterTable *table = state->table;
-		TupleTableSlot *slot = ExecProcNode(input_of(state));
+		TupleTableSlot *slot = ExecProcNode(state->stored_input);
 		bool isnull;
 
 		state->stored.has_row = !TupIsNull(slot);
@@ -248,7 +245,16 @@ order_of_streams(const MergeScanState *state)
 	return compare_in_scan_order(state, state->stored.row, state->pending.row);
 }
 
-static inline void
+/* A key's rows are merged in the row context, between this and finish_key. */
+void
+begin_key(MergeScanState *state)
+{
+	fold_reset(&state->fold);
+	MemoryContextReset(state->row_context);
+	state->is_unwanted = state->key_is_from_index = false;
+}
+
+void
 merge_row(MergeScanState *state, const NullableDatum *row)
 {
 	if (unlikely(state->merges_by_user_code) && state->fold.nrows == 1 &&
@@ -264,10 +270,9 @@ fold_next_key(MergeScanState *state)
 	int order = order_of_streams(state);
 
 	state->key_is_from_index = order <= 0 && state->totals == NULL;
-	state->is_unwanted = false;
 	if (state->totals != NULL)
-		totals_scan_add_settled_row(state->totals, order <= 0 ? state->stored.row
-															  : state->pending.row);
+		totals_scan_add_rows(state->totals,
+							 order <= 0 ? state->stored.row : state->pending.row);
 	if (order <= 0)
 	{
 		do
@@ -355,33 +360,47 @@ is_passed_over(MergeScanState *state, const NullableDatum *row)
 		return !key_passes_guards(state, row);
 	return row_is_hidden(state->table, row) ||
 		   (!state->key_is_from_index &&
-			!index_conditions_hold(state->index_conditions, store_row(state, row)));
+			!(row_passes_screen(state, row) &&
+			  index_conditions_hold(state->index_conditions, store_row(state, row))));
+}
+
+/* The merged row, or NULL if the query has no use for it */
+NullableDatum *
+finish_key(MergeScanState *state)
+{
+	if (state->table->kind->finish_row != NULL)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(state->row_context);
+
+		state->table->kind->finish_row(state->table, state->fold.row,
+									   state->rows_snapshot);
+		MemoryContextSwitchTo(caller);
+	}
+	return is_passed_over(state, state->fold.row) ? NULL : fold_result(&state->fold);
 }
 
 /* The next key of the two streams, valid until the next call, or NULL */
 NullableDatum *
 next_merged_key(MergeScanState *state)
 {
+	NullableDatum *row;
+
 	do
 	{
 		MemoryContext caller;
 
 		CHECK_FOR_INTERRUPTS();
-		fold_reset(&state->fold);
-		MemoryContextReset(state->row_context);
+		begin_key(state);
 		read_ahead(state);
 		if (!state->stored.has_row && !state->pending.has_row)
 			return NULL;
 
 		caller = MemoryContextSwitchTo(state->row_context);
 		fold_next_key(state);
-		if (state->table->kind->finish_row != NULL)
-			state->table->kind->finish_row(state->table, state->fold.row,
-										   state->rows_snapshot);
 		MemoryContextSwitchTo(caller);
-	} while (is_passed_over(state, state->fold.row));
+	} while ((row = finish_key(state)) == NULL);
 
-	return fold_result(&state->fold);
+	return row;
 }
 
 static TupleTableSlot *

@@ -23,6 +23,7 @@ typedef struct MergeScanState
 	bool backward;
 	Fold fold;
 	MemoryContext row_context;
+	PlanState *stored_input; /* NULL if totals_scan.c finds all stored rows */
 	Stream stored;
 	Stream pending;
 	Snapshot rows_snapshot; /* what the plan below runs under */
@@ -36,6 +37,7 @@ typedef struct MergeScanState
 	NullableDatum *resume_after; /* a key, while the scan is being read again */
 
 	ExprState *guards; /* NULL until they are needed */
+	ExprState *screen; /* the same */
 	bool merges_by_user_code;
 	bool is_unwanted; /* the key in the fold has failed them */
 
@@ -43,7 +45,7 @@ typedef struct MergeScanState
 	bool has_warned;
 
 	TupleTableSlot *recheck_slot;
-	struct TotalsScan *totals; /* NULL unless the plan uses an index on totals */
+	struct TotalsScan *totals; /* NULL if the keys come in their own order */
 } MergeScanState;
 
 /* merge_scan.c */
@@ -51,6 +53,9 @@ extern bool walk_input_nodes(PlanState *node, bool (*visit)(PlanState *, void *)
 							 void *arg);
 extern void rewind_inputs(MergeScanState *state);
 extern NullableDatum *next_merged_key(MergeScanState *state);
+extern void begin_key(MergeScanState *state);
+extern void merge_row(MergeScanState *state, const NullableDatum *row);
+extern NullableDatum *finish_key(MergeScanState *state);
 extern TupleTableSlot *store_row(MergeScanState *state, const NullableDatum *row);
 
 /* returned_keys.c */
@@ -65,6 +70,7 @@ extern void returned_keys_end(ReturnedKeys *keys);
 
 /* guards.c */
 extern bool key_passes_guards(MergeScanState *state, const NullableDatum *row);
+extern bool row_passes_screen(MergeScanState *state, const NullableDatum *row);
 
 /* doubled.c */
 extern bool may_have_doubled_rows(Relation leaf);
@@ -72,8 +78,7 @@ extern bool next_own_row(BucketScan *scan, int32 bucket, NullableDatum *row);
 
 /* totals_scan.c */
 extern struct TotalsScan *totals_scan_begin(MergeScanState *merge);
-extern void totals_scan_add_settled_row(struct TotalsScan *scan,
-										const NullableDatum *key);
+extern void totals_scan_add_rows(struct TotalsScan *scan, const NullableDatum *key);
 extern NullableDatum *totals_scan_next(struct TotalsScan *scan);
 extern void totals_scan_rewind(struct TotalsScan *scan);
 extern void totals_scan_end(struct TotalsScan *scan);

@@ -2,7 +2,7 @@
  * per_key.c
  *		The function _sc_per_key, and what the planner asks about it.
  *
- * It marks a scan whose rows are to be merged, and never runs (merge_plan.c).
+ * It marks a scan whose rows are to be merged, and never runs (merge_paths.c).
  * Its support function is the first code of ours that the planner calls in a
  * session, before any hook is set.  So what must be put right in every query,
  * before paths are made, is put right here.

@@ -19,7 +19,7 @@ typedef enum MergePlanItem
 	/* Integer: the parameter that leads a recheck to the first scan.  Operands' follow it. */
 	MERGE_PLAN_PARAM,
 	MERGE_PLAN_ARMS, /* for each arm of an OR, or for the whole WHERE, a list of searches */
-	MERGE_PLAN_TOTALS, /* a list of the items below, if an index on totals is used */
+	MERGE_PLAN_TOTALS,	   /* a list of the items below, if totals_scan.c is used */
 	MERGE_PLAN_PARALLEL_OK /* Boolean: does all that the planner saw allow parallel mode? */
 } MergePlanItem;
 
@@ -28,8 +28,9 @@ typedef enum MergeExpressions
 {
 	MERGE_INDEX_CONDITIONS, /* what the index scan below tests, and the node's qual lacks */
 	MERGE_SEARCH_VALUES, /* what the searches' steps compare with */
-	MERGE_SORT_VALUES,	 /* what an index on totals sorts by, if the order matters */
-	MERGE_GUARDS		 /* see guards.c */
+	MERGE_SORT_VALUES,	 /* what totals_scan.c sorts by, if the order matters */
+	MERGE_GUARDS,		 /* see guards.c */
+	MERGE_SCREEN		 /* the same */
 } MergeExpressions;
 
 /* The lists have an element for each column of the index, or none if order does not matter. */
@@ -76,32 +77,11 @@ extern void read_local_key(CounterTable *table, const NullableDatum *key, Fold *
 extern NullableDatum *read_key(CounterTable *root, const NullableDatum *key);
 extern NullableDatum *read_key_now(CounterTable *root, const NullableDatum *key);
 
-/* merge_plan.c */
+/* merge_paths.c */
 extern void merge_plan_init(void);
-extern bool reads_only_key(const CounterTable *table, Index rti, Node *expression);
-
-/* guards.c */
-extern List *plan_guards(const PlannerInfo *root, const CounterTable *table, Index rti,
-						 List *clauses);
 
 /* row_security.c */
 extern void apply_policies_for_reader(PlannerInfo *root, int rti, bool feeds_trigger);
-
-/* totals_plan.c */
-extern List *settled_paths(PlannerInfo *root, RelOptInfo *rel,
-						   const CounterTable *table, IndexOptInfo **unsettled);
-extern double estimate_unsettled_rows(const IndexOptInfo *unsettled);
-extern double estimate_pending_keys(PlannerInfo *root, CounterTable *table);
-extern Cost cost_of_unsettled_keys(const IndexOptInfo *unsettled, double rows,
-								   bool sorted);
-extern List *columns_sorted_by(const Path *settled);
-extern List *plan_totals_scan(const CounterTable *table, const Path *settled);
-
-/* delta_search.c */
-extern bool can_evaluate_twice(Node *expression);
-extern List *plan_delta_searches(PlannerInfo *root, const CounterTable *table,
-								 Index rti, List *conditions, bool stops_early,
-								 List **values);
 
 /* index_conditions.c */
 extern int count_operands(List *conditions);

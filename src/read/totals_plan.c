@@ -18,11 +18,12 @@
 #include "optimizer/optimizer.h"
 #include "optimizer/paths.h"
 #include "optimizer/restrictinfo.h"
+#include "optimizer/tlist.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
-#include "read/read.h"
+#include "read/planning.h"
 #include "table/totals_index.h"
 #include "write/pending.h"
 
@@ -122,37 +123,43 @@ estimate_pending_keys(PlannerInfo *root, CounterTable *table)
 	return (double) pending_count(store);
 }
 
+/* To look up and fold the keys of this many rows */
 Cost
-cost_of_unsettled_keys(const IndexOptInfo *unsettled, double rows, bool sorted)
+cost_of_changed_keys(double rows, bool sorted)
 {
 	double operators = COST_OF_DESCENT + (sorted ? 2 * log2(rows + 1) : 0);
 
-	return unsettled->pages * seq_page_cost +
-		   rows * (cpu_index_tuple_cost + 2 * cpu_tuple_cost +
-				   operators * cpu_operator_cost);
+	return rows *
+		   (cpu_index_tuple_cost + 2 * cpu_tuple_cost + operators * cpu_operator_cost);
 }
 
-/* The index's columns, or NIL if nothing depends on the path's order */
+/*
+ * The index's first columns, as far as the path's order needs them.  A later one may
+ * be an expression that the query does not have, and that fails on a changed key.
+ */
 List *
-columns_sorted_by(const Path *settled)
+columns_sorted_by(PlannerInfo *root, const Path *settled)
 {
-	const IndexOptInfo *index;
-	List *columns = NIL;
+	const IndexPath *path = (const IndexPath *) settled;
+	IndexOptInfo prefix;
 
 	if (settled->pathkeys == NIL)
 		return NIL;
-	index = castNode(IndexPath, unconstify(Path *, settled))->indexinfo;
-	for (int i = 0; i < index->nkeycolumns; i++)
-		columns =
-			lappend(columns, list_nth_node(TargetEntry, index->indextlist, i)->expr);
-	return columns;
+	Assert(IsA(settled, IndexPath));
+	prefix = *path->indexinfo;
+	for (prefix.nkeycolumns = 1; prefix.nkeycolumns < path->indexinfo->nkeycolumns;
+		 prefix.nkeycolumns++)
+		if (pathkeys_contained_in(
+				settled->pathkeys,
+				build_index_pathkeys(root, &prefix, path->indexscandir)))
+			break;
+	return list_truncate(get_tlist_exprs(prefix.indextlist, true), prefix.nkeycolumns);
 }
 
 /* Returns MERGE_PLAN_TOTALS. */
 List *
-plan_totals_scan(const CounterTable *table, const Path *settled)
+plan_totals_scan(const CounterTable *table, const Path *settled, List *columns)
 {
-	List *columns = columns_sorted_by(settled);
 	List *operators = NIL;
 	List *collations = NIL;
 	List *nulls_first = NIL;

@@ -1,6 +1,6 @@
 /*
  * totals_scan.c
- *		Reading a counter through an index on totals.
+ *		Reading a counter through an index on totals, or in another index's order.
  *
  * Every key comes from exactly one of two streams:
  *
@@ -11,6 +11,10 @@
  * 	  from there is dropped if its key is changed.
  *
  * So a query costs the rows that it reads from the index, plus the changed keys.
+ *
+ * An ordinary index on key columns is read in the same way, to keep its order.  It has
+ * every row of a key, so only a pending delta makes a key changed.  Any other key is
+ * folded where the index has its first row.
  *
  * Snapshot rules: both streams, and the test that tells them apart, use the merge
  * node's one snapshot of the rows and one of the deltas.  The stream of changed
@@ -46,9 +50,10 @@ typedef struct TotalsScan
 	MergeScanState *merge;
 	CounterTable *table;
 	PlanState *index_scan;
+	bool has_all_rows; /* the index is an ordinary one */
 	int32 settled_bucket;
-	BucketScan settled_rows;
-	BucketScan unsettled_rows;
+	BucketScan indexed_rows;   /* those of one key that the index covers */
+	BucketScan unsettled_rows; /* unless it has all rows */
 	NullableDatum *stored_row;
 
 	/* For a scan that a rollback could undo something for; changes is NULL otherwise. */
@@ -106,13 +111,13 @@ TotalsScan *
 totals_scan_begin(MergeScanState *merge)
 {
 	TotalsScan *scan = palloc0(sizeof(TotalsScan));
-	const PlanState *unsettled_scan = linitial(merge->base.custom_ps);
 	CounterTable *table = merge->table;
 	Size row_size;
 
 	scan->merge = merge;
 	scan->table = table;
-	scan->index_scan = lsecond(merge->base.custom_ps);
+	scan->index_scan = llast(merge->base.custom_ps);
+	scan->has_all_rows = merge->stored_input == NULL;
 	scan->settled_bucket = intVal(plan_item(scan, TOTALS_SETTLED_BUCKET));
 	scan->stored_row = row_alloc(table);
 	/* A recheck sees nothing that has changed since its query began. */
@@ -125,10 +130,15 @@ totals_scan_begin(MergeScanState *merge)
 			CurrentMemoryContext, "sharded_counter totals place", ALLOCSET_SMALL_SIZES);
 	}
 
-	bucket_scan_begin(&scan->settled_rows, table, merge->rows_snapshot, SCAN_BUCKET);
-	bucket_scan_begin(&scan->unsettled_rows, table, merge->rows_snapshot, SCAN_KEY);
-	scan->unsettled_rows.index_oid = castNode(IndexScan, unsettled_scan->plan)->indexid;
-	scan->may_be_doubled = may_have_doubled_rows(scan->settled_rows.heap);
+	bucket_scan_begin(&scan->indexed_rows, table, merge->rows_snapshot,
+					  scan->has_all_rows ? SCAN_KEY : SCAN_BUCKET);
+	if (!scan->has_all_rows)
+	{
+		bucket_scan_begin(&scan->unsettled_rows, table, merge->rows_snapshot, SCAN_KEY);
+		scan->unsettled_rows.index_oid =
+			castNode(IndexScan, merge->stored_input->plan)->indexid;
+		scan->may_be_doubled = may_have_doubled_rows(scan->indexed_rows.heap);
+	}
 	if (scan->may_be_doubled)
 		bucket_scan_begin(&scan->own_rows, table, merge->rows_snapshot, SCAN_TABLE);
 
@@ -173,8 +183,9 @@ totals_scan_end(TotalsScan *scan)
 	rewind_streams(scan);
 	if (scan->returned != NULL)
 		returned_keys_end(scan->returned);
-	bucket_scan_end(&scan->settled_rows);
-	bucket_scan_end(&scan->unsettled_rows);
+	bucket_scan_end(&scan->indexed_rows);
+	if (!scan->has_all_rows)
+		bucket_scan_end(&scan->unsettled_rows);
 	if (scan->may_be_doubled)
 		bucket_scan_end(&scan->own_rows);
 }
@@ -192,32 +203,38 @@ finds_row(const TotalsScan *scan, BucketScan *rows, const NullableDatum *key)
 	return found;
 }
 
-/* Call when the key's first settled row has been found. */
+/* Call when a row of the key has been found. */
 static bool
-finds_second_row(TotalsScan *scan)
+finds_another_row(TotalsScan *scan)
 {
 	MemoryContext caller;
 	bool found;
 
-	if (likely(!scan->may_be_doubled))
+	if (!scan->may_be_doubled && !scan->has_all_rows)
 		return false;
 	caller = MemoryContextSwitchTo(scan->merge->base.ss.ps.state->es_query_cxt);
-	found = bucket_scan_next(&scan->settled_rows);
+	found = bucket_scan_next(&scan->indexed_rows);
 	MemoryContextSwitchTo(caller);
 	return found;
 }
 
-/* The merge node is about to fold a changed key. */
+static void
+merge_found_rows(TotalsScan *scan)
+{
+	do
+	{
+		(void) read_stored_row(scan->table, scan->indexed_rows.slot, scan->stored_row);
+		merge_row(scan->merge, scan->stored_row);
+	} while (finds_another_row(scan));
+}
+
+/* The merge node is about to fold a changed key, and lacks the rows that the index covers. */
 void
-totals_scan_add_settled_row(TotalsScan *scan, const NullableDatum *key)
+totals_scan_add_rows(TotalsScan *scan, const NullableDatum *key)
 {
 	scan->any_changed = true;
-	for (bool found = finds_row(scan, &scan->settled_rows, key); found;
-		 found = finds_second_row(scan))
-	{
-		(void) read_stored_row(scan->table, scan->settled_rows.slot, scan->stored_row);
-		fold_add(&scan->merge->fold, scan->stored_row);
-	}
+	if (finds_row(scan, &scan->indexed_rows, key))
+		merge_found_rows(scan);
 }
 
 /* Has the merge node's stream of changed keys got it? */
@@ -227,7 +244,7 @@ is_changed(TotalsScan *scan, const NullableDatum *key)
 	const PendingSnapshot *deltas = scan->merge->deltas_snapshot;
 
 	return scan->any_changed &&
-		   (finds_row(scan, &scan->unsettled_rows, key) ||
+		   ((!scan->has_all_rows && finds_row(scan, &scan->unsettled_rows, key)) ||
 			(deltas != NULL &&
 			 pending_find_as_of(scan->table, key, deltas, NULL) != NULL));
 }
@@ -235,8 +252,8 @@ is_changed(TotalsScan *scan, const NullableDatum *key)
 static bool
 is_doubled(TotalsScan *scan, const NullableDatum *key)
 {
-	return scan->may_be_doubled && finds_row(scan, &scan->settled_rows, key) &&
-		   finds_second_row(scan);
+	return scan->may_be_doubled && finds_row(scan, &scan->indexed_rows, key) &&
+		   finds_another_row(scan);
 }
 
 /* The merge node's keys, and then the doubled ones that it did not have */
@@ -253,16 +270,11 @@ next_changed_key(TotalsScan *scan)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(merge->row_context);
 
-		fold_reset(&merge->fold);
-		MemoryContextReset(merge->row_context);
-		if (is_doubled(scan, key) && !is_changed(scan, key) &&
-			key_passes_guards(merge, key))
+		begin_key(merge);
+		if (is_doubled(scan, key) && !is_changed(scan, key))
 		{
-			totals_scan_add_settled_row(scan, key);
-			row = fold_result(&merge->fold);
-			if (row_is_hidden(scan->table, row) ||
-				!index_conditions_hold(merge->index_conditions, store_row(merge, row)))
-				row = NULL;
+			totals_scan_add_rows(scan, key);
+			row = finish_key(merge);
 		}
 		MemoryContextSwitchTo(caller);
 	}
@@ -351,42 +363,66 @@ sort_changed_keys(TotalsScan *scan)
 			slot->tts_isnull[i] = sortable[i].isnull;
 		}
 		tuplesort_puttupleslot(scan->sort, ExecStoreVirtualTuple(slot));
+		ResetExprContext(scan->merge->base.ss.ps.ps_ExprContext);
 	}
 	if (scan->sort != NULL)
 		tuplesort_performsort(scan->sort);
+}
+
+/* For a row from an index on totals.  False unless it is its key's value. */
+static bool
+is_value_of_key(TotalsScan *scan, TupleTableSlot *slot, const NullableDatum *row)
+{
+	bool isnull;
+
+	/* A bitmap scan returns whole pages, if it runs short of memory. */
+	if (DatumGetInt32(slot_getattr(slot, scan->table->ncolumns + 1, &isnull)) !=
+			scan->settled_bucket ||
+		is_changed(scan, row) || is_doubled(scan, row))
+		return false;
+	serializable_note_read(scan->table, row,
+						   scan->merge->base.ss.ps.state->es_snapshot);
+	return !row_is_hidden(scan->table, row);
+}
+
+/* For a row from an ordinary index.  If it is its key's first, replaces it by their merge. */
+static bool
+becomes_value_of_key(TotalsScan *scan, NullableDatum *row)
+{
+	TupleTableSlot *indexed =
+		castNode(IndexScanState, scan->index_scan)->ss.ss_ScanTupleSlot;
+	const NullableDatum *merged;
+
+	if (is_changed(scan, row) || !finds_row(scan, &scan->indexed_rows, row) ||
+		!ItemPointerEquals(&scan->indexed_rows.slot->tts_tid, &indexed->tts_tid))
+		return false;
+	merge_found_rows(scan);
+	serializable_note_read(scan->table, row,
+						   scan->merge->base.ss.ps.state->es_snapshot);
+	scan->merge->key_is_from_index = true;
+	if ((merged = finish_key(scan->merge)) != NULL)
+		memcpy(row, merged, scan->table->ncolumns * sizeof(NullableDatum));
+	return merged != NULL;
 }
 
 /* Call when all changed keys have been read.  False if there are no more. */
 static bool
 read_settled_key(TotalsScan *scan, NullableDatum *row)
 {
-	CounterTable *table = scan->table;
-	MergeScanState *merge = scan->merge;
 	TupleTableSlot *slot;
+	bool found = false;
 
-	while (slot = ExecProcNode(scan->index_scan), !TupIsNull(slot))
+	while (!found && (slot = ExecProcNode(scan->index_scan), !TupIsNull(slot)))
 	{
-		MemoryContext caller;
-		bool isnull;
-		bool is_value;
+		MemoryContext caller = MemoryContextSwitchTo(scan->merge->row_context);
 
-		/* A bitmap scan returns whole pages, if it runs short of memory. */
-		if (DatumGetInt32(slot_getattr(slot, table->ncolumns + 1, &isnull)) !=
-			scan->settled_bucket)
-			continue;
-		row_from_slot(slot, row, table->ncolumns);
-
-		MemoryContextReset(merge->row_context);
-		caller = MemoryContextSwitchTo(merge->row_context);
-		is_value = !is_changed(scan, row) && !is_doubled(scan, row);
-		if (is_value)
-			serializable_note_read(table, row, merge->base.ss.ps.state->es_snapshot);
+		begin_key(scan->merge);
+		row_from_slot(slot, row, scan->table->ncolumns);
+		found = scan->has_all_rows ? becomes_value_of_key(scan, row)
+								   : is_value_of_key(scan, slot, row);
 		MemoryContextSwitchTo(caller);
-
-		if (is_value && !row_is_hidden(table, row))
-			return true;
 	}
-	return false;
+	return found;
 }
 
 /* For two rows that are followed by their sort values */

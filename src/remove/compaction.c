@@ -2,7 +2,7 @@
  * compaction.c
  *		Bringing each key of one leaf table back to a single row of this node.
  *
- * One read-only pass lists the keys worth compacting.  Then, a batch at a time,
+ * One read-only pass lists the keys worth compacting (listing.c).  Then, a batch at a time,
  * we lock those of a key's rows that are free, delete them, and give their
  * merge to the write path, all in one transaction.  No snapshot sees a total
  * change.  We never wait for a row, and writers step around ours.
@@ -16,11 +16,8 @@
  */
 #include "postgres.h"
 
-#include "access/genam.h"
-#include "access/htup_details.h"
 #include "access/xact.h"
 #include "catalog/pg_class.h"
-#include "executor/tuptable.h"
 #include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "utils/lsyscache.h"
@@ -29,6 +26,7 @@
 
 #include "remove/remove.h"
 #include "support/clock.h"
+#include "table/bounds.h"
 #include "table/kind.h"
 #include "table/policy.h"
 #include "table/storage.h"
@@ -38,10 +36,6 @@
 #include "write/write.h"
 
 #define BATCH_ROWS 1000
-#define ROWS_BETWEEN_CLOCK_READS 4096
-
-/* What a B-tree entry is sure to hold, whatever the headers and padding of its columns */
-#define MAX_INDEXED_BYTES (MAX_KEY_BYTES + 300)
 
 static bool
 runs_in_background(const Compaction *compaction)
@@ -68,91 +62,8 @@ open_leaf(const Compaction *compaction, LOCKMODE lockmode)
 static bool
 is_dispensable(const CounterTable *table, const NullableDatum *row)
 {
-	return row_is_hidden(table, row) && row_is_zero(table, row);
-}
-
-/* Is there no point in rewriting this, if it is the only row of its key? */
-static bool
-is_compact(const CounterTable *table, const NullableDatum *row, int32 bucket)
-{
-	return bucket == first_own_bucket() && !is_dispensable(table, row);
-}
-
-static bool
-needs_compacting(const Compaction *compaction, const CounterTable *table,
-				 const NullableDatum *row, int32 bucket)
-{
-	if (!is_own_bucket(bucket) && compaction->mode != COMPACT_COMPLETELY)
-		return false;
-	return table->kind->needs_compacting != NULL
-			   ? table->kind->needs_compacting(table, row, bucket)
-			   : !is_compact(table, row, bucket);
-}
-
-/* A row that is still being written is of use, so tidying leaves it for another time. */
-static bool
-is_due(const Compaction *compaction, TupleTableSlot *stored)
-{
-	if (compaction->mode != TIDY_IN_BACKGROUND ||
-		TransactionIdPrecedes(
-			HeapTupleHeaderGetXmin(ExecFetchSlotHeapTuple(stored, false, NULL)->t_data),
-			compaction->tidying->idle_before))
-		return true;
-	note_spare_rows(compaction->leaf);
-	return false;
-}
-
-void
-list_key(Compaction *compaction, const CounterTable *table, const NullableDatum *key)
-{
-	key_list_add(compaction->keys, table, key);
-	compaction->keys_listed++;
-}
-
-/*
- * The local storage's first pass.  A key with several rows has one past our
- * first bucket, so each row is judged alone.
- */
-void
-list_local_keys(Compaction *compaction, CounterTable *table)
-{
-	NullableDatum *row = row_alloc(table);
-	NullableDatum last_listed[INDEX_MAX_KEYS] = {0};
-	MemoryContext caller;
-	BucketScan scan;
-	int64 rows_read = 0;
-
-	PushActiveSnapshot(GetTransactionSnapshot());
-	bucket_scan_begin(&scan, table, GetActiveSnapshot(), SCAN_TABLE);
-	if (compaction->mode == SETTLE_IN_BACKGROUND)
-		scan.index_oid = table->unsettled_index;
-	bucket_scan_seek(&scan, NULL, 0);
-	while (bucket_scan_next(&scan))
-	{
-		int32 bucket = read_stored_row(table, scan.slot, row);
-
-		caller = MemoryContextSwitchTo(compaction->scratch);
-		if (needs_compacting(compaction, table, row, bucket) &&
-			is_due(compaction, scan.slot) &&
-			(compaction->keys_listed == 0 || key_compare(table, row, last_listed) != 0))
-		{
-			MemoryContextReset(compaction->scratch);
-			row_copy(table, last_listed, row, table->nkeys);
-			list_key(compaction, table, last_listed);
-		}
-		MemoryContextSwitchTo(caller);
-		if (++rows_read % ROWS_BETWEEN_CLOCK_READS != 0)
-			continue;
-		if (progress_must_stop(compaction->progress))
-			break;
-		if (progress_is_due(compaction->progress) && !policies_bind_caller(table))
-			ereport(NOTICE, errmsg("compacting %s: %lld rows read", table->name,
-								   (long long) rows_read));
-	}
-	bucket_scan_end(&scan);
-	if (table->kind->list_more_keys != NULL)
-		table->kind->list_more_keys(compaction, table);
-	PopActiveSnapshot();
+	return row_is_hidden(table, row) && row_is_zero(table, row) &&
+		   bounds_are_null(table, row);
 }
 
 /* The key is in the current memory context. */
@@ -165,39 +76,6 @@ next_listed_key(Compaction *compaction, NullableDatum *key)
 	return true;
 }
 
-/* Whether a longer value would be compressed enough, only the attempt could tell. */
-static bool
-fits_in_index(const CounterTable *table, Oid index_oid, const NullableDatum *row)
-{
-	Relation index = index_open(index_oid, AccessShareLock);
-	NullableDatum *held = row_alloc(table);
-	bool is_on_totals = is_totals_index(index, table->bucket.attnum);
-
-	for (int i = 0; i < table->ncolumns; i++)
-	{
-		held[i] = row[i];
-		held[i].isnull |=
-			!is_on_totals || !totals_index_holds(index, table->columns[i].attnum);
-	}
-	index_close(index, AccessShareLock);
-	return row_bytes(table, held, table->ncolumns) <= MAX_INDEXED_BYTES;
-}
-
-/* Outside the settled bucket a value is in no index on totals, and can have any length. */
-static bool
-fits_in_indexes(const CounterTable *table, const NullableDatum *row)
-{
-	ListCell *cell;
-
-	if (!table->indexes_values ||
-		row_bytes(table, row, table->ncolumns) <= MAX_INDEXED_BYTES)
-		return true;
-	foreach(cell, table->indexes)
-		if (!fits_in_index(table, lfirst_oid(cell), row))
-			return false;
-	return true;
-}
-
 /* Rows that are older than a NOT VALID constraint can stay, but not be written again. */
 static bool
 could_be_inserted(CounterTable *table, const NullableDatum *row)
@@ -205,8 +83,7 @@ could_be_inserted(CounterTable *table, const NullableDatum *row)
 	for (int i = 0; i < table->ncolumns; i++)
 		if (row[i].isnull && table->columns[i].notnull)
 			return false;
-	table_prepare_for_writes(table);
-	return violated_check(table, row) == NULL && fits_in_indexes(table, row);
+	return violated_check(table, row) == NULL;
 }
 
 static bool
@@ -235,8 +112,18 @@ should_rewrite(const Compaction *compaction, CounterTable *table,
 	else if (rows->fold.nrows > 0 && !could_be_inserted(table, rows->fold.row))
 		return false;
 	if (rows->fold.nrows == 1)
-		return rows->busy == 0 && !is_compact(table, rows->fold.row, rows->last_bucket);
+		return rows->busy == 0 && (is_dispensable(table, rows->fold.row) ||
+								   (rows->last_bucket != first_own_bucket() &&
+									row_can_settle(table, rows->fold.row)));
 	return rows->fold.nrows > 1;
+}
+
+/* Are they all of the key's rows, just as the snapshot sees them? */
+static bool
+is_whole_key(const LockedRows *rows)
+{
+	return rows->fold.nrows > 0 &&
+		   rows->lost + rows->busy + rows->newer + rows->foreign == 0;
 }
 
 /* The local storage's second pass */
@@ -246,9 +133,11 @@ compact_local_batch(Compaction *compaction, CounterTable *table)
 	NullableDatum key[INDEX_MAX_KEYS];
 	List *tids = NIL;
 	List *merged = NIL;
+	bool renews_bounds = table->nbounds > 0 && table->kind->may_renew_bounds(table);
 	Writer *writer;
 	ListCell *cell;
 
+	table_prepare_for_writes(table);
 	CommandCounterIncrement();
 	PushActiveSnapshot(GetTransactionSnapshot());
 	for (int work = 0; work < BATCH_ROWS && next_listed_key(compaction, key); work++)
@@ -264,6 +153,8 @@ compact_local_batch(Compaction *compaction, CounterTable *table)
 		work += rows.fold.nrows;
 		if (rows.busy > 0 && compaction->mode == TIDY_IN_BACKGROUND)
 			note_spare_rows(compaction->leaf);
+		if (renews_bounds && is_whole_key(&rows))
+			table->kind->finish_row(table, rows.fold.row, GetActiveSnapshot());
 		if (!should_rewrite(compaction, table, &rows, key))
 			continue;
 		tids = list_concat(tids, rows.tids);

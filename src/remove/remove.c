@@ -65,6 +65,7 @@ lock_rows_of_key(CounterTable *table, const NullableDatum *key, Snapshot snapsho
 			tid = palloc(sizeof(ItemPointerData));
 			*tid = locked->tts_tid;
 			rows->tids = lappend(rows->tids, tid);
+			rows->newer += !ItemPointerEquals(tid, &scan.slot->tts_tid);
 			rows->last_bucket = bucket;
 			fold_add(&rows->fold, row);
 		}

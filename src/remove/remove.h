@@ -16,6 +16,7 @@ typedef struct LockedRows
 	Fold fold;	 /* their merge */
 	int lost;	 /* deleted since, or changed if we may not see that */
 	int busy;	 /* in use, if we were not to wait */
+	int newer;	 /* locked, but in a later version than the snapshot's */
 	int foreign; /* of other nodes, and so left alone */
 	int32 last_bucket;
 } LockedRows;
@@ -72,10 +73,12 @@ extern void compact_table(Oid view, Oid leaf, CompactMode mode, Progress *progre
 extern void tidy_table(Oid view, Oid leaf, Tidying *tidying, Progress *progress);
 extern void note_delete_began(Oid view);
 extern void note_delete_ended(Oid view);
+extern bool next_listed_key(Compaction *compaction, NullableDatum *key);
+extern void compact_local_batch(Compaction *compaction, CounterTable *table);
+
+/* listing.c */
 extern void list_key(Compaction *compaction, const CounterTable *table,
 					 const NullableDatum *key);
-extern bool next_listed_key(Compaction *compaction, NullableDatum *key);
 extern void list_local_keys(Compaction *compaction, CounterTable *table);
-extern void compact_local_batch(Compaction *compaction, CounterTable *table);
 
 #endif /* SC_REMOVE_H */

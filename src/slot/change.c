@@ -88,7 +88,7 @@ write_row(const Pool *pool, const Slot *slot, TimestampTz expires_at, bool relea
 	do
 	{
 		probe_begin(&probe, pool->table, NULL);
-		claim_any_bucket(&probe, row, SPREAD_NEVER, &write.claim);
+		claim_any_bucket(&probe, row, SPREAD_NEVER, true, &write.claim);
 		probe_end(&probe);
 		upsert_buckets(pool->table, &write, 1);
 		CommandCounterIncrement();

@@ -33,6 +33,7 @@
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
+#include "table/bounds.h"
 #include "table/keys.h"
 #include "table/kind.h"
 #include "table/merge.h"
@@ -288,6 +289,7 @@ describe_kind(CounterTable *table, const char *name)
 				errmsg("bucket table %s does not have the form of a \"%s\" counter",
 					   table->name, name));
 	table->kind = kind;
+	describe_bounds(table);
 }
 
 /* A partition has its root's columns, perhaps in another order. */

@@ -35,6 +35,9 @@ typedef struct CounterKind
 	/* May its bucket table have policies?  A dump leaves out those on the extension's own. */
 	bool takes_policies;
 
+	/* Are any pairs of mins or maxes at the end of its rows bounds?  See bounds.h. */
+	bool has_bounds;
+
 	/* Was it a user's table, which sc_unshard and sc_add_column take? */
 	bool is_sharded_table;
 
@@ -54,6 +57,12 @@ typedef struct CounterKind
 
 	/* Completes a row that the view has merged under this snapshot. */
 	void (*finish_row)(CounterTable *table, NullableDatum *row, Snapshot snapshot);
+
+	/* May this transaction store what finish_row gives, from its next snapshot on? */
+	bool (*may_renew_bounds)(CounterTable *table);
+
+	/* For sc_create_index: stores as bounds what the view looks up.  Returns the view. */
+	Oid (*store_bounds)(Oid view, bool can_commit);
 
 	/* Is this merged row one that readers must take for absent? */
 	bool (*hides_row)(const CounterTable *table, const NullableDatum *row);

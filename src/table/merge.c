@@ -244,6 +244,9 @@ step_is_parallel_unsafe(Oid aggregate, AttrNumber step)
 bool
 merges_allow_parallel_mode(const CounterTable *table)
 {
+	/* Looking one up runs a query that the planner has not seen. */
+	if (table->nbounds > 0)
+		return false;
 	for (int i = 0; i < table->nvalues; i++)
 	{
 		Oid aggregate = table->merges[i].aggregate;

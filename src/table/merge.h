@@ -22,6 +22,7 @@ typedef struct MergeRule
 	MergeKind kind;
 	const Column *column;
 	FmgrInfo function; /* unless MERGE_COUNT or MERGE_AGGREGATE */
+	FmgrInfo beats;	   /* for the first column of a bound */
 	Oid aggregate;	   /* invalid if the type alone gave the rule */
 	Oid owner;
 	SPIPlanPtr plan;

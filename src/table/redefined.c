@@ -40,7 +40,7 @@ check_same_layout(const CounterTable *older, const CounterTable *newer)
 		return;
 	if (older->relid != newer->relid || older->view != newer->view ||
 		older->nkeys != newer->nkeys || older->ncolumns != newer->ncolumns ||
-		older->kind != newer->kind)
+		older->nbounds != newer->nbounds || older->kind != newer->kind)
 		report_redefined(older);
 	for (int i = 0; i < older->ncolumns; i++)
 		if (!is_same_column(&older->columns[i], &newer->columns[i]))

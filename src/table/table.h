@@ -61,6 +61,7 @@ typedef enum TableStatement
 	UPDATE_ONE,
 	UPDATE_MANY,
 	DELETE_MANY,
+	LOOK_UP_BOUNDS, /* the kind's own */
 	NUM_TABLE_STATEMENTS
 } TableStatement;
 
@@ -83,6 +84,7 @@ typedef struct CounterTable
 	int nkeys;
 	int nvalues;
 	int ncolumns; /* nkeys + nvalues */
+	int nbounds;  /* see bounds.h */
 	Column *columns;
 	Column bucket;
 	KeyOps *keys;			  /* nkeys, shared with the root */
@@ -96,9 +98,10 @@ typedef struct CounterTable
 	bool writable;
 	bool pin_settings;		 /* do writes need a fixed search_path? */
 	bool has_plain_writes;	 /* do they run no user's code, and fail only by a merge? */
-	bool indexes_values;	 /* so that a merged value can be too long for an index */
+	bool indexes_values;	 /* has it an index on totals? */
 	bool has_write_triggers; /* for INSERT or UPDATE */
 	List *indexes;
+	List *index_entries; /* see settling.c */
 	struct KeyChecks *checks;
 
 	void *kind_cache; /* whatever the kind keeps with this description; NULL at first */

@@ -112,6 +112,18 @@ predicate_of(Relation index)
 	return make_ands_implicit((Expr *) stored_tree(index, Anum_pg_index_indpred));
 }
 
+/* Does it read the bucket, a system column or the whole row?  No view shows those. */
+static bool
+reads_unshown(Node *expressions, AttrNumber bucket)
+{
+	Bitmapset *columns = NULL;
+
+	pull_varattnos(expressions, 1, &columns);
+	return bms_is_member(bucket - FirstLowInvalidHeapAttributeNumber, columns) ||
+		   (!bms_is_empty(columns) &&
+			bms_next_member(columns, -1) + FirstLowInvalidHeapAttributeNumber <= 0);
+}
+
 /* Its predicate may go on to leave out the rows that the view hides. */
 bool
 is_totals_index(Relation index, AttrNumber bucket)
@@ -122,7 +134,7 @@ is_totals_index(Relation index, AttrNumber bucket)
 	return predicate != NIL &&
 		   tests_bucket(linitial(predicate), bucket, F_INT4EQ, &number) &&
 		   is_stored_value((Node *) predicate) &&
-		   is_stored_value(stored_tree(index, Anum_pg_index_indexprs));
+		   !reads_unshown(stored_tree(index, Anum_pg_index_indexprs), bucket);
 }
 
 bool
@@ -135,17 +147,38 @@ is_finished_totals_index(Relation index, AttrNumber bucket, int32 *settled_bucke
 						settled_bucket);
 }
 
-/* Do the entries of an index on totals hold this column, or a value made from it? */
-bool
-totals_index_holds(Relation index, AttrNumber column)
+/* An expression over the bucket table for each */
+List *
+totals_index_columns(Relation index)
 {
-	Bitmapset *in_expressions = NULL;
+	List *expressions = (List *) stored_tree(index, Anum_pg_index_indexprs);
+	int expressions_read = 0;
+	List *columns = NIL;
 
-	for (int i = 0; i < index->rd_index->indnatts; i++)
-		if (index->rd_index->indkey.values[i] == column)
-			return true;
-	pull_varattnos(stored_tree(index, Anum_pg_index_indexprs), 1, &in_expressions);
-	return bms_is_member(column - FirstLowInvalidHeapAttributeNumber, in_expressions);
+	for (int i = 0; i < index->rd_index->indnkeyatts; i++)
+	{
+		AttrNumber attnum = index->rd_index->indkey.values[i];
+		Oid type;
+		int32 typmod;
+		Oid collation;
+
+		if (attnum == InvalidAttrNumber)
+		{
+			columns = lappend(columns, list_nth(expressions, expressions_read++));
+			continue;
+		}
+		get_atttypetypmodcoll(index->rd_index->indrelid, attnum, &type, &typmod,
+							  &collation);
+		columns = lappend(columns, makeVar(1, attnum, type, typmod, collation, 0));
+	}
+	return columns;
+}
+
+/* What a row of the settled bucket has to pass, to be in the index */
+Expr *
+totals_index_condition(Relation index)
+{
+	return make_ands_explicit(list_delete_first(predicate_of(index)));
 }
 
 /* It has the keys in the order of the table's unique index. */

@@ -16,6 +16,8 @@
  *
  * PostgreSQL keeps both, so they are right whatever changes the table: a restore,
  * a subscription, TRUNCATE, or a statement run by hand.
+ *
+ * The first one's columns are the view's own expressions, or any made from those.
  */
 #ifndef SC_TOTALS_INDEX_H
 #define SC_TOTALS_INDEX_H
@@ -25,6 +27,7 @@
 /* The start of the name of an index that is being built, or was left half built */
 #define UNFINISHED "_sc_unfinished"
 
+/* totals_index.c */
 extern bool tests_bucket(const Node *condition, AttrNumber bucket, Oid function,
 						 int32 *number);
 extern Expr *make_bucket_test(AttrNumber bucket, bool equal, int32 number);
@@ -32,9 +35,22 @@ extern bool is_stored_value(Node *expression);
 extern bool is_totals_index(Relation index, AttrNumber bucket);
 extern bool is_finished_totals_index(Relation index, AttrNumber bucket,
 									 int32 *settled_bucket);
-extern bool totals_index_holds(Relation index, AttrNumber column);
+extern List *totals_index_columns(Relation index);
+extern Expr *totals_index_condition(Relation index);
 extern bool is_unsettled_index(Relation index, const CounterTable *table,
 							   int32 *settled_bucket);
 extern void find_unsettled_index(CounterTable *table, Relation rel);
+
+/* settling.c */
+extern bool calls_users_code(Node *expression, void *unused);
+extern void watch_totals_index(CounterTable *table, Relation rel, Relation index);
+extern bool row_can_settle(const CounterTable *table, const NullableDatum *row);
+
+/* For a table that has been prepared for writes */
+static inline bool
+every_row_can_settle(const CounterTable *table)
+{
+	return table->nbounds == 0 && table->index_entries == NIL;
+}
 
 #endif /* SC_TOTALS_INDEX_H */

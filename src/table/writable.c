@@ -112,13 +112,21 @@ is_index_of_key_columns(const CounterTable *table, Relation index)
 
 /* Call when pin_settings and has_plain_writes allow for all else. */
 static void
-allow_for_index(CounterTable *table, Oid index_oid)
+allow_for_index(CounterTable *table, Relation rel, Oid index_oid)
 {
 	Relation index = index_open(index_oid, AccessShareLock);
 	int32 settled_bucket;
 
 	if (is_totals_index(index, table->bucket.attnum))
+	{
 		table->indexes_values = true;
+		watch_totals_index(table, rel, index);
+		if (calls_users_code((Node *) totals_index_columns(index), NULL))
+		{
+			table->pin_settings = true;
+			table->has_plain_writes = false;
+		}
+	}
 	else if (!is_unsettled_index(index, table, &settled_bucket))
 	{
 		table->pin_settings = true;
@@ -176,9 +184,10 @@ table_prepare_for_writes(CounterTable *table)
 	table->has_plain_writes =
 		!has_expressions && !has_row_triggers && !table->keys_run_user_code &&
 		merges_without_user_code(table) && !has_bounded_values(table);
+	table->index_entries = NIL;
 	foreach(cell, table->indexes)
 		if (lfirst_oid(cell) != table->index)
-			allow_for_index(table, lfirst_oid(cell));
+			allow_for_index(table, rel, lfirst_oid(cell));
 
 	table->writable = true;
 	table_close(rel, NoLock);

@@ -23,7 +23,7 @@
 
 /* Those that reach past the primary key and that sc_create_index could make, with their columns */
 #define PLAIN_INDEXES_SQL \
-	"SELECT i.indexrelid, string_agg(quote_ident(attname)" \
+	"SELECT i.indexrelid, string_agg(pg_get_indexdef(i.indexrelid, n::int, false)" \
 	"  || CASE WHEN option & 1 = 1 THEN ' DESC' ELSE '' END" \
 	"  || CASE WHEN option & 2 = 2 THEN ' NULLS FIRST' ELSE ' NULLS LAST' END, ', ' ORDER BY n)" \
 	" FROM pg_index i JOIN pg_index key ON key.indrelid = i.indrelid AND key.indisprimary" \
@@ -32,9 +32,12 @@
 	" LEFT JOIN pg_attribute ON (attrelid, attnum) = (i.indrelid, number)" \
 	" LEFT JOIN pg_opclass o ON o.oid = class LEFT JOIN pg_am m ON m.oid = opcmethod" \
 	" WHERE i.indrelid = '%u' AND i.indisvalid AND i.indpred IS NULL" \
-	" AND NOT (i.indisunique OR i.indisexclusion OR i.indkey::int2[] <@ key.indkey::int2[])" \
-	" GROUP BY 1 HAVING count(DISTINCT attnum) = count(*)" \
-	" AND every((amname = 'btree' AND opcdefault AND collation_id = attcollation) IS TRUE)" \
+	" AND NOT (i.indisunique OR i.indisexclusion) AND EXISTS (SELECT FROM pg_depend" \
+	"  WHERE (classid, objid) = ('pg_class'::regclass, i.indexrelid) AND refobjid = i.indrelid" \
+	"  AND refobjsubid <> ALL (key.indkey::int2[] || 0::int2))" \
+	" GROUP BY 1 HAVING count(DISTINCT attnum) = count(attnum)" \
+	" AND every((amname = 'btree' AND opcdefault AND coalesce(collation_id = attcollation," \
+	"  pg_get_indexdef(i.indexrelid) !~ ' COLLATE ')) IS TRUE)" \
 	" ORDER BY 1"
 
 typedef struct DroppedIndex

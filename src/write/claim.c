@@ -323,10 +323,10 @@ reader_sees_removed_row(const Probe *probe, const NullableDatum *key, int32 buck
 	return seen;
 }
 
-/* Claims the first free bucket that the clock offers. */
+/* Claims the first free bucket that the clock offers, but for the settled one if so asked. */
 void
 claim_any_bucket(Probe *probe, const NullableDatum *key, Spreading spreading,
-				 Claim *claim)
+				 bool may_settle, Claim *claim)
 {
 	uint32 hash = key_hash(probe->scan.table, key);
 	Spread spread;
@@ -334,7 +334,8 @@ claim_any_bucket(Probe *probe, const NullableDatum *key, Spreading spreading,
 
 	for (;; bucket = spread_next(&spread))
 	{
-		if (!claim_if_free(probe, key, hash, bucket, claim))
+		if ((!may_settle && bucket == first_own_bucket()) ||
+			!claim_if_free(probe, key, hash, bucket, claim))
 			continue;
 		if (claim->has_row || !reader_sees_removed_row(probe, key, bucket))
 			break;

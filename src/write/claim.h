@@ -44,7 +44,7 @@ extern void remember_place(const BucketScan *scan, uint32 hash, int32 bucket);
 extern bool claim_if_free(Probe *probe, const NullableDatum *key, uint32 hash,
 						  int32 bucket, Claim *claim);
 extern void claim_any_bucket(Probe *probe, const NullableDatum *key,
-							 Spreading spreading, Claim *claim);
+							 Spreading spreading, bool may_settle, Claim *claim);
 extern void claim_and_wait(CounterTable *table, const NullableDatum *key, uint32 hash,
 						   int32 bucket, Claim *claim);
 extern void wait_for_bucket(const CounterTable *table, uint32 hash,

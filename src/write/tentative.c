@@ -18,6 +18,7 @@
 
 #include "table/merge.h"
 #include "table/node.h"
+#include "table/totals_index.h"
 #include "write/upsert.h"
 #include "write/write.h"
 
@@ -29,7 +30,7 @@ struct TentativeWrite
 	NullableDatum **stored; /* what each bucket held, or NULL */
 };
 
-/* A row as short as a key is sure to fit on a page, and in an index on totals. */
+/* A row as short as a key is sure to fit on a page. */
 static bool
 try_merge(TentativeWrite *tentative, int position, const NullableDatum *delta)
 {
@@ -152,7 +153,7 @@ void
 rehearse_upsert(CounterTable *root, NullableDatum *row)
 {
 	CounterTable *table = check_row(root, row);
-	int32 bucket = first_own_bucket();
+	int32 bucket = first_own_bucket() + (row_can_settle(table, row) ? 0 : 1);
 
 	while (!rehearse_write(table, row, bucket, false))
 		bucket++;

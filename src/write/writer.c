@@ -18,7 +18,9 @@
 #include "utils/snapmgr.h"
 
 #include "table/merge.h"
+#include "table/node.h"
 #include "table/storage.h"
+#include "table/totals_index.h"
 #include "write/upsert.h"
 #include "write/write.h"
 
@@ -28,6 +30,40 @@ struct Writer
 	MemoryContext batch_context;
 	WriteBatch batch;
 };
+
+static void
+claim_bucket(Probe *probe, WriteMode mode, NullableDatum *delta, bool may_settle,
+			 BucketWrite *write)
+{
+	const CounterTable *table = probe->scan.table;
+
+	claim_any_bucket(probe, delta, spreading_for(mode), may_settle, &write->claim);
+	write->row = delta;
+	if (write->claim.has_row)
+	{
+		write->row = row_alloc(table);
+		(void) read_stored_row(table, probe->scan.slot, write->row);
+		row_copy(table, write->row, write->row, table->ncolumns);
+	}
+}
+
+/* A merge that fails is left for the write to report. */
+static bool
+merge_can_settle(const CounterTable *table, const BucketWrite *write,
+				 const NullableDatum *delta)
+{
+	NullableDatum *merged;
+
+	if (!write->claim.has_row)
+		return row_can_settle(table, delta);
+	merged =
+		memcpy(row_alloc(table), write->row, table->ncolumns * sizeof(NullableDatum));
+	if (!merges_without_user_code(table))
+		row_merge(table, merged, delta);
+	else if (!row_try_merge(table, merged, delta))
+		return true;
+	return row_can_settle(table, merged);
+}
 
 /*
  * Claims a bucket for each delta.  A write's row is a copy of what its bucket holds,
@@ -40,18 +76,18 @@ claim_buckets(CounterTable *table, WriteMode mode, NullableDatum *const *deltas,
 	BucketWrite *writes = palloc(count * sizeof(BucketWrite));
 	Probe probe;
 
+	table_prepare_for_writes(table);
 	probe_begin(&probe, table, mode == WRITE_AT_COMMIT ? NULL : GetActiveSnapshot());
 	for (int i = 0; i < count; i++)
 	{
 		BucketWrite *write = &writes[i];
 
-		claim_any_bucket(&probe, deltas[i], spreading_for(mode), &write->claim);
-		write->row = deltas[i];
-		if (write->claim.has_row)
+		claim_bucket(&probe, mode, deltas[i], true, write);
+		if (!every_row_can_settle(table) && write->claim.bucket == first_own_bucket() &&
+			!merge_can_settle(table, write, deltas[i]))
 		{
-			write->row = row_alloc(table);
-			(void) read_stored_row(table, probe.scan.slot, write->row);
-			row_copy(table, write->row, write->row, table->ncolumns);
+			claim_release(&write->claim);
+			claim_bucket(&probe, mode, deltas[i], false, write);
 		}
 	}
 	probe_end(&probe);

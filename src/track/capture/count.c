@@ -23,6 +23,7 @@
 #include "support/evaluator.h"
 #include "support/pinning.h"
 #include "support/role.h"
+#include "table/bounds.h"
 #include "track/capture/capture.h"
 #include "track/capture/expand.h"
 #include "write/write.h"
@@ -365,14 +366,23 @@ expand_row(RowRun *run, int position)
 	expander_end(step->expander);
 }
 
-/* Only for counts and sums */
+/* Only for counts, sums and bounds */
 void
 negate_row(const Tracker *tracker, NullableDatum *row)
 {
-	for (int i = 0; i < tracker->table->nvalues; i++)
+	const CounterTable *table = tracker->table;
+
+	for (int i = first_bound(table); i < table->ncolumns; i += 2)
+	{
+		NullableDatum added = row[i];
+
+		row[i] = row[i + 1];
+		row[i + 1] = added;
+	}
+	for (int i = 0; i < first_bound(table) - table->nkeys; i++)
 	{
 		Oid type = ((Measure *) list_nth(tracker->query.measures, i))->type;
-		NullableDatum *value = &row[tracker->table->nkeys + i];
+		NullableDatum *value = &row[table->nkeys + i];
 
 		/* Money is a bigint underneath. */
 		if (!value->isnull)

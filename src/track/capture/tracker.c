@@ -12,6 +12,7 @@
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
+#include "table/bounds.h"
 #include "track/capture/capture.h"
 
 /* By the last argument of _sc_track_ready */
@@ -74,10 +75,15 @@ parts_agree(const Tracker *tracker)
 		if (table->columns[i].type !=
 			(query->keys != NIL ? exprType(list_nth(query->keys, i)) : BOOLOID))
 			return false;
-	for (int i = 0; i < table->nvalues; i++)
-		if (getBaseType(table->columns[table->nkeys + i].type) !=
-			getBaseType(((Measure *) list_nth(query->measures, i))->type))
+	for (int i = table->nkeys; i < table->ncolumns; i++)
+	{
+		const Measure *measure = list_nth(query->measures, i - table->nkeys);
+
+		if (getBaseType(table->columns[i].type) != getBaseType(measure->type) ||
+			(table->kind->has_bounds &&
+			 (measure->kind == MEASURE_MERGE) != (i >= first_bound(table))))
 			return false;
+	}
 	return true;
 }
 
@@ -97,6 +103,8 @@ build_tracker(CounterTable *table)
 		(query = query_of_view(tracker->parts.query)) == NULL)
 		return NULL;
 	tracker->query = analyze_query(query, tracker->parts.inserts_only);
+	if (table->nbounds > 0)
+		store_extremes(&tracker->query);
 	if (!parts_agree(tracker))
 		return NULL;
 	check_trusted(table, table->view);

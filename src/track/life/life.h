@@ -58,6 +58,9 @@ extern void drop_triggers_of(Oid view);
 extern void drop_count(Oid view);
 extern void refuse_dependents_of_count(Oid view);
 
+/* retrack.c */
+extern Oid retrack_with_bounds(Oid view, bool can_commit);
+
 /* suspend.c */
 extern void refuse_type_change(Node *statement);
 

@@ -22,6 +22,7 @@
 
 #include "ddl/ddl.h"
 #include "index/index.h"
+#include "monitor/monitor.h"
 #include "support/arguments.h"
 #include "support/pinning.h"
 #include "support/procedure.h"
@@ -65,6 +66,15 @@ copy_indexes(Oid view, Oid replacement)
 	}
 }
 
+/* Once a count has no index, its next replacement does without them. */
+static bool
+indexes_need_bounds(Oid view)
+{
+	const CounterTable *table = counter_open(view, AccessShareLock);
+
+	return table->nbounds > 0 && totals_indexes_of(table) != NIL;
+}
+
 static void
 announce_move(Oid view)
 {
@@ -103,7 +113,7 @@ set_up_parts(Oid view, const TrackedParts *old, Oid replacement)
 
 /* Creates the replacement and its triggers.  Returns what it is to take over, or NULL. */
 static const History *
-start_replacement(Oid view, const TrackedParts *parts, char *query)
+start_replacement(Oid view, const TrackedParts *parts, char *query, bool with_bounds)
 {
 	NewCount count = {.view =
 						  new_relation(get_rel_namespace(view), replacement_name(view)),
@@ -122,6 +132,8 @@ start_replacement(Oid view, const TrackedParts *parts, char *query)
 		announce_move(view);
 	}
 	count.query = analyze_query(count.parsed, parts->inserts_only);
+	if (with_bounds || indexes_need_bounds(view))
+		store_extremes(&count.query);
 	count.definition =
 		named_after(&count.view, get_rel_namespace(parts->query), "query");
 	count.buckets =
@@ -261,21 +273,13 @@ lock_count(Oid view)
 	return parts;
 }
 
-/* sc_retrack(counters regclass, query text) */
-Datum
-sc_retrack(PG_FUNCTION_ARGS)
+/* The caller is connected to SPI. */
+static void
+retrack(Oid view, char *query, bool with_bounds, bool can_commit)
 {
-	Oid view = DatumGetObjectId(required_argument(fcinfo, 0, "counters").value);
-	char *query = PG_ARGISNULL(1) ? NULL : TextDatumGetCString(PG_GETARG_DATUM(1));
+	TrackedParts parts = lock_count(view);
 	const History *history;
-	TrackedParts parts;
-	bool can_commit;
 
-	check_can_write("sc_retrack()");
-	require_current_catalog();
-	if (!(can_commit = connect_procedure(fcinfo)))
-		require_read_committed("sc_retrack");
-	parts = lock_count(view);
 	if (can_commit)
 	{
 		/* An abort releases these too. */
@@ -286,7 +290,7 @@ sc_retrack(PG_FUNCTION_ARGS)
 
 	PushActiveSnapshot(GetTransactionSnapshot());
 	remove_replacement(view, true);
-	history = start_replacement(view, &parts, query);
+	history = start_replacement(view, &parts, query, with_bounds);
 	PopActiveSnapshot();
 
 	history_to_keep = history;
@@ -304,6 +308,44 @@ sc_retrack(PG_FUNCTION_ARGS)
 		fill_replacement(view);
 		finish(view);
 	}
+}
+
+/* The kind's store_bounds.  Nothing else about the count may change unasked. */
+Oid
+retrack_with_bounds(Oid view, bool can_commit)
+{
+	char *name = get_rel_name(view);
+	Oid schema = get_rel_namespace(view);
+	const char *moved;
+
+	if (!can_commit)
+		require_read_committed("sc_create_index on a min or max");
+	(void) lock_count(view);
+	if ((moved = name_with_new_meaning(tracker_open(view, AccessShareLock))) != NULL)
+		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("cannot index a min or max of \"%s\"", name),
+				errdetail(
+					"That takes a recount, and %s is no longer the one that it counts.",
+					moved),
+				errhint("Run: %s;", call_sql("CALL", "sc_retrack", view)));
+	ereport(NOTICE, errmsg("counting \"%s\" again, to store its min and max", name));
+	retrack(view, NULL, true, can_commit);
+	return get_relname_relid(name, schema);
+}
+
+/* sc_retrack(counters regclass, query text) */
+Datum
+sc_retrack(PG_FUNCTION_ARGS)
+{
+	Oid view = DatumGetObjectId(required_argument(fcinfo, 0, "counters").value);
+	char *query = PG_ARGISNULL(1) ? NULL : TextDatumGetCString(PG_GETARG_DATUM(1));
+	bool can_commit;
+
+	check_can_write("sc_retrack()");
+	require_current_catalog();
+	if (!(can_commit = connect_procedure(fcinfo)))
+		require_read_committed("sc_retrack");
+	retrack(view, query, false, can_commit);
 	finish_procedure(can_commit);
 	PG_RETURN_VOID();
 }

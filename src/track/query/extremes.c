@@ -2,9 +2,13 @@
  * extremes.c
  *		min and max, of a count whose rows can be deleted.
  *
- * No bucket could give a deleted row's value back, so none is stored.  The view
+ * No bucket could give a deleted row's value back, so at first none is stored.  The view
  * looks it up in the source, by a subquery that an index makes quick.  Writers do
  * nothing for it, and without the index it is only slower.
+ *
+ * No index could hold a subquery.  So once one is asked for, the count is made again with
+ * a bound for each min and max (table/bounds.h), which its view shows.  The same subquery
+ * then runs only for a group whose bound is in doubt (trust/lookup.c).
  */
 #include "postgres.h"
 
@@ -187,6 +191,81 @@ extreme_sql(const TrackedQuery *query, const Aggref *call, List *keys)
 	return list_length(query->keys) <= MAX_KEYS_WITH_OWN_PATTERNS
 			   ? by_null_pattern(&lookup, 0, conditions, false)
 			   : by_any_null(&lookup, conditions);
+}
+
+/* The position of the bound that an earlier, equal call has, or 0 */
+static int
+bound_of(const TrackedQuery *query, const Aggref *call)
+{
+	ListCell *cell;
+
+	foreach(cell, query->values)
+		if (equal(((AggregateValue *) lfirst(cell))->call, call))
+			return ((AggregateValue *) lfirst(cell))->measure;
+	return 0;
+}
+
+static void
+append_measure(TrackedQuery *query, const Aggref *call, void *argument,
+			   const char *suffix)
+{
+	Measure *measure = palloc(sizeof(Measure));
+
+	*measure =
+		(Measure){.kind = MEASURE_MERGE,
+				  .argument = argument,
+				  .filter = call->aggfilter,
+				  .type = call->aggtype,
+				  .aggregate = call->aggfnoid,
+				  .name = psprintf("sc_%s_%s", get_func_name(call->aggfnoid), suffix)};
+	query->measures = lappend(query->measures, measure);
+}
+
+/* Adds the bounds.  A row gives its value to the first measure, and negating moves it over. */
+void
+store_extremes(TrackedQuery *query)
+{
+	ListCell *cell;
+
+	foreach(cell, query->keys != NIL ? query->values : NIL)
+	{
+		AggregateValue *value = lfirst(cell);
+		const Aggref *call = value->call;
+
+		if (value->kind != VALUE_EXTREME ||
+			(value->measure = bound_of(query, call)) > 0)
+			continue;
+		value->measure = list_length(query->measures);
+		append_measure(query, call, argument_of(call), "added");
+		append_measure(
+			query, call,
+			makeNullConst(call->aggtype, -1, exprCollation(argument_of(call))),
+			"removed");
+	}
+	query->columns = NIL;
+	find_columns(query);
+}
+
+/* Selects the true value of each bound, for the group that these SQL expressions give. */
+char *
+bounds_sql(const TrackedQuery *query, List *keys)
+{
+	StringInfoData sql;
+	int last = 0;
+	ListCell *cell;
+
+	initStringInfo(&sql);
+	foreach(cell, query->values)
+	{
+		const AggregateValue *value = lfirst(cell);
+
+		if (value->kind != VALUE_EXTREME || value->measure <= last)
+			continue;
+		appendStringInfo(&sql, "%s %s", last > 0 ? "," : "SELECT",
+						 extreme_sql(query, value->call, keys));
+		last = value->measure;
+	}
+	return sql.data;
 }
 
 static Node *

@@ -300,7 +300,8 @@ query_expressions(const TrackedQuery *query)
 	return list_concat(expressions, expansion_expressions(query->expansions));
 }
 
-static void
+/* Fills in its columns. */
+void
 find_columns(TrackedQuery *tracked)
 {
 	Bitmapset *columns = NULL;

@@ -34,7 +34,7 @@ typedef enum ValueKind
 	VALUE_SUM,
 	VALUE_AVG,
 	VALUE_MERGE,
-	VALUE_EXTREME /* a min or max that is not stored, but looked up in the source */
+	VALUE_EXTREME /* a min or max whose rows can go; its measure is 0 unless it has a bound */
 } ValueKind;
 
 /* How one of the query's aggregates is read */
@@ -90,6 +90,7 @@ extern List *query_expressions(const TrackedQuery *query);
 extern Node *parsed_clauses(Query *query);
 extern bool is_same_query(Query *one, Query *other);
 extern TrackedQuery analyze_query(Query *query, bool inserts_only);
+extern void find_columns(TrackedQuery *tracked);
 extern int count_key_columns(const TrackedQuery *query);
 
 /* source.c */
@@ -119,6 +120,8 @@ extern Environment environment_for(Node *expression);
 /* extremes.c */
 extern bool looks_up_extremes(const TrackedQuery *query);
 extern char *extreme_sql(const TrackedQuery *query, const Aggref *call, List *keys);
+extern void store_extremes(TrackedQuery *query);
+extern char *bounds_sql(const TrackedQuery *query, List *keys);
 extern void require_indexes_for_extremes(const TrackedQuery *query);
 extern void check_reader_of_extremes(Oid view, Oid source);
 

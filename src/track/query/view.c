@@ -45,7 +45,7 @@ value_sql(const Reading *reading, const AggregateValue *value)
 {
 	const char *sql;
 
-	if (value->kind == VALUE_EXTREME)
+	if (value->kind == VALUE_EXTREME && value->measure == 0)
 	{
 		sql = extreme_sql(reading->query, value->call, reading->columns);
 

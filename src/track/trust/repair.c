@@ -22,6 +22,7 @@
 #include "monitor/monitor.h"
 #include "support/arguments.h"
 #include "support/progress.h"
+#include "table/bounds.h"
 #include "table/buckets.h"
 #include "table/merge.h"
 #include "table/node.h"
@@ -159,6 +160,12 @@ refuse_pending_detach(const Tracker *tracker)
 	}
 }
 
+static bool
+is_no_difference(const CounterTable *table, const NullableDatum *difference)
+{
+	return row_is_zero(table, difference) && bounds_are_level(table, difference);
+}
+
 /* Returns the number of groups corrected.  The caller keeps out other repairs. */
 int64
 recount(Tracker *tracker)
@@ -178,7 +185,7 @@ recount(Tracker *tracker)
 	scan_source(tracker, tracker->parts.source, table->owner, NULL,
 				is_copy_of_publisher(table->relid) ? count_for_comparison : add_delta,
 				NULL);
-	corrected = write_differences(tracker, row_is_zero);
+	corrected = write_differences(tracker, is_no_difference);
 	delete_visible_rows(tracker->parts.state);
 	PopActiveSnapshot();
 	return corrected;

@@ -32,6 +32,10 @@ extern void follow_truncate(Tracker *tracker, Oid relid);
 extern void follow_attach(Oid view, Tracker *tracker, Oid top);
 extern void follow_detach(Oid view, Oid leaf);
 
+/* lookup.c */
+extern void resolve_bounds(CounterTable *table, NullableDatum *row, Snapshot snapshot);
+extern bool may_renew_bounds(CounterTable *table);
+
 /* names.c */
 extern Query *query_by_recorded_names(Oid view, const TrackedParts *parts);
 extern List *suspended_record(Oid view, const TrackedParts *parts);

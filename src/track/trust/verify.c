@@ -155,6 +155,8 @@ comparison_sql(const Tracker *tracker)
 	char *grouping = query->keys != NIL ? list_columns(query, true, false) : "()";
 	StringInfoData aliases;
 
+	if (tracker->table->nbounds > 0)
+		store_extremes(&analyzed);
 	initStringInfo(&aliases);
 	for (int i = 0; i < list_length(query->targets); i++)
 		appendStringInfo(&aliases, ", c%d", i);
