@@ -6,8 +6,6 @@
  */
 #include "postgres.h"
 
-#include "utils/timestamp.h"
-
 #include "quota/reservations.h"
 #include "write/changes.h"
 

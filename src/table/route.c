@@ -11,7 +11,6 @@
 #include "access/table.h"
 #include "partitioning/partbounds.h"
 #include "partitioning/partdesc.h"
-#include "storage/lmgr.h"
 #include "storage/sinval.h"
 #include "utils/partcache.h"
 #include "utils/rel.h"

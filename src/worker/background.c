@@ -16,7 +16,6 @@
 #include "postmaster/interrupt.h"
 #include "storage/latch.h"
 #include "storage/proc.h"
-#include "utils/memutils.h"
 #include "utils/syscache.h"
 #include "utils/wait_event.h"
 

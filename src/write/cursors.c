@@ -18,7 +18,6 @@
 
 #include "executor/executor.h"
 #include "tcop/pquery.h"
-#include "utils/memutils.h"
 
 #include "write/changes.h"
 #include "write/cursors.h"
