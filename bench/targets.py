@@ -5,6 +5,7 @@ from typing import NamedTuple
 from bench.cases import CASES
 from bench.cases.asynchronous import ASYNC, EMPTY
 from bench.cases.contenders import INSERT_ONLY, ONE_ROW, OURS
+from bench.cases.indexes import COLUMN, TRACKED
 from bench.cases.managed import IN_SQL
 from bench.cases.quotas import MANY, ONE, SLOW, TAKE, UPSERT
 from bench.model import Ratio, at
@@ -58,6 +59,42 @@ TARGETS = [
         "Top 25, 1,000 keys unsettled: time",
         "an indexed column",
         Ratio(at("top 25", "plain column"), at("top 25", "1,000 unsettled"), at_most=[20]),
+    ),
+    *(
+        target
+        for name in ("max", "expression")
+        for target in (
+            Target(
+                "index-columns",
+                f"Top 25 by a tracked {name}: time",
+                "an indexed column",
+                Ratio(at(f"top by {name}", COLUMN), at(f"top by {name}", TRACKED), at_most=[2]),
+            ),
+            Target(
+                "index-busy",
+                "The same, while 32 clients write",
+                "an indexed column",
+                Ratio(at(name, TRACKED), at(name, COLUMN), "read", at_most=[10]),
+            ),
+        )
+    ),
+    *(
+        Target(
+            "index-columns",
+            f"Inserts under those indexes, {keys}",
+            "a trigger",
+            rate(at(trial, TRACKED), at(trial, COLUMN), least),
+        )
+        for keys, trial, least in (
+            ("cold keys", "cold inserts", 0.9),
+            ("one key", "hot inserts", 3),
+        )
+    ),
+    Target(
+        "compaction-idle",
+        "sc_compact with nothing to fold: time",
+        "a scan of the buckets",
+        Ratio("sc_compact", "scan", "seconds", at_most=[2]),
     ),
     Target(
         "stock",

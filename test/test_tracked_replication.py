@@ -175,3 +175,23 @@ def test_a_subscription_is_no_restore(pair):
     pair.subscriber.execute("INSERT INTO t VALUES (1, 1)")
     pair.subscribe("TABLE t, beats")
     assert pair.subscriber.rows("TABLE ever ORDER BY 1") == [(1, 3, 31), (2, 1, 5)]
+
+
+def test_an_indexed_max_on_a_subscriber_alone_is_never_null(pair):
+    index, top = "CALL sc_create_index('top', 'max')", "TABLE top ORDER BY max"
+    for db in pair.both:
+        db.execute("CALL sc_track('top', 'SELECT k, max(x) FROM t GROUP BY k')")
+    pair.subscribe("ALL TABLES")
+    pair.subscriber.execute(index)
+    assert pair.subscriber.rows(top) == [(2, 5), (1, 20)]
+    pair.subscriber.execute("ALTER SUBSCRIPTION s REFRESH PUBLICATION")
+    pair.subscriber.wait_until(
+        f"SELECT sync_error_count > 0 OR ({SYNCED}) FROM pg_stat_subscription_stats"
+    )
+    with raises_sqlstate("55000", "being copied"):
+        pair.subscriber.execute(top)
+    pair.publisher.execute(index)
+    pair.refresh()
+    pair.publisher.execute("DELETE FROM t WHERE x = 20")
+    pair.catch_up()
+    assert pair.subscriber.rows(top) == [(2, 5), (1, 10)]

@@ -8,7 +8,7 @@ from threading import Event, Thread
 from bench.cases.contenders import SHARDED, ZIPF
 from bench.model import Case, Figure, Limit, Ratio, Sample, Trial, at
 from bench.server import TUNED, Data, Server, Session
-from bench.trials import Load
+from bench.trials import Job, Load
 
 MILLION, TEN_MILLION = 1_000_000, 10_000_000
 PLAIN, SETTLED, UNSETTLED, LARGE = "plain column", "settled", "1,000 unsettled", "ten million"
@@ -115,24 +115,28 @@ def votes(data: Data) -> Load:
     return Load([], vote, "SELECT score FROM scores WHERE post = 1", data=data)
 
 
-def unsettled_keys(load: Load, server: Server) -> Sample:
-    counts: list[int] = []
+def watched(load: Load, data: Data, sql: str, server: Server) -> tuple[Sample, list[float]]:
+    """The load's sample, and the values that a query had meanwhile."""
+    seen: list[float] = []
     finished = Event()
-    with server.session(data=INDEXED_KEYS) as session, Session(server, session.database) as probe:
+    with server.session(data=data) as session, Session(server, session.database) as probe:
 
         def watch() -> None:
             while not finished.wait(server.seconds / 200):
-                counts.append(
-                    probe.value("SELECT count(DISTINCT key) FROM sc_buckets WHERE bucket <> 0")
-                )
+                seen.append(probe.value(sql))
 
         thread = Thread(target=watch)
         thread.start()
         try:
-            sample = load.run(session)[0]
+            return load.run(session)[0], seen
         finally:
             finished.set()
             thread.join()
+
+
+def unsettled_keys(load: Load, server: Server) -> Sample:
+    unsettled = "SELECT count(DISTINCT key) FROM sc_buckets WHERE bucket <> 0"
+    sample, counts = watched(load, INDEXED_KEYS, unsettled, server)
     third = len(counts) // 3
     first, last = median(counts[:third]), median(counts[-third:])
     return sample | {"first_keys": first, "last_keys": last, "growth": (last + 1) / (first + 1)}
@@ -144,6 +148,86 @@ UNSETTLING: dict[str, Trial] = {
         unsettled_keys, replace(ZIPF_INCREMENTS, settings={"sharded_counter.share_commits": "off"})
     ),
 }
+
+COLUMN, TRACKED = "indexed column", "tracked"
+ORDERS = {"max": "latest", "expression": "up - down"}
+THREADS = """SELECT thread, count(*) AS n, max(id) AS latest, count(*) FILTER (WHERE liked) AS up,
+                    count(*) FILTER (WHERE NOT liked) AS down FROM replies GROUP BY thread"""
+REPLIES = (
+    "CREATE TABLE replies (id bigint GENERATED ALWAYS AS IDENTITY, thread int, liked boolean)",
+    """INSERT INTO replies (thread, liked)
+       SELECT 1 + i * 7919::bigint % N(1_000_000), i % 3 > 0
+       FROM generate_series(1, N(1_000_000)) i""",
+    "CREATE INDEX ON replies (thread, id)",
+)
+REPLY_TRIGGER = """CREATE FUNCTION count_reply() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+    UPDATE threads SET n = n + 1, latest = greatest(latest, NEW.id), up = up + NEW.liked::int,
+                       down = down + (NOT NEW.liked)::int WHERE thread = NEW.thread;
+    RETURN NULL; END $$;
+    CREATE TRIGGER counts AFTER INSERT ON replies FOR EACH ROW EXECUTE FUNCTION count_reply()"""
+
+
+def top_threads(order: str) -> str:
+    return f"SELECT thread, {order} AS rank FROM threads ORDER BY {order} DESC LIMIT 25"
+
+
+def timer(name: str) -> str:
+    """A function that gives the milliseconds of one query, as the server sees them."""
+    return f"""CREATE FUNCTION time_{name}() RETURNS float8 LANGUAGE plpgsql AS $$
+               DECLARE began timestamptz = clock_timestamp(); BEGIN
+               PERFORM FROM ({top_threads(ORDERS[name])}) top;
+               RETURN 1000 * extract(epoch FROM clock_timestamp() - began); END $$"""
+
+
+FORUMS = {
+    COLUMN: Data(
+        "threads_by_trigger",
+        (
+            *REPLIES,
+            f"CREATE TABLE threads WITH (fillfactor = 85) AS {THREADS}",
+            "ALTER TABLE threads ADD PRIMARY KEY (thread)",
+            *(f"CREATE INDEX ON threads (({order}) DESC)" for order in ORDERS.values()),
+            REPLY_TRIGGER,
+            *map(timer, ORDERS),
+        ),
+    ),
+    TRACKED: Data(
+        "threads_by_tracking",
+        (
+            *REPLIES,
+            f"CALL sc_track('threads', '{THREADS}')",
+            *(f"CALL sc_create_index('threads', '({order}) DESC')" for order in ORDERS.values()),
+            *map(timer, ORDERS),
+        ),
+    ),
+}
+
+
+def same_ranks(order: str) -> str:
+    expected = top_threads(order).replace("FROM threads", f"FROM ({THREADS}) threads")
+    return f"""SELECT (SELECT sum(rank) FROM ({top_threads(order)}) a),
+                      (SELECT sum(rank) FROM ({expected}) b)"""
+
+
+def quiet_page(order: str, data: Data) -> Load:
+    return Load([], f"{top_threads(order)};", None, clients=1, check=same_ranks(order), data=data)
+
+
+def replies(thread: str, data: Data) -> Load:
+    script = f"\\set thread {thread}\nINSERT INTO replies (thread, liked) VALUES (:thread, true);"
+    return Load([], script, "SELECT sum(n) FROM threads", check=same_ranks("latest"), data=data)
+
+
+ANY_THREAD = "random(1, N(1_000_000))"
+
+
+def busy_page(name: str, data: Data, server: Server) -> Sample:
+    sample, times = watched(replies(ANY_THREAD, data), data, f"SELECT time_{name}()", server)
+    return sample | {"read": median(times)}
+
+
+SCAN = "SELECT count(*), N(1_000_000) FROM threads_buckets WHERE bucket = 0"
+WARM_UP = ["SET max_parallel_workers_per_gather = 0", "TABLE threads LIMIT 1", SCAN]
 
 CASES = [
     Case(
@@ -181,6 +265,57 @@ CASES = [
         columns=["rate", "wal"],
         rounds=5,
         seconds=2,
+    ),
+    Case(
+        "index-columns",
+        "Indexes on a max and an expression",
+        """A million threads sort by their latest reply, and by up - down: as a tracked count, and
+        as columns that a trigger keeps. One client reads the top 25, or 32 insert replies.""",
+        {
+            at(name, kind): trial
+            for kind, data in FORUMS.items()
+            for name, trial in {
+                **{f"top by {name}": quiet_page(order, data) for name, order in ORDERS.items()},
+                "cold inserts": replies(ANY_THREAD, data),
+                "hot inserts": replies("1", data),
+            }.items()
+        },
+        [
+            *(
+                Ratio(at(f"top by {name}", COLUMN), at(f"top by {name}", TRACKED))
+                for name in ORDERS
+            ),
+            *(
+                Ratio(at(name, TRACKED), at(name, COLUMN))
+                for name in ("cold inserts", "hot inserts")
+            ),
+        ],
+        seconds=2,
+    ),
+    Case(
+        "index-busy",
+        "The same indexes, beside writers",
+        """32 clients reply to any of those threads. Another reads the top 25 now and then, and
+        its median time is taken inside the server.""",
+        {
+            at(name, kind): partial(busy_page, name, data)
+            for name in ORDERS
+            for kind, data in FORUMS.items()
+        },
+        [Ratio(at(name, TRACKED), at(name, COLUMN), "read") for name in ORDERS],
+        columns=["rate", "read"],
+        seconds=4,
+    ),
+    Case(
+        "compaction-idle",
+        "Compacting a million groups that need none",
+        "`sc_compact` on those threads, and one process's scan of their bucket table.",
+        {
+            "sc_compact": Job(WARM_UP, "CALL sc_compact('threads')", SCAN, FORUMS[TRACKED]),
+            "scan": Job(WARM_UP, SCAN, SCAN, FORUMS[TRACKED]),
+        },
+        [Ratio("sc_compact", "scan", "seconds")],
+        columns=["seconds"],
     ),
     Case(
         "index-upkeep",

@@ -15,6 +15,7 @@
 #include "access/genam.h"
 #include "access/table.h"
 #include "catalog/pg_am.h"
+#include "catalog/pg_type.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
@@ -205,6 +206,22 @@ bound_of(const TrackedQuery *query, const Aggref *call)
 	return 0;
 }
 
+/*
+ * A count of nothing, which is there to be NOT NULL.  A subscriber would otherwise take the
+ * rows of a publisher that has no bounds, and show a null for each min and max.
+ */
+static void
+append_marker(TrackedQuery *query)
+{
+	Measure *marker = palloc(sizeof(Measure));
+
+	*marker = (Measure){.kind = MEASURE_COUNT,
+						.filter = (Expr *) makeBoolConst(false, false),
+						.type = INT8OID,
+						.name = "sc_stores_extremes"};
+	query->measures = lappend(query->measures, marker);
+}
+
 static void
 append_measure(TrackedQuery *query, const Aggref *call, void *argument,
 			   const char *suffix)
@@ -235,6 +252,8 @@ store_extremes(TrackedQuery *query)
 		if (value->kind != VALUE_EXTREME ||
 			(value->measure = bound_of(query, call)) > 0)
 			continue;
+		if (((Measure *) llast(query->measures))->kind != MEASURE_MERGE)
+			append_marker(query);
 		value->measure = list_length(query->measures);
 		append_measure(query, call, argument_of(call), "added");
 		append_measure(
