@@ -125,6 +125,7 @@ batch_add(Oid view, const text *key, int64 amount)
 	return false;
 }
 
+/* Drops the subtransaction's increments, or merges them into its parent's. */
 void
 batch_at_subxact_end(bool committed, SubTransactionId subxact, SubTransactionId parent)
 {
@@ -149,6 +150,7 @@ reserve(void)
 	static Queue *queue;
 	TimestampTz first_launch = 0;
 
+	Assert(committing && count > 0);
 	while (!queue_reserve(queue, batch_view, increments, count))
 	{
 		TimestampTz launched_at = queue_request_worker(batch_view, &queue);

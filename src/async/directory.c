@@ -68,6 +68,7 @@ worker_register_at_start(int queue_number, TimestampTz launched_at)
 {
 	BackgroundWorker worker = worker_for_queue(queue_number, launched_at);
 
+	Assert(process_shared_preload_libraries_in_progress);
 	RegisterBackgroundWorker(&worker);
 }
 
@@ -162,6 +163,7 @@ survey_keys(Queue *queue, Oid view, QueueStatus *status)
 	uint64 *hashes = palloc(0);
 	Size count = 0;
 
+	Assert(!LWLockHeldByMe(directory_lock()));
 	for (int stripe = 0; stripe < NUM_STRIPES; stripe++)
 	{
 		Lane *lane = &queue->lanes[stripe];

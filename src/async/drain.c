@@ -82,6 +82,7 @@ drain_init(void)
 	SET_VARSIZE(good_key, VARHDRSZ);
 }
 
+/* False if DDL holds the view or its bucket table. */
 static bool
 try_lock_counter(Oid view)
 {
@@ -148,6 +149,7 @@ take_keys(Batch *batch)
 	MemoryContextSwitchTo(caller);
 }
 
+/* A job for worker_try_job.  A batch without keys takes all that wait in its queue. */
 static void
 write_in_transaction(void *argument)
 {
@@ -195,6 +197,7 @@ rehearse_in_transaction(void *argument)
 	AbortCurrentTransaction();
 }
 
+/* Would a key that is known to be good be stored now? */
 static bool
 table_takes_keys(Queue *queue)
 {
@@ -217,6 +220,7 @@ may_pass(const ErrorData *error)
 		   error->sqlerrcode == ERRCODE_INDEX_CORRUPTED;
 }
 
+/* Only the first of each drain is logged and counted. */
 static void
 report_failure(Queue *queue, const ErrorData *error)
 {
@@ -287,6 +291,7 @@ write_more(DrainResult so_far, Queue *queue, QueuedKey **keys, int count)
 	return Max(so_far, result);
 }
 
+/* If that fails, writes each half apart, down to the key that is at fault. */
 static DrainResult
 write_batch(Batch *batch)
 {

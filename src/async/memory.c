@@ -65,6 +65,7 @@ request_memory(void)
 	RequestNamedLWLockTranche(SHARED_NAME, NUM_STRIPES + 1);
 }
 
+/* Finds the shared memory, or in the postmaster makes it. */
 static void
 set_up_memory(void)
 {

@@ -74,6 +74,7 @@ write_lane(FILE *file, const Queue *queue, int stripe, Header *header)
 	}
 }
 
+/* False, with errno set, unless the whole file is durably in its place. */
 static bool
 write_file(List *queues)
 {
@@ -102,6 +103,7 @@ server_stopped_cleanly(void)
 	return is_intact && state == DB_SHUTDOWNED;
 }
 
+/* In the postmaster, as it exits */
 static void
 save_queues(int code, Datum argument)
 {
@@ -222,6 +224,7 @@ load_saved_queues(void)
 	Header header;
 	FILE *file = open_file(&header);
 
+	Assert(!IsUnderPostmaster);
 	if (file != NULL)
 	{
 		text *name = palloc(VARHDRSZ + MAX_KEY_BYTES);

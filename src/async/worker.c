@@ -86,6 +86,7 @@ watch_flush(void)
 		ProcDiePending = InterruptPending = true;
 }
 
+/* Drains the queue once, under the watchdog. */
 static DrainResult
 flush(Queue *queue)
 {

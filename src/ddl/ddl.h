@@ -51,8 +51,7 @@ extern void drop_trigger(Oid trigger);
 extern void drop_relation(Oid relid, DropBehavior behavior);
 
 /* dependents.c */
-extern void refuse_dependents(Relation rel, const char *verb);
-extern void refuse_dependents_of_all(List *relids, const char *verb);
+extern void refuse_dependents(List *relids, const char *verb);
 
 /* events.c */
 extern PGDLLEXPORT Datum sc_before_ddl(PG_FUNCTION_ARGS);

@@ -15,7 +15,6 @@
 #include "miscadmin.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
-#include "utils/rel.h"
 
 #include "ddl/ddl.h"
 #include "support/sql.h"
@@ -110,9 +109,13 @@ walk_dependents(Walk *walk, const ObjectAddress *object)
 	}
 }
 
-/* For relations that go together, and may depend on each other.  The first names them. */
+/*
+ * Dependents would keep a view from being dropped, and would follow a table that is
+ * sharded, and read its buckets as whole rows.  The relations go together, and may depend
+ * on each other.  The first names them.
+ */
 void
-refuse_dependents_of_all(List *relids, const char *verb)
+refuse_dependents(List *relids, const char *verb)
 {
 	Walk walk = {new_object_addresses()};
 	ObjectAddress relation;
@@ -141,14 +144,4 @@ refuse_dependents_of_all(List *relids, const char *verb)
 			errhint("Create %s again afterwards, and first run:%s",
 					list_length(walk.statements) > 1 ? "these" : "it",
 					statements.data));
-}
-
-/*
- * These would follow a table that is sharded, and read its buckets as if they
- * were whole rows.  And they would keep a view from being dropped.
- */
-void
-refuse_dependents(Relation rel, const char *verb)
-{
-	refuse_dependents_of_all(list_make1_oid(RelationGetRelid(rel)), verb);
 }

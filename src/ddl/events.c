@@ -132,6 +132,7 @@ check_bucket_table(Oid relid, bool outlasts_error)
 	refuse_hidden_columns(table);
 }
 
+/* If a new partition is a counter's, checks it and gives it a leaf's options. */
 static void
 adopt_partition(Oid relid, bool existed)
 {
@@ -187,6 +188,7 @@ follow_owner(Oid relid, Oid owner)
 		set_owner(table, owner); /* its partitions */
 }
 
+/* What every counter needs after a command, whatever its kind */
 static void
 follow_command(const DdlCommand *command)
 {

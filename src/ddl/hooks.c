@@ -41,6 +41,7 @@ table_to_be_reshaped(Node *statement)
 	return NULL;
 }
 
+/* Writes the pending deltas whose meaning the statement could change. */
 static void
 flush_before_ddl(Node *statement)
 {

@@ -74,6 +74,7 @@ blame_policy(void *name)
 	errcontext("keeping policy \"%s\", which DROP POLICY can remove", (char *) name);
 }
 
+/* The key column of the other table that has the same name, or else an error */
 static const Column *
 counterpart(const CounterTable *from, const Column *column, const CounterTable *to)
 {

@@ -11,8 +11,6 @@
  */
 #include "postgres.h"
 
-#include "access/table.h"
-#include "access/tableam.h"
 #include "catalog/pg_trigger.h"
 #include "commands/trigger.h"
 #include "storage/lmgr.h"
@@ -22,6 +20,7 @@
 #include "utils/snapmgr.h"
 
 #include "ddl/ddl.h"
+#include "table/buckets.h"
 #include "table/kind.h"
 #include "table/storage.h"
 #include "write/pending.h"
@@ -59,6 +58,7 @@ forget_unlinked(Oid table)
 	pfree(unlinked);
 }
 
+/* For a table that is about to lose its link, while its view can still be read */
 static void
 note_unlinked(Oid table)
 {
@@ -96,22 +96,6 @@ before_trigger_drop(Oid trigger)
 			note_unlinked(lfirst_oid(cell));
 }
 
-static bool
-has_rows(Oid leaf)
-{
-	Relation rel = table_open(leaf, NoLock);
-	Snapshot snapshot = RegisterSnapshot(GetLatestSnapshot());
-	TupleTableSlot *slot = table_slot_create(rel, NULL);
-	TableScanDesc scan = table_beginscan(rel, snapshot, 0, NULL);
-	bool found = table_scan_getnextslot(scan, ForwardScanDirection, slot);
-
-	table_endscan(scan);
-	ExecDropSingleTupleTableSlot(slot);
-	UnregisterSnapshot(snapshot);
-	table_close(rel, NoLock);
-	return found;
-}
-
 /* The drop is about to take these locks anyway. */
 static bool
 holds_counts(Oid root)
@@ -123,7 +107,7 @@ holds_counts(Oid root)
 	LockRelationOid(root, AccessExclusiveLock);
 	foreach(cell, leaf_tables(root, AccessExclusiveLock))
 		if (list_member_oid(pending_tables(), lfirst_oid(cell)) ||
-			has_rows(lfirst_oid(cell)))
+			count_rows_up_to(lfirst_oid(cell), GetLatestSnapshot(), 1) > 0)
 			return true;
 	return false;
 }

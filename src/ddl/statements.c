@@ -42,6 +42,7 @@ find_relation(const RangeVar *name)
 	return RangeVarGetRelid(name, NoLock, true);
 }
 
+/* The last of this type in an ALTER TABLE, or NULL */
 static AlterTableCmd *
 find_subcommand(Node *statement, AlterTableType type)
 {
@@ -146,24 +147,19 @@ describe_command(Node *statement)
 	return command;
 }
 
-/* catalog_oids, for the catalogs as they are now */
-static List *
-linked_oids(Oid catalog, Oid index, AttrNumber from, Oid object, AttrNumber to)
-{
-	return catalog_oids(catalog, index, from, object, to, NULL);
-}
-
 static void
 add_relation(CommandEffects *effects, Oid relid, bool created)
 {
-	effects->tables = list_concat(
-		lappend_oid(effects->tables, relid),
-		linked_oids(InheritsRelationId, InheritsRelidSeqnoIndexId,
-					Anum_pg_inherits_inhrelid, relid, Anum_pg_inherits_inhparent));
-	effects->touched_tables = list_concat(
-		lappend_oid(effects->touched_tables, IndexGetRelation(relid, true)),
-		linked_oids(ConstraintRelationId, ConstraintRelidTypidNameIndexId,
-					Anum_pg_constraint_conrelid, relid, Anum_pg_constraint_confrelid));
+	effects->tables =
+		list_concat(lappend_oid(effects->tables, relid),
+					catalog_oids(InheritsRelationId, InheritsRelidSeqnoIndexId,
+								 Anum_pg_inherits_inhrelid, relid,
+								 Anum_pg_inherits_inhparent, NULL));
+	effects->touched_tables =
+		list_concat(lappend_oid(effects->touched_tables, IndexGetRelation(relid, true)),
+					catalog_oids(ConstraintRelationId, ConstraintRelidTypidNameIndexId,
+								 Anum_pg_constraint_conrelid, relid,
+								 Anum_pg_constraint_confrelid, NULL));
 	if (created && get_rel_relispartition(relid))
 		effects->new_partitions =
 			list_append_unique_oid(effects->new_partitions, relid);
@@ -174,8 +170,9 @@ add_trigger(CommandEffects *effects, Oid trigger)
 {
 	ListCell *cell;
 
-	foreach(cell, linked_oids(TriggerRelationId, TriggerOidIndexId, Anum_pg_trigger_oid,
-							  trigger, Anum_pg_trigger_tgrelid))
+	foreach(cell,
+			catalog_oids(TriggerRelationId, TriggerOidIndexId, Anum_pg_trigger_oid,
+						 trigger, Anum_pg_trigger_tgrelid, NULL))
 	{
 		effects->touched_tables =
 			lappend_oid(effects->touched_tables, lfirst_oid(cell));
@@ -214,11 +211,12 @@ command_effects(void)
 			add_trigger(&effects, object);
 		else if (class == RewriteRelationId)
 			touched =
-				linked_oids(RewriteRelationId, RewriteOidIndexId, Anum_pg_rewrite_oid,
-							object, Anum_pg_rewrite_ev_class);
+				catalog_oids(RewriteRelationId, RewriteOidIndexId, Anum_pg_rewrite_oid,
+							 object, Anum_pg_rewrite_ev_class, NULL);
 		else if (class == PolicyRelationId)
-			touched = linked_oids(PolicyRelationId, PolicyOidIndexId,
-								  Anum_pg_policy_oid, object, Anum_pg_policy_polrelid);
+			touched =
+				catalog_oids(PolicyRelationId, PolicyOidIndexId, Anum_pg_policy_oid,
+							 object, Anum_pg_policy_polrelid, NULL);
 		else if (class == TypeRelationId)
 			touched = dependents_of(TypeRelationId, object, RelationRelationId, NULL);
 		effects.touched_tables = list_concat(effects.touched_tables, touched);

@@ -98,6 +98,7 @@ copy_default(Oid from, AttrNumber attnum, Oid to, const char *column)
 							  : "DROP DEFAULT");
 }
 
+/* Columns are matched by name. */
 static void
 transfer(Oid from, Oid to, bool with_defaults)
 {

@@ -80,6 +80,7 @@ pack(Oid view, Oid leaf)
 	restore_role(&saved);
 }
 
+/* A counter or a partition.  A leaf partition that is named is packed too. */
 static void
 compact_one(Oid relid, CompactMode mode, Progress *progress)
 {
@@ -92,6 +93,7 @@ compact_one(Oid relid, CompactMode mode, Progress *progress)
 		pack(view, relid);
 }
 
+/* A broken counter gets a warning, and does not stop the others. */
 static void
 compact_all(CompactMode mode, Progress *progress)
 {

@@ -6,16 +6,14 @@
  */
 #include "postgres.h"
 
-#include "access/table.h"
-#include "access/tableam.h"
 #include "access/xlog.h"
-#include "miscadmin.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 
 #include "dml/dml.h"
 #include "read/read.h"
 #include "remove/remove.h"
+#include "table/buckets.h"
 #include "table/storage.h"
 #include "write/write.h"
 
@@ -25,22 +23,7 @@ holds_any_table(Oid relid)
 	return true;
 }
 
-static int64
-count_rows_of_leaf(Oid relid)
-{
-	Relation heap = table_open(relid, NoLock);
-	TupleTableSlot *slot = table_slot_create(heap, NULL);
-	TableScanDesc scan = table_beginscan(heap, GetActiveSnapshot(), 0, NULL);
-	int64 rows = 0;
-
-	for (; table_scan_getnextslot(scan, ForwardScanDirection, slot); rows++)
-		CHECK_FOR_INTERRUPTS();
-	table_endscan(scan);
-	ExecDropSingleTupleTableSlot(slot);
-	table_close(heap, NoLock);
-	return rows;
-}
-
+/* -1 on a standby, if any leaf is unlogged */
 static int64
 count_local_rows(const CounterTable *root)
 {
@@ -52,7 +35,7 @@ count_local_rows(const CounterTable *root)
 		if (RecoveryInProgress() &&
 			get_rel_persistence(lfirst_oid(cell)) != RELPERSISTENCE_PERMANENT)
 			return -1;
-		rows += count_rows_of_leaf(lfirst_oid(cell));
+		rows += count_rows_up_to(lfirst_oid(cell), GetActiveSnapshot(), PG_INT64_MAX);
 	}
 	return rows;
 }

@@ -8,6 +8,7 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "commands/copy.h"
 #include "executor/executor.h"
 #include "parser/parse_relation.h"
@@ -87,6 +88,7 @@ note_view_statement(const QueryDesc *query, bool has_new_snapshot)
 	MemoryContext context = query->estate->es_query_cxt;
 	ViewStatement *statement = MemoryContextAlloc(context, sizeof(ViewStatement));
 
+	Assert(!has_new_snapshot || !IsolationUsesXactSnapshot());
 	*statement = (ViewStatement){.estate = query->estate,
 								 .has_new_snapshot = has_new_snapshot,
 								 .end = {forget_statement, statement}};

@@ -97,14 +97,6 @@ row_of_view(const CounterTable *table, TupleTableSlot *slot)
 }
 
 static void
-refuse_update(const CounterTable *table)
-{
-	ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
-			errmsg("cannot update counter \"%s\"", get_rel_name(table->view)),
-			errhint("%s", table->kind->write_hint));
-}
-
-static void
 check_new_row(ViewWrite *write, const NullableDatum *row)
 {
 	if (!policies_pass(&write->filter, write->table, CMD_INSERT, row))
@@ -214,7 +206,12 @@ sc_view_write(PG_FUNCTION_ARGS)
 	NullableDatum *row;
 
 	if (CALLED_AS_TRIGGER(fcinfo) && TRIGGER_FIRED_BY_UPDATE(trigger->tg_event))
-		refuse_update(open_for_statement(write_of(fcinfo), trigger->tg_relation));
+	{
+		table = open_for_statement(write_of(fcinfo), trigger->tg_relation);
+		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+				errmsg("cannot update counter \"%s\"", get_rel_name(table->view)),
+				errhint("%s", table->kind->write_hint));
+	}
 	if (!CALLED_AS_TRIGGER(fcinfo) || !TRIGGER_FIRED_INSTEAD(trigger->tg_event))
 		ereport(ERROR, errcode(ERRCODE_E_R_I_E_TRIGGER_PROTOCOL_VIOLATED),
 				errmsg("function \"%s\" must be fired INSTEAD OF a write",

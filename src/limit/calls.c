@@ -21,7 +21,7 @@
 #define MAX_RESULT_COLUMNS 5
 
 /* Raises an error unless an interval is a positive length of time. */
-Span
+static Span
 span_of(const Interval *interval, const char *name)
 {
 	Span span = {.months = interval->month};

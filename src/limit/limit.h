@@ -32,7 +32,6 @@ typedef struct Verdict
 #define WAIT_FOREVER (-1)
 
 /* calls.c */
-extern Span span_of(const Interval *interval, const char *name);
 extern Span period_length(const Interval *period);
 extern TimestampTz time_after(TimestampTz time, Span span);
 extern int64 amount_argument(FunctionCallInfo fcinfo, int position, const char *name);

@@ -33,6 +33,7 @@ typedef struct Examination
 	Diagnosis diagnosis;
 } Examination;
 
+/* Fills in the diagnosis, or raises the error that keeps the counter from being used. */
 static void
 examine(void *arg)
 {

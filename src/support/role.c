@@ -51,6 +51,7 @@ enter_counter(SavedRole *saved)
 void
 leave_counter(const SavedRole *saved)
 {
+	Assert(InLocalUserIdChange());
 	SetUserIdAndSecContext(saved->role, saved->security_context);
 	if (saved->pushed_snapshot)
 		PopActiveSnapshot();
@@ -93,6 +94,7 @@ become_owner_for_ddl(Oid owner, SavedRole *saved)
 void
 restore_role(const SavedRole *saved)
 {
+	Assert(InSecurityRestrictedOperation());
 	AtEOXact_GUC(false, saved->guc_level);
 	leave_counter(saved);
 }

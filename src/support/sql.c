@@ -79,6 +79,7 @@ spi_read_into(const char *sql, int cursor_options, DestReceiver *dest)
 char *
 spi_text(uint64 row, int column)
 {
+	Assert(row < SPI_tuptable->numvals);
 	return SPI_getvalue(SPI_tuptable->vals[row], SPI_tuptable->tupdesc, column);
 }
 

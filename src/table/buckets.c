@@ -18,6 +18,7 @@
 #include "storage/lmgr.h"
 #include "utils/fmgroids.h"
 #include "utils/rel.h"
+#include "utils/snapmgr.h"
 
 #include "table/buckets.h"
 #include "table/keys.h"
@@ -162,6 +163,7 @@ bucket_scan_next_entry(BucketScan *scan)
 	return found;
 }
 
+/* Puts the next row that the snapshot sees in the scan's slot.  False at the end. */
 bool
 bucket_scan_next(BucketScan *scan)
 {
@@ -266,4 +268,24 @@ key_is_stored(CounterTable *table, const NullableDatum *key, Snapshot snapshot)
 	found = bucket_scan_next(&scan);
 	bucket_scan_end(&scan);
 	return found;
+}
+
+/* Of a locked leaf, which need not be linked to its view any more */
+int64
+count_rows_up_to(Oid leaf, Snapshot snapshot, int64 limit)
+{
+	Relation heap = table_open(leaf, NoLock);
+	Snapshot registered = RegisterSnapshot(snapshot);
+	TupleTableSlot *slot = table_slot_create(heap, NULL);
+	TableScanDesc scan = table_beginscan(heap, registered, 0, NULL);
+	int64 rows = 0;
+
+	for (; rows < limit && table_scan_getnextslot(scan, ForwardScanDirection, slot);
+		 rows++)
+		CHECK_FOR_INTERRUPTS();
+	table_endscan(scan);
+	ExecDropSingleTupleTableSlot(slot);
+	UnregisterSnapshot(registered);
+	table_close(heap, NoLock);
+	return rows;
 }

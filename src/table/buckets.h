@@ -51,6 +51,7 @@ extern int32 read_stored_row(const CounterTable *table, TupleTableSlot *slot,
 							 NullableDatum *row);
 extern bool key_is_stored(CounterTable *table, const NullableDatum *key,
 						  Snapshot snapshot);
+extern int64 count_rows_up_to(Oid leaf, Snapshot snapshot, int64 limit);
 
 /* serializable.c */
 extern void serializable_note_read(CounterTable *table, const NullableDatum *key,

@@ -73,6 +73,7 @@ builtin_reopen(const BuiltinCounter *counter, Oid view, LOCKMODE lockmode)
 													   : verified(table, counter);
 }
 
+/* The slow path of builtin_open, which remembers for what the check holds */
 static CounterTable *
 open_and_check(BuiltinAccess *access)
 {

@@ -155,6 +155,7 @@ table_cache_init(void)
 	CacheRegisterSyscacheCallback(PROCOID, catalog_changed, 0);
 }
 
+/* Makes a description the one that is found under this OID. */
 static void
 enter(Oid relid, CounterTable *table)
 {
@@ -190,6 +191,7 @@ table_if_cached(Oid relid)
 	return entry != NULL && table_is_current(entry->table) ? entry->table : NULL;
 }
 
+/* Reads a new description from the catalogs, and caches it.  NULL if there is none. */
 static CounterTable *
 build(Oid relid, bool missing_index_ok)
 {

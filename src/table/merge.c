@@ -84,7 +84,7 @@ own_merge_function(const CounterType *counter_type, Oid type)
 }
 
 /* An aggregate runs as the table's owner, so its author must have those rights. */
-bool
+static bool
 aggregate_is_trusted(Oid aggregate, Oid table_owner)
 {
 	HeapTuple tuple = SearchSysCache1(PROCOID, ObjectIdGetDatum(aggregate));

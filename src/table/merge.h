@@ -41,7 +41,6 @@ typedef struct Fold
 } Fold;
 
 extern bool type_merges_itself(Oid type);
-extern bool aggregate_is_trusted(Oid aggregate, Oid table_owner);
 extern void merge_rule_init(MergeRule *rule, const CounterTable *table,
 							const Column *column, Oid aggregate);
 extern void merge_rule_release(MergeRule *rule);

@@ -319,9 +319,7 @@ add_column(Oid view, const char *name, Oid type, int32 typmod)
 static void
 refuse_attachments(Oid view)
 {
-	Relation rel = relation_open(view, NoLock);
-
-	refuse_dependents(rel, "unshard");
+	refuse_dependents(list_make1_oid(view), "unshard");
 	spi_read_latest(
 		psprintf("SELECT 'TRIGGER', tgname FROM pg_trigger WHERE tgrelid = '%u'"
 				 " AND tgname NOT IN ('sc_write', 'sc_refuse_update') UNION ALL"
@@ -331,11 +329,10 @@ refuse_attachments(Oid view)
 	if (SPI_processed > 0)
 		ereport(ERROR, errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
 				errmsg("cannot unshard \"%s\" because %s depends on it",
-					   RelationGetRelationName(rel), spi_text(0, 2)),
+					   get_rel_name(view), spi_text(0, 2)),
 				errhint("Create it again afterwards, and first run: DROP %s %s ON %s;",
 						spi_text(0, 1), quote_identifier(spi_text(0, 2)),
 						qualified_name(view)));
-	relation_close(rel, NoLock);
 }
 
 /* Compaction cannot see a bucket that was added after the transaction's snapshot. */

@@ -438,7 +438,7 @@ check_shardable(Relation rel)
 		Relation part = table_open(lfirst_oid(cell), NoLock);
 
 		/* These two would keep the others' hints from changing a column. */
-		refuse_dependents(part, "shard");
+		refuse_dependents(list_make1_oid(lfirst_oid(cell)), "shard");
 		refuse_partial_publication(part);
 		if (part == rel)
 			refuse_surrogate_key(rel, key_index);

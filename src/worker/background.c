@@ -82,6 +82,7 @@ database_is_wanted(void)
 	return false;
 }
 
+/* Also takes in interrupts, and a reloaded configuration. */
 void
 worker_nap(long milliseconds)
 {

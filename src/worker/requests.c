@@ -250,6 +250,7 @@ post_lapse(Post *post, TimestampTz lapse)
 	post->has_lapse = true;
 }
 
+/* Leaves that have spare rows.  The caller holds the lock. */
 static void
 post_untidy(Post *post, const LeafSet *leaves, TransactionId next_xid, int64 now)
 {
@@ -274,6 +275,7 @@ post_survey(Post *post, TransactionId next_xid, int64 now)
 	post->was_surveyed = true;
 }
 
+/* Enters a request at this database's post, and starts a worker if one is wanted. */
 static void
 make_request(const Request *request, int64 now)
 {
@@ -320,6 +322,7 @@ make_request(const Request *request, int64 now)
 	}
 }
 
+/* Asks for whatever upkeep the transaction has found or left to do. */
 void
 upkeep_before_commit(void)
 {
@@ -379,6 +382,7 @@ put_tidying_back(const LeafSet *leaves)
 static void
 vacate_post(void)
 {
+	Assert(my_post->has_worker && shared->workers > 0);
 	if (in_hand.sweep)
 		my_post->lapse = DT_NOBEGIN;
 	if (in_hand.tidy)

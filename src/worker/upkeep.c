@@ -141,6 +141,7 @@ is_interruption(const ErrorData *error)
 		   error->sqlerrcode == ERRCODE_QUERY_CANCELED;
 }
 
+/* Rounds pass over this table until the quarantine ends. */
 static void
 quarantine(Oid leaf)
 {
@@ -177,6 +178,7 @@ begin_round(Round *round, const char *activity)
 {
 	const ErrorData *error;
 
+	Assert(!IsTransactionState());
 	if (monotonic_time() > quarantine_began + QUARANTINE_USECS)
 	{
 		list_free(quarantined);
@@ -215,6 +217,7 @@ end_round(Round *round)
 	return !round->progress.stopped;
 }
 
+/* Compacts the keys that an index on totals cannot serve. */
 static void
 settle(void)
 {
@@ -227,6 +230,7 @@ settle(void)
 		upkeep_note_settled(began);
 }
 
+/* Removes the lapsed rows of quotas and slots. */
 static void
 sweep(void)
 {
@@ -240,6 +244,7 @@ sweep(void)
 	upkeep_note_sweep(began, end_round(&round) && all_were_free);
 }
 
+/* Compacts the idle keys of the tables in which writers have left spare rows. */
 static void
 tidy(const Chores *chores)
 {
@@ -318,6 +323,7 @@ try_mending(Round *round)
 	return mend_retry_time(view);
 }
 
+/* Has each kind repair those of its counters that need it. */
 static void
 mend(void)
 {

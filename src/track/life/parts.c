@@ -214,6 +214,6 @@ refuse_dependents_of_count(Oid view)
 		relations = lappend_oid(relations, parts.query);
 	if (is_state_of(view, parts.state))
 		relations = lappend_oid(relations, parts.state);
-	refuse_dependents_of_all(relations, "untrack");
+	refuse_dependents(relations, "untrack");
 	AtEOXact_GUC(false, guc_level);
 }
