@@ -41,29 +41,19 @@ ROLLBACK;
 CREATE TABLE events_3 (kind text, day int PRIMARY KEY);
 INSERT INTO events_3 VALUES ('d', 31);
 ALTER TABLE events ATTACH PARTITION events_3 FOR VALUES FROM (30) TO (40);
-TABLE state;
-TABLE kinds;
 INSERT INTO events_3 VALUES ('d', 32);
-SELECT * FROM sc_verify('kinds');
-SELECT sc_repair('kinds');
-TABLE state;
 TABLE counts;
 
 -- TRUNCATE of a partition, rolled back and not
 BEGIN;
 TRUNCATE events_3;
-TABLE state;
+TABLE counts;
 ROLLBACK;
-TABLE state;
 TRUNCATE events_1;
-TABLE state;
-SELECT sc_repair('kinds');
 TABLE counts;
 
 -- DETACH.  The table is then on its own, but for the mark of the inserts_only count.
 ALTER TABLE events DETACH PARTITION events_3;
-TABLE state;
-SELECT sc_repair('kinds');
 INSERT INTO events_3 VALUES ('d', 33);
 TRUNCATE events_3;
 TABLE counts;
@@ -75,12 +65,10 @@ TABLE counts;
 
 -- DROP: of a leaf, of a level above it, and with a schema
 DROP TABLE events_0;
-TABLE state;
-SELECT sc_repair('kinds');
+TABLE counts;
 INSERT INTO events VALUES (13, 'e');
 DROP TABLE events_1;
-TABLE state;
-SELECT sc_repair('kinds');
+TABLE counts;
 CREATE SCHEMA elsewhere;
 CREATE TABLE elsewhere.events_4 PARTITION OF events FOR VALUES FROM (40) TO (50);
 INSERT INTO events VALUES (41, 'f');

@@ -18,6 +18,7 @@
 #include "varatt.h"
 
 #define owns_relation(relid, role) object_ownercheck(RelationRelationId, relid, role)
+#define owns_schema(schema, role) object_ownercheck(NamespaceRelationId, schema, role)
 #define schema_aclcheck(schema, role, mode) \
 	object_aclcheck(NamespaceRelationId, schema, role, mode)
 #define parse_type_name(name, type, typmod) parseTypeString(name, type, typmod, NULL)
@@ -38,6 +39,7 @@
 						 ShareRowExclusiveLock)
 #else
 #define owns_relation(relid, role) pg_class_ownercheck(relid, role)
+#define owns_schema(schema, role) pg_namespace_ownercheck(schema, role)
 #define schema_aclcheck(schema, role, mode) pg_namespace_aclcheck(schema, role, mode)
 #define parse_type_name(name, type, typmod) parseTypeString(name, type, typmod, false)
 #define all_settings(count) (*(count) = GetNumConfigOptions(), get_guc_variables())

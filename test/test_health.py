@@ -207,7 +207,7 @@ def test_an_inserts_only_count_that_a_restore_broke_keeps_its_history(db, table,
 @pytest.mark.parametrize(
     ("change", "state", "words"),
     [
-        ("TRUNCATE t1", "stale", "stale"),
+        ("DELETE FROM v_buckets", "stale", "stale"),
         ("SELECT sc_suspend('v')", "stale", "suspended"),
         ("INSERT INTO v_state VALUES ('backfilling')", "backfilling", "interrupted"),
         (

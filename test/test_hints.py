@@ -225,13 +225,7 @@ CURES = {
         "TABLE {v}",
         1,
     ),
-    "stale": (
-        f"""CREATE TABLE {{t}} ("K" int, "X" int) PARTITION BY LIST ("K"); {track()};
-            CREATE TABLE {{s}}.p AS SELECT 1 AS "K", 2 AS "X";
-            ALTER TABLE {{t}} ATTACH PARTITION {{s}}.p DEFAULT""",
-        "TABLE {v}",
-        1,
-    ),
+    "stale": (TRACKED + "; DELETE FROM {v_buckets}", "TABLE {v}", 1),
     "suspended": (TRACKED + "; SELECT {sc}._sc_track_suspend({v_text})", "TABLE {v}", 1),
     "replaced query": (
         TRACKED + "; CREATE OR REPLACE VIEW {v_query} AS"

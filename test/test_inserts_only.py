@@ -96,9 +96,7 @@ def test_pg_partman_moves_rows_and_drops_partitions(db, need_extension):
     assert db.value("SELECT count(*) FROM t_default") == 0
     assert db.rows("SELECT * FROM ever, present") == [(10000, 10000)]
 
-    with_auto_repair(db)
     db.execute("SELECT partman.drop_partition_id('public.t', 2000, p_keep_table => false)")
-    db.wait_until("SELECT NOT EXISTS (TABLE present_state)")
     assert db.rows("SELECT * FROM ever, present") == [(10000, 6000)]
 
 

@@ -109,7 +109,7 @@ def test_a_trigger_that_comes_back_is_recounted_unasked(db, table, loss):
         "ALTER TABLE v_buckets DISABLE TRIGGER ALL; DELETE FROM v_buckets",
         "ALTER TABLE v_buckets DISABLE TRIGGER sc_guard; DELETE FROM v_buckets",
         "SET session_replication_role = replica; DELETE FROM v_buckets",
-        "TRUNCATE t1; DELETE FROM v_state",
+        "DELETE FROM v_buckets; DELETE FROM v_state",
         f"CREATE OR REPLACE VIEW v_query AS {QUERY.replace('GROUP', 'WHERE k > 1 GROUP')}",
     ],
 )

@@ -164,8 +164,7 @@ def test_partitions_that_change_unseen(parted, ddl):
 
     for (leaf,) in parted.rows("SELECT relid::text FROM pg_partition_tree('p') WHERE isleaf"):
         parted.execute(f"TRUNCATE {leaf}")
-        assert_stale(reader)
-        parted.execute("SELECT sc_repair('v')")
+        assert_exact(reader)
 
 
 def test_reads_beside_new_partitions_do_not_fail(parted):

@@ -68,6 +68,7 @@ extern void refuse_losing_counts(Oid table);
 /* statements.c */
 extern Node *event_statement(FunctionCallInfo fcinfo);
 extern Oid altered_relation(Node *statement);
+extern Oid attached_partition(Node *statement);
 extern Oid detached_partition(Node *statement, bool *concurrent);
 extern bool drops_sharded_table(void);
 extern bool regenerates_column(Node *statement);

@@ -67,7 +67,7 @@ altered_relation(Node *statement)
 }
 
 /* The partition that ATTACH PARTITION names, or InvalidOid */
-static Oid
+Oid
 attached_partition(Node *statement)
 {
 	AlterTableCmd *command = find_subcommand(statement, AT_AttachPartition);

@@ -80,7 +80,9 @@ is_in_the_way(void)
 		if (awaited == NULL)
 			continue;
 		tag = awaited->tag;
-		if (tag.locktag_type == LOCKTAG_RELATION && holds_lock(&tag, AccessShareLock))
+		if ((tag.locktag_type == LOCKTAG_RELATION &&
+			 holds_lock(&tag, AccessShareLock)) ||
+			(tag.locktag_type == LOCKTAG_OBJECT && holds_lock(&tag, ShareLock)))
 			return true;
 	}
 	return database_is_wanted();

@@ -129,6 +129,12 @@ extern Tracker *tracker_open(Oid view, LOCKMODE lockmode);
 extern bool needs_retracking(Oid view);
 extern Tracker *tracker_open_for_table(Oid view, Oid relid);
 
+/* quiet.c */
+extern void begin_quiet(Oid view, Oid relid, MemoryContext lifetime);
+extern bool end_quiet(Oid view, Oid relid);
+extern void break_quiet(Oid view, Oid leaf);
+extern void abandon_quiet_tables(void);
+
 /* replication.c */
 extern bool publisher_sends_counts(const Tracker *tracker);
 extern bool is_being_copied(Oid relid);
@@ -154,6 +160,7 @@ extern void report_progress(const Tracker *tracker, Progress *progress, int64 do
 							const char *what);
 extern void scan_source(Tracker *tracker, Oid relid, Oid role, RowScreen *screen,
 						DeltaConsumer consume, const void *arg);
+extern bool scan_leaf(Tracker *tracker, Oid leaf, DeltaConsumer consume);
 extern void count_latest_rows(Tracker *tracker, Oid relid, Oid role);
 
 #endif /* SC_TRACK_CAPTURE_H */

@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "utils/guc_tables.h"
+#include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
 
@@ -96,13 +97,10 @@ source_scan_sql(const Tracker *tracker, Oid relid, bool with_places)
 	return psprintf("SELECT %s FROM %s t", columns.data, qualified_name(relid));
 }
 
-/*
- * Hands over the deltas of the rows that the active snapshot sees in the source, or a
- * partition, reading as this role.  The screen may be NULL.
- */
-void
-scan_source(Tracker *tracker, Oid relid, Oid role, RowScreen *screen,
-			DeltaConsumer consume, const void *arg)
+/* The caller has switched to the role that reads. */
+static void
+scan_rows(Tracker *tracker, Oid relid, RowScreen *screen, DeltaConsumer consume,
+		  const void *arg)
 {
 	SourceScan scan = {
 		{receive_row, start_receiving, stop_receiving, stop_receiving, DestTuplestore},
@@ -112,17 +110,53 @@ scan_source(Tracker *tracker, Oid relid, Oid role, RowScreen *screen,
 		arg,
 		AllocSetContextCreate(CurrentMemoryContext, "sharded_counter source row",
 							  ALLOCSET_SMALL_SIZES)};
-	SavedRole saved;
 
 	Assert(is_within_source(relid, tracker->parts.source));
-	check_row_security(relid, role);
 	progress_start(&scan.progress);
-	become_owner(role, true, &saved);
 	pin_count_settings(tracker->settings);
 	/* Not in parallel: the planner cannot see the functions that the receiver runs. */
 	spi_read_into(source_scan_sql(tracker, relid, screen != NULL), 0, &scan.receiver);
-	restore_role(&saved);
 	MemoryContextDelete(scan.row_context);
+}
+
+/*
+ * Hands over the deltas of the rows that the active snapshot sees in the source, or a
+ * partition, reading as this role.  The screen may be NULL.
+ */
+void
+scan_source(Tracker *tracker, Oid relid, Oid role, RowScreen *screen,
+			DeltaConsumer consume, const void *arg)
+{
+	SavedRole saved;
+
+	check_row_security(relid, role);
+	become_owner(role, true, &saved);
+	scan_rows(tracker, relid, screen, consume, arg);
+	restore_role(&saved);
+}
+
+/*
+ * The same for all the present rows of a leaf that we have to ourselves.  Only its own owner
+ * is likely to have rights to it.  False if even that one has not.
+ */
+bool
+scan_leaf(Tracker *tracker, Oid leaf, DeltaConsumer consume)
+{
+	Oid owner = owner_of(leaf);
+	SavedRole saved;
+
+	if (pg_class_aclcheck(leaf, owner, ACL_SELECT) != ACLCHECK_OK ||
+		schema_aclcheck(get_rel_namespace(leaf), owner, ACL_USAGE) != ACLCHECK_OK ||
+		(list_member_int(tracker->query.columns, InvalidAttrNumber) &&
+		 schema_aclcheck(get_rel_namespace(tracker->parts.source), owner, ACL_USAGE) !=
+			 ACLCHECK_OK))
+		return false;
+	push_fresh_snapshot();
+	become_owner_of_rows(owner, &saved);
+	scan_rows(tracker, leaf, NULL, consume, NULL);
+	restore_role(&saved);
+	PopActiveSnapshot();
+	return true;
 }
 
 /* For rows that nobody else can be writing, and that are not yet counted */

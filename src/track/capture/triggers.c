@@ -164,6 +164,7 @@ begin_row_call(FunctionCallInfo fcinfo)
 			 restored_rows_are_counted(tracker, &call->tally)))
 			return call;
 		refuse_shared_counts(tracker);
+		break_quiet(view, relid);
 	}
 	parts = tracker != NULL ? tracker->parts : required_parts(view);
 	kind = kind_of_count(&parts);

@@ -27,6 +27,7 @@
 #define STATE_STALE "stale"
 #define STATE_RETRACKED "retracked" /* stale, and only ever seen by a subscriber */
 #define STATE_UNVERIFIED "unverified"
+#define STATE_REPARTITIONED "repartitioned" /* deleted as soon as it is inserted */
 
 /* The names of a record's entries, besides the settings */
 #define RECORDED_SCHEMA "schema"
@@ -79,11 +80,13 @@ typedef struct State
 {
 	Oid view;
 	Oid owner;
-	const char *name;	/* NULL if ready */
-	bool is_newer;		/* than the snapshot, which itself sees no reason */
-	bool lasts;			/* a new snapshot would find a reason too */
-	bool is_unverified; /* in the present, whatever the snapshot */
-	bool is_retracked;	/* likewise */
+	const char *name;	   /* NULL if ready */
+	bool is_newer;		   /* than the snapshot, which itself sees no reason */
+	bool lasts;			   /* a new snapshot would find a reason too */
+	bool is_unverified;	   /* in the present, whatever the snapshot */
+	bool is_retracked;	   /* likewise */
+	bool is_repartitioned; /* since the snapshot, and the counts have followed */
+	bool we_repartitioned; /* this transaction has left the row that says so */
 } State;
 
 typedef struct CountSettings CountSettings;
@@ -103,6 +106,7 @@ extern bool read_parts(Oid view, TrackedParts *parts);
 extern TrackedParts required_parts(Oid view);
 extern TrackedParts lock_source_first(Oid view, LOCKMODE lockmode);
 extern TrackedParts lock_for_refill(Oid view);
+extern bool view_reads_source(Oid view);
 extern bool is_state_of(Oid view, Oid relid);
 extern bool is_linked_up(Oid view, TrackedParts *parts);
 extern Oid count_claimed_by(Oid relid);
@@ -141,6 +145,7 @@ extern bool part_is_empty(Oid relid);
 extern void empty_part(Oid relid);
 extern void insert_state(Oid table, const char *state);
 extern State read_state(Oid state_table);
+extern void note_repartitioning(const TrackedParts *parts);
 extern void ensure_state(Oid view, const TrackedParts *parts, const char *name);
 extern void ask_for_verification(Oid view, const TrackedParts *parts);
 extern bool is_unverified(const TrackedParts *parts);

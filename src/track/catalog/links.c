@@ -118,6 +118,15 @@ lock_for_refill(Oid view)
 	return lock_source_first(view, AccessShareLock);
 }
 
+/* Does reading the count read its source too, for a min or max? */
+bool
+view_reads_source(Oid view)
+{
+	const Query *query = query_of_view(view);
+
+	return query != NULL && query->hasSubLinks;
+}
+
 /* Does the table's link make it this count's state table? */
 bool
 is_state_of(Oid view, Oid relid)

@@ -10,7 +10,8 @@
  * Snapshot rules: those changes alter the query's result for older snapshots
  * too, while the counts that they see stay as they were.  So a reader also
  * takes account of rows that are newer than its snapshot, deleted since or not.  That
- * snapshot keeps VACUUM from removing them.
+ * snapshot keeps VACUUM from removing them.  A change of partitions that the counts follow
+ * concerns only such readers, so its row is deleted at once.
  */
 #include "postgres.h"
 
@@ -97,7 +98,8 @@ insert_state(Oid table, const char *state)
 	run_as_owner_of(table, psprintf("INSERT INTO %s VALUES (%s)", qualified_name(table),
 									quote_literal_cstr(state)));
 	PopActiveSnapshot();
-	if (strcmp(state, STATE_BACKFILLING) != 0)
+	if (strcmp(state, STATE_BACKFILLING) != 0 &&
+		strcmp(state, STATE_REPARTITIONED) != 0)
 		request_mending();
 }
 
@@ -118,6 +120,8 @@ apply_state_row(State *state, TupleTableSlot *slot, Snapshot snapshot)
 	BufferHeapTupleTableSlot *stored = (BufferHeapTupleTableSlot *) slot;
 	TransactionId creator;
 	bool visible;
+	bool is_ours;
+	bool is_newer;
 	bool outdated;
 	bool isnull;
 	Datum stored_name;
@@ -131,10 +135,20 @@ apply_state_row(State *state, TupleTableSlot *slot, Snapshot snapshot)
 		!HeapTupleSatisfiesVisibility(stored->base.tuple, SnapshotSelf, stored->buffer);
 	LockBuffer(stored->buffer, BUFFER_LOCK_UNLOCK);
 
-	if (!visible && !is_newer_than(creator, snapshot))
+	is_ours = TransactionIdIsCurrentTransactionId(creator);
+	is_newer = is_newer_than(creator, snapshot);
+	if (!visible && !is_newer && !is_ours)
 		return;
 	stored_name = slot_getattr(slot, 1, &isnull);
 	name = isnull ? STATE_STALE : TextDatumGetCString(stored_name);
+	if (outdated && strcmp(name, STATE_REPARTITIONED) == 0)
+	{
+		state->is_repartitioned |= is_newer;
+		state->we_repartitioned |= is_ours;
+		return;
+	}
+	if (!visible && !is_newer)
+		return;
 	if (strcmp(name, STATE_UNVERIFIED) == 0)
 	{
 		state->is_unverified |= !outdated;
@@ -180,6 +194,23 @@ read_state(Oid state_table)
 	ExecDropSingleTupleTableSlot(slot);
 	relation_close(rel, AccessShareLock);
 	return state;
+}
+
+/* Tells older snapshots that rows which they would see have come or gone with a partition. */
+void
+note_repartitioning(const TrackedParts *parts)
+{
+	push_fresh_snapshot();
+	if (!read_state(parts->state).we_repartitioned)
+	{
+		insert_state(parts->state, STATE_REPARTITIONED);
+		run_as_owner_of(
+			parts->state,
+			psprintf("DELETE FROM %s WHERE %s = '" STATE_REPARTITIONED "'",
+					 qualified_name(parts->state),
+					 quote_identifier(get_attname(parts->state, 1, false))));
+	}
+	PopActiveSnapshot();
 }
 
 /* In the present */

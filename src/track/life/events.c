@@ -46,22 +46,14 @@ remember_replaced_query(const ViewStmt *statement)
 		replaced_query = MemoryContextStrdup(TopMemoryContext, nodeToString(query));
 }
 
-/*
- * DETACH CONCURRENTLY hides the partition's rows from the source in its first
- * transaction.  ddl_command_end fires only in its second, which a cancel can
- * prevent, so the counts become stale in the first.
- */
 void
 track_before_ddl(Node *statement)
 {
-	bool concurrent;
-
 	refuse_type_change(statement);
 	before_trigger_ddl(statement);
 	if (IsA(statement, ViewStmt) && ((ViewStmt *) statement)->replace)
 		remember_replaced_query((ViewStmt *) statement);
-	if (OidIsValid(detached_partition(statement, &concurrent)) && concurrent)
-		note_unseen_rows(altered_relation(statement));
+	before_partition_ddl(statement);
 }
 
 /* A bucket table has lost its link by now, but only one of this name can have a successor. */
@@ -247,6 +239,8 @@ track_after_ddl(const DdlCommand *command)
 	if (OidIsValid(command->detached))
 		partition_detached(command->altered, command->detached,
 						   command->detached_concurrently);
+	if (IsA(command->statement, DropStmt) || IsA(command->statement, AlterTableStmt))
+		abandon_quiet_tables();
 	if (regenerates_column(command->statement))
 		foreach(cell, find_all_inheritors(command->altered, NoLock, NULL))
 			note_unseen_rows(lfirst_oid(cell));

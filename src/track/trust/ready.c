@@ -4,6 +4,7 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "utils/builtins.h"
 #include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
@@ -85,6 +86,17 @@ refuse_unfinished_copy(Oid view)
 				errhint("Wait until pg_subscription_rel shows its tables as ready."));
 }
 
+/*
+ * Could a reader whose snapshot is older than the source's partitions read the source in it?
+ * At READ COMMITTED a statement that does has waited for the change before taking its snapshot.
+ * The others get the counts as they were, so that partitions come and go without failing them.
+ */
+static bool
+would_notice_partitions(Oid view)
+{
+	return IsolationUsesXactSnapshot() || view_reads_source(view);
+}
+
 /* _sc_track_ready(state, query, source, inserts_only): true, or an error */
 Datum
 sc_track_ready(PG_FUNCTION_ARGS)
@@ -96,7 +108,8 @@ sc_track_ready(PG_FUNCTION_ARGS)
 							  PG_GETARG_BOOL(3)};
 		State state = state_of_parts(&parts);
 
-		if (state.name != NULL)
+		if (state.name != NULL ||
+			(state.is_repartitioned && would_notice_partitions(state.view)))
 			refuse_read(&state, &parts);
 		if (state.is_unverified)
 		{

@@ -179,6 +179,7 @@ recount(Tracker *tracker)
 	/* The pending store is about to hold the difference, and nothing else. */
 	flush_table(table->relid);
 	Assert(pending_store(table, NULL) == NULL);
+	lock_partitioning(table->view, ShareLock);
 	push_fresh_snapshot();
 	refuse_pending_detach(tracker);
 	subtract_stored_counts(tracker);

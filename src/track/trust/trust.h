@@ -27,10 +27,12 @@ extern void refuse_unlogged_part(Oid relid);
 extern void diagnose_count(const CounterTable *table, struct Diagnosis *diagnosis);
 
 /* leaves.c */
-extern void note_dropped_partition(Oid relid);
-extern void follow_truncate(Tracker *tracker, Oid relid);
+extern void lock_partitioning(Oid view, LOCKMODE lockmode);
+extern void take_leaf_out(Oid view, Oid leaf, MemoryContext statement);
+extern void before_partition_ddl(Node *statement);
 extern void follow_attach(Oid view, Tracker *tracker, Oid top);
 extern void follow_detach(Oid view, Oid leaf);
+extern void note_dropped_partition(Oid relid);
 
 /* lookup.c */
 extern void resolve_bounds(CounterTable *table, NullableDatum *row, Snapshot snapshot);
@@ -59,6 +61,9 @@ extern int64 repair(Oid view, const History *history);
 
 /* row_types.c */
 extern void note_attribute_change(Oid row_type, bool dropping);
+
+/* truncate.c */
+extern void follow_truncate(Tracker *tracker, Oid relid);
 
 /* upkeep.c */
 extern bool needs_recount(Oid view);

@@ -52,4 +52,4 @@ permutation close_gate track w_insert cancel(track) open_gate state repair read
 permutation close_gate track_inserts w_insert cancel(track_inserts) open_gate repair read
 
 # An old snapshot sees an attached partition's rows, and so must not see the old count.
-permutation track w_begin attach repair w_read w_commit read
+permutation track w_begin attach w_read w_commit read

@@ -1,0 +1,84 @@
+/*
+ * truncate.c
+ *		Following TRUNCATE.
+ */
+#include "postgres.h"
+
+#include "access/relation.h"
+#include "miscadmin.h"
+#include "utils/guc_tables.h"
+
+#include "support/role.h"
+#include "support/sql.h"
+#include "track/trust/trust.h"
+#include "write/pending.h"
+
+/* Like the source, the counts then look empty even to older snapshots. */
+static void
+truncate_counts(Tracker *tracker)
+{
+	SavedRole saved;
+	ListCell *cell;
+
+	pending_discard(tracker->table->relid);
+	become_owner_for_ddl(tracker->table->owner, &saved);
+	spi_connect();
+	/* A statement that truncates every table has them open, and has emptied them. */
+	foreach(cell, list_make2_oid(tracker->table->relid, tracker->parts.state))
+		if (!holds_no_rows(lfirst_oid(cell)))
+			spi_run("TRUNCATE %s", qualified_name(lfirst_oid(cell)));
+	spi_finish();
+	restore_role(&saved);
+	unmark_stale(tracker->table->view);
+
+	/* A trigger that fired before ours may have written new rows. */
+	if (!holds_no_rows(tracker->parts.source))
+		count_latest_rows(tracker, tracker->parts.source, tracker->table->owner);
+}
+
+/* A TRUNCATE has all its tables locked and open before it fires a trigger. */
+static bool
+may_be_truncating(Oid source)
+{
+	Relation rel;
+	LOCKTAG tag;
+	bool is_open;
+
+	SET_LOCKTAG_RELATION(tag, MyDatabaseId, source);
+	if (!holds_lock(&tag, AccessExclusiveLock))
+		return false;
+	rel = relation_open(source, NoLock);
+	is_open = rel->rd_refcnt > 1;
+	relation_close(rel, NoLock);
+	return is_open;
+}
+
+/*
+ * BEFORE a partition is truncated, its rows are taken out.  AFTER the whole source is, the
+ * counts are truncated too, state and all, so then no partition need be read.
+ */
+void
+follow_truncate(Tracker *tracker, Oid relid)
+{
+	if (relid != tracker->parts.source)
+	{
+		if (may_be_truncating(tracker->parts.source))
+			mark_stale(tracker->table->view);
+		else /* this context lasts until the statement's last trigger has fired */
+			take_leaf_out(tracker->table->view, relid, CurrentMemoryContext);
+		return;
+	}
+
+	/* Readers of a min or max lock the counts before the source, so we cannot lock them out. */
+	if (looks_up_extremes(&tracker->query))
+	{
+		mark_stale(tracker->table->view);
+		(void) recount(tracker);
+	}
+	else
+		truncate_counts(tracker);
+
+	/* That has emptied the state table, but a trigger may still be off. */
+	if (trigger_fault(tracker) != NULL)
+		mark_stale(tracker->table->view);
+}
