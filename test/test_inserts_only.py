@@ -3,7 +3,7 @@
 import pytest
 
 from support import raises_sqlstate
-from tracked import QUERY, failure_of, follow_hint, track, with_auto_repair
+from tracked import QUERY, failure_of, follow_hint, track
 
 TAKE_OUT = "CREATE TEMP TABLE moving AS WITH gone AS (DELETE FROM t2 RETURNING *) TABLE gone"
 SWAP = "ALTER TABLE t RENAME TO former; ALTER TABLE copied RENAME TO t"

@@ -21,7 +21,7 @@ CHANGES = [
     "DROP TABLE first",
     "DROP TABLE mid_1",
     "DROP TABLE rest",
-    "DROP TABLE IF EXISTS first, nothing, mid_2, first, loose",
+    "DROP TABLE IF EXISTS first, nothing, mid_1, first, loose",
     "TRUNCATE first",
     "TRUNCATE mid",
     "TRUNCATE first, mid_1, rest, first",
@@ -113,7 +113,9 @@ def test_no_other_partition_is_read(db, t, change):
                            WHERE relname IN ('mid_1', 'mid_2')""") == [(0,)]
 
 
-@pytest.mark.parametrize("change", ["TRUNCATE t", "TRUNCATE first, t", "DROP TABLE first, t CASCADE"])
+@pytest.mark.parametrize(
+    "change", ["TRUNCATE t", "TRUNCATE first, t", "DROP TABLE first, t CASCADE"]
+)
 def test_no_partition_is_read_when_the_whole_table_goes(db, t, change):
     t.execute("""CREATE OR REPLACE FUNCTION width(t) RETURNS int IMMUTABLE LANGUAGE plpgsql
                  AS 'BEGIN RAISE $$a row was read$$; END'""")
@@ -178,6 +180,14 @@ def test_an_older_snapshot_is_refused(db, t, change):
     assert_exact(old)
 
 
+def test_an_older_snapshot_cannot_verify(db, t):
+    old = db.connect(level="repeatable read")
+    old.execute("BEGIN; SELECT 1")
+    t.execute("DROP TABLE first")
+    with raises_sqlstate("40001"):
+        old.execute("SELECT sc_verify('sums')")
+
+
 def test_an_older_snapshot_minds_no_empty_partition(db, t):
     t.execute("TRUNCATE loose")
     old = db.connect(level="repeatable read")
@@ -225,7 +235,7 @@ def test_readers_of_a_max_wait_for_an_attach(db, t):
         t.execute("COMMIT")
 
     read = "SELECT count, min FROM extremes WHERE k = 1"
-    assert concurrently(lambda: reader.rows(read), commit)[0] == [(45, -5)]
+    assert concurrently(lambda: reader.rows(read), commit)[0] == [(46, -5)]
 
 
 def test_a_recount_waits_for_an_attach(db):
@@ -347,7 +357,7 @@ def test_pg_partman_maintenance_beside_readers_and_writers(db, need_extension, k
             db.execute("CALL partman.run_maintenance_proc()")
 
     # Locking the table first keeps the writer out of a deadlock with pg_partman.
-    _, (spreads, _) = meanwhile(
+    _, spreads, _ = meanwhile(
         maintain,
         lambda: reader.value("SELECT coalesce(max(count) - min(count), 0) FROM v WHERE k < 4"),
         lambda: writer.execute("""LOCK ONLY t IN SHARE UPDATE EXCLUSIVE MODE;

@@ -87,10 +87,10 @@ extern bool is_standard_aggregate(const Aggref *call, const char *name);
 extern int position_in(List *expressions, const void *expression);
 extern Node *query_clauses(const TrackedQuery *query);
 extern List *query_expressions(const TrackedQuery *query);
+extern void find_columns(TrackedQuery *tracked);
 extern Node *parsed_clauses(Query *query);
 extern bool is_same_query(Query *one, Query *other);
 extern TrackedQuery analyze_query(Query *query, bool inserts_only);
-extern void find_columns(TrackedQuery *tracked);
 extern int count_key_columns(const TrackedQuery *query);
 
 /* source.c */

@@ -42,6 +42,18 @@ current_state(const TrackedParts *parts)
 	return state.is_newer ? NULL : state.name;
 }
 
+void
+refuse_old_snapshot(Oid view)
+{
+	ereport(
+		ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
+		errmsg("tracked count \"%s\" is stale for this snapshot", get_rel_name(view)),
+		errdetail(
+			"It was filled, or its table's partitions changed, after the snapshot "
+			"was taken."),
+		errhint("The transaction might succeed if retried."));
+}
+
 static void
 refuse_read(const State *state, const TrackedParts *parts)
 {
@@ -49,13 +61,7 @@ refuse_read(const State *state, const TrackedParts *parts)
 	char *literal = quote_literal_cstr(qualified_name(state->view));
 
 	if (state->is_newer || !state->lasts)
-		ereport(
-			ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE),
-			errmsg("tracked count \"%s\" is stale for this snapshot", name),
-			errdetail(
-				"It was filled, or its table's partitions changed, after the snapshot "
-				"was taken."),
-			errhint("The transaction might succeed if retried."));
+		refuse_old_snapshot(state->view);
 	if (strcmp(state->name, STATE_BACKFILLING) == 0)
 		ereport(
 			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
@@ -108,9 +114,10 @@ sc_track_ready(PG_FUNCTION_ARGS)
 							  PG_GETARG_BOOL(3)};
 		State state = state_of_parts(&parts);
 
-		if (state.name != NULL ||
-			(state.is_repartitioned && would_notice_partitions(state.view)))
+		if (state.name != NULL)
 			refuse_read(&state, &parts);
+		if (state.is_repartitioned && would_notice_partitions(state.view))
+			refuse_old_snapshot(state.view);
 		if (state.is_unverified)
 		{
 			request_mending();

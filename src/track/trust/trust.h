@@ -48,6 +48,7 @@ extern Query *reread_query(Oid view, const TrackedParts *parts);
 
 /* ready.c */
 extern const char *current_state(const TrackedParts *parts);
+extern void refuse_old_snapshot(Oid view);
 extern char *recount_sql(Oid view, const TrackedParts *parts);
 
 /* repair.c */

@@ -3,10 +3,12 @@
  *		Comparing a tracked count with its query.
  *
  * PostgreSQL runs the user's own query, so this checks our counting rather
- * than repeating it.  Both sides are read in the caller's snapshot.
+ * than repeating it.  Both sides are read in the caller's snapshot, and in key order.  Groups
+ * that are the same bytes on both are dropped at once, and the rest are compared as JSON.
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "catalog/pg_type.h"
 #include "executor/tstoreReceiver.h"
 #include "funcapi.h"
@@ -14,9 +16,11 @@
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
 #include "utils/builtins.h"
+#include "utils/datum.h"
 #include "utils/fmgroids.h"
 #include "utils/guc_tables.h"
 #include "utils/ruleutils.h"
+#include "utils/snapmgr.h"
 
 #include "support/arguments.h"
 #include "support/pinning.h"
@@ -28,6 +32,15 @@
 #include "track/trust/trust.h"
 
 PG_FUNCTION_INFO_V1(sc_verify);
+
+/* Takes the rows of both sides, and keeps those that have no twin beside them */
+typedef struct Sieve
+{
+	DestReceiver receiver;
+	EphemeralNamedRelationData unmatched;
+	MemoryContext context;
+	TupleTableSlot *previous; /* empty if that has been matched */
+} Sieve;
 
 /* The query's columns are c0, c1, ... here.  These list its keys or the others. */
 static char *
@@ -142,35 +155,121 @@ list_stored_key(const TrackedQuery *query)
 	return sql;
 }
 
+/* Selects whether a row is the query's, and then its columns. */
+static char *
+both_sides_sql(const Tracker *tracker, Query *definition, const TrackedQuery *query)
+{
+	char *order = query->keys != NIL
+					  ? psprintf("ORDER BY %s", list_columns(query, true, false))
+					  : "";
+	char *aliases = "";
+
+	for (int i = 0; i < list_length(query->targets); i++)
+		aliases = psprintf("%s, c%d", aliases, i);
+	return psprintf(
+		"(SELECT * FROM (SELECT true, * FROM (%1$s) q) query (is_query%3$s) %4$s) UNION ALL"
+		" (SELECT * FROM (SELECT false, * FROM (%2$s) c) counts (is_query%3$s) %4$s) %4$s",
+		pg_get_querydef(definition, false),
+		counts_sql(query, tracker->table->relid, stored_column_names(tracker->table),
+				   "true"),
+		aliases, order);
+}
+
 /*
  * Selects the result's columns, and then the key.  GROUP BY matches the two sides
  * up, since it takes NULL keys as equal.
  */
 static char *
-comparison_sql(const Tracker *tracker)
+differences_sql(const TrackedQuery *query)
 {
-	Query *definition = query_to_compare(tracker);
-	TrackedQuery analyzed = analyze_query(definition, false);
-	const TrackedQuery *query = &analyzed;
-	char *grouping = query->keys != NIL ? list_columns(query, true, false) : "()";
-	StringInfoData aliases;
-
-	if (tracker->table->nbounds > 0)
-		store_extremes(&analyzed);
-	initStringInfo(&aliases);
-	for (int i = 0; i < list_length(query->targets); i++)
-		appendStringInfo(&aliases, ", c%d", i);
 	return psprintf(
 		"SELECT * FROM (SELECT %s AS key,"
 		" (array_agg(%s) FILTER (WHERE is_query))[1] AS expected,"
-		" (array_agg(%s) FILTER (WHERE NOT is_query))[1] AS actual%s"
-		" FROM (SELECT true, * FROM (%s) query UNION ALL SELECT false, * FROM (%s) counts) sides (is_query%s)"
+		" (array_agg(%s) FILTER (WHERE NOT is_query))[1] AS actual%s FROM unmatched"
 		" GROUP BY %s) compared WHERE expected IS DISTINCT FROM actual ORDER BY key",
 		as_json(query, true), as_json(query, false), as_json(query, false),
-		list_stored_key(query), pg_get_querydef(definition, false),
-		counts_sql(query, tracker->table->relid, stored_column_names(tracker->table),
-				   "true"),
-		aliases.data, grouping);
+		list_stored_key(query),
+		query->keys != NIL ? list_columns(query, true, false) : "()");
+}
+
+static bool
+are_twins(TupleTableSlot *one, TupleTableSlot *other)
+{
+	slot_getallattrs(one);
+	slot_getallattrs(other);
+	for (int i = 1; i < one->tts_nvalid; i++)
+	{
+		Form_pg_attribute column = TupleDescAttr(one->tts_tupleDescriptor, i);
+
+		if (one->tts_isnull[i] != other->tts_isnull[i] ||
+			(!one->tts_isnull[i] &&
+			 !datum_image_eq(one->tts_values[i], other->tts_values[i], column->attbyval,
+							 column->attlen)))
+			return false;
+	}
+	return DatumGetBool(one->tts_values[0]) != DatumGetBool(other->tts_values[0]);
+}
+
+static void
+start_sieve(DestReceiver *receiver, int operation, TupleDesc tupdesc)
+{
+	Sieve *sieve = (Sieve *) receiver;
+	MemoryContext caller = MemoryContextSwitchTo(sieve->context);
+
+	sieve->unmatched.md.tupdesc = CreateTupleDescCopy(tupdesc);
+	sieve->previous =
+		MakeSingleTupleTableSlot(sieve->unmatched.md.tupdesc, &TTSOpsVirtual);
+	MemoryContextSwitchTo(caller);
+}
+
+static void
+keep_previous(DestReceiver *receiver)
+{
+	Sieve *sieve = (Sieve *) receiver;
+
+	if (TTS_EMPTY(sieve->previous))
+		return;
+	tuplestore_puttupleslot(sieve->unmatched.reldata, sieve->previous);
+	sieve->unmatched.md.enrtuples++;
+}
+
+static bool
+sift_row(TupleTableSlot *row, DestReceiver *receiver)
+{
+	Sieve *sieve = (Sieve *) receiver;
+
+	if (!TTS_EMPTY(sieve->previous) && are_twins(sieve->previous, row))
+		ExecClearTuple(sieve->previous);
+	else
+	{
+		keep_previous(receiver);
+		ExecCopySlot(sieve->previous, row);
+	}
+	return true;
+}
+
+static void
+read_differences(const Tracker *tracker, DestReceiver *dest)
+{
+	Query *definition = query_to_compare(tracker);
+	TrackedQuery query = analyze_query(definition, false);
+	SPIExecuteOptions options = {.read_only = true, .dest = dest};
+	Sieve sieve = {{sift_row, start_sieve, keep_previous, NULL, DestTuplestore},
+				   {.md = {.name = "unmatched", .enrtype = ENR_NAMED_TUPLESTORE},
+					.reldata = tuplestore_begin_heap(false, false, work_mem)},
+				   CurrentMemoryContext};
+
+	if (tracker->table->nbounds > 0)
+		store_extremes(&query);
+	spi_read_into(both_sides_sql(tracker, definition, &query), CURSOR_OPT_PARALLEL_OK,
+				  &sieve.receiver);
+	spi_connect();
+	if (sieve.unmatched.md.enrtuples > 0 &&
+		(SPI_register_relation(&sieve.unmatched) != SPI_OK_REL_REGISTER ||
+		 SPI_execute_extended(differences_sql(&query), &options) < 0))
+		elog(ERROR, "could not compare a tracked count with its query");
+	spi_finish();
+	tuplestore_end(sieve.unmatched.reldata);
 }
 
 static TupleDesc
@@ -188,14 +287,14 @@ describe_comparison(TupleDesc result, const CounterTable *table)
 
 /* The query reads every group, and its errors and notices can quote what it reads. */
 static void
-read_discreetly(const char *sql, DestReceiver *dest)
+read_discreetly(const Tracker *tracker, DestReceiver *dest)
 {
 	MemoryContext caller = CurrentMemoryContext;
 
 	pin_setting("client_min_messages", "error");
 	PG_TRY();
 	{
-		spi_read_into(sql, CURSOR_OPT_PARALLEL_OK, dest);
+		read_differences(tracker, dest);
 	}
 	PG_CATCH();
 	{
@@ -224,10 +323,29 @@ compare(const Tracker *tracker, TupleDesc tupdesc)
 	become_owner_of_rows(tracker->table->owner, &saved);
 	pin_count_settings(tracker->settings);
 	if (hides_groups)
-		read_discreetly(comparison_sql(tracker), dest);
+		read_discreetly(tracker, dest);
 	else
-		spi_read_into(comparison_sql(tracker), CURSOR_OPT_PARALLEL_OK, dest);
+		read_differences(tracker, dest);
 	restore_role(&saved);
+	return differences;
+}
+
+/* Partitions that have changed since the snapshot show in the query, and not in the counts. */
+static Tuplestorestate *
+compare_like_with_like(const Tracker *tracker, TupleDesc tupdesc)
+{
+	Tuplestorestate *differences = compare(tracker, tupdesc);
+
+	if (tuplestore_tuple_count(differences) == 0 ||
+		!read_state(tracker->parts.state).is_repartitioned)
+		return differences;
+	if (IsolationUsesXactSnapshot())
+		refuse_old_snapshot(tracker->table->view);
+	tuplestore_end(differences);
+	check_stack_depth();
+	push_fresh_snapshot();
+	differences = compare_like_with_like(tracker, tupdesc);
+	PopActiveSnapshot();
 	return differences;
 }
 
@@ -238,7 +356,7 @@ return_differences(const Tracker *tracker, ReturnSetInfo *result)
 	TupleDesc tupdesc = describe_comparison(result->setDesc, tracker->table);
 	TupleTableSlot *slot = MakeSingleTupleTableSlot(tupdesc, &TTSOpsMinimalTuple);
 	NullableDatum *row = palloc(tupdesc->natts * sizeof(NullableDatum));
-	Tuplestorestate *differences = compare(tracker, tupdesc);
+	Tuplestorestate *differences = compare_like_with_like(tracker, tupdesc);
 	KeyFilter filter = {CurrentMemoryContext};
 
 	while (tuplestore_gettupleslot(differences, true, false, slot))
