@@ -94,7 +94,7 @@ def compact_every(db, interval):
 
 def wait_for_survey(db):
     """A database's first use has the worker look at every table."""
-    db.execute("INSERT INTO sc_buckets VALUES ('old', 1, 1); SELECT sc_total('old')")
+    spread(db, "SELECT sc_increment('old')")
     db.wait_until(SETTLED)
     db.wait_until(f"SELECT NOT EXISTS ({UPKEEP})")
 
@@ -451,6 +451,7 @@ def test_it_does_not_queue_behind_ddl(db):
             break
     else:
         pytest.fail("the worker waited for the table")
+    ask_for_worker(db)  # the first request may have run out by now
     db.wait_until(SETTLED)
 
 

@@ -33,9 +33,13 @@ def indexed_rows(db, query, **options):
 
 
 def spread(db, statement, times=2):
-    """Run a write in as many buckets: a prepared transaction keeps its own busy."""
+    """Run a write in as many buckets: a prepared transaction keeps its own busy.
+
+    The last is not prepared, since the worker could come and go before it was committed.
+    """
     with db.connect() as writer:
-        for n in range(times):
+        for n in range(times - 1):
             writer.execute(f"BEGIN; {statement}; PREPARE TRANSACTION 'spread {n}'")
-        for n in range(times):
+        writer.execute(f"BEGIN; {statement}; COMMIT")
+        for n in range(times - 1):
             writer.execute(f"COMMIT PREPARED 'spread {n}'")
