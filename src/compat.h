@@ -14,6 +14,8 @@
 #endif
 
 #if PG_VERSION_NUM >= 160000
+#include "catalog/pg_class.h"
+#include "catalog/pg_namespace.h"
 #include "nodes/miscnodes.h"
 #include "varatt.h"
 
