@@ -82,6 +82,7 @@ PLACES = {
     "merge": (aggregate("a + b + vetted(a)") + table(value="amount"), TEXT),
     "domain": (aggregate("(a + b)::checked") + table(value="amount"), TEXT),
     "index": (f"{table()} CREATE INDEX ON t_buckets (vetted(k))", TEXT),
+    "index on totals": (f"{table()} CALL sc_create_index('t', '(n + vetted(n))')", TEXT),
     "predicate": (f"{table()} CREATE INDEX ON t_buckets (k) WHERE vetted(k) = 0", TEXT),
     "statistics": (f"{table()} CREATE STATISTICS s ON (k || vetted(1)::text) FROM t_buckets", TEXT),
     "check": (f"{table()} ALTER TABLE t_buckets ADD CHECK (vetted(k) = 0)", TEXT),
@@ -271,3 +272,20 @@ def test_a_compaction_that_fails_leaves_no_file(db):
     db.execute("CALL sc_compact()")
     assert db.rows("SELECT bucket, sum(total) FROM sc_buckets GROUP BY 1") == [(0, 20000)]
     assert db.rows("SELECT * FROM pg_ls_tmpdir()") == []
+
+
+@pytest.mark.parametrize("moment", ["TABLE v", "CALL sc_compact('v')"])
+def test_looking_up_an_indexed_max(db, need_extension, moment):
+    need_extension("postgres_fdw")
+    prepare(db)
+    db.execute("CREATE TABLE t (k int, x int); CREATE INDEX ON t (k, x)")
+    db.execute("INSERT INTO t SELECT 1, generate_series(1, 99)")
+    db.execute("CALL sc_track('v', 'SELECT k, max(x) FROM t WHERE vetted(x) = 0 GROUP BY k')")
+    db.execute("CALL sc_create_index('v', 'max')")
+    db.execute("SELECT sc_drop_index('v_max_idx')")
+    # The lock keeps the worker from looking it up first.
+    before = "LOCK v IN SHARE UPDATE EXCLUSIVE MODE; DELETE FROM t WHERE x = (SELECT max FROM v)"
+    early = "ALTER TABLE v_buckets SET (fillfactor = 80)"
+    for act in sorted(ACTS.keys() - FOREIGN):
+        endure(db, act, f"{before}; {early}", moment, ACTS[act][1])
+        assert db.rows("TABLE v") == db.rows("TABLE v_query")

@@ -2,14 +2,18 @@
 
 import pytest
 
-from support import pgbench, raises_sqlstate
+from support import raises_sqlstate
 from totals import WITH_INDEX, indexed_rows, spread
 
 RATIO = "SELECT k FROM t WHERE down <> 0 ORDER BY up / down DESC LIMIT 2"
+PARTITIONING = """PARTITION BY RANGE (k);
+    CREATE TABLE low PARTITION OF t FOR VALUES FROM (0) TO (50);
+    CREATE TABLE high (down sc_count, up sc_count, k int NOT NULL);
+    ALTER TABLE t ATTACH PARTITION high DEFAULT"""
 
 
-def create(db):
-    db.execute("""CREATE TABLE t (k int PRIMARY KEY, up sc_count, down sc_count);
+def create(db, layout=""):
+    db.execute(f"""CREATE TABLE t (k int PRIMARY KEY, up sc_count, down sc_count) {layout};
                   INSERT INTO t SELECT i, 3 * i, 2 FROM generate_series(1, 100) i;
                   SELECT sc_shard('t')""")
 
@@ -18,14 +22,17 @@ def unsettled(db):
     return db.rows("SELECT DISTINCT k FROM t_buckets WHERE bucket <> 0 ORDER BY k")
 
 
-def test_it_serves_orders_pages_and_ranges(db):
-    create(db)
+@pytest.mark.parametrize("layout", ["", PARTITIONING], ids=["plain", "partitioned"])
+def test_it_serves_orders_pages_and_ranges(db, layout):
+    create(db, layout)
     db.execute("CALL sc_create_index('t', '(up - down) DESC, k DESC')")
     spread(db, "INSERT INTO t VALUES (1, 148, 0), (100, 0, 100)")
     order = "ORDER BY up - down DESC, k DESC LIMIT 2"
     assert indexed_rows(db, f"SELECT k, up - down FROM t {order}") == [(1, 297), (99, 295)]
     page = f"SELECT k FROM t WHERE (up - down, k) < (100, 34) {order}"
     assert indexed_rows(db, page) == [(100,), (33,)]
+    db.execute("CALL sc_create_index('t', '(1 / down)')")
+    db.execute("INSERT INTO t VALUES (70, 0, -2)")
     assert indexed_rows(db, "SELECT sum(k) FROM t WHERE up - down BETWEEN 97 AND 98") == [(133,)]
 
 
@@ -79,13 +86,6 @@ def test_a_total_that_has_no_entry_fails_only_queries_that_work_it_out(db):
         db.execute(f"{WITH_INDEX}; SELECT k FROM t ORDER BY up / down LIMIT 1")
     with raises_sqlstate("22012"):
         db.execute("CALL sc_create_index('t', '(1 / (down - 2))')")
-
-
-def test_writers_that_share_commits_do_not_fail_on_it(db):
-    create(db)
-    db.execute("CALL sc_create_index('t', '(up / (down % 2 - 1))')")
-    done = pgbench(db, "INSERT INTO t VALUES (1, 1, 1);", clients=8, transactions=50)
-    assert db.rows("SELECT up, down FROM t WHERE k = 1") == [(3 + done, 2 + done)]
 
 
 def test_a_hidden_key_does_not_fail_the_query(db, owner):

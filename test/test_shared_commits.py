@@ -230,6 +230,17 @@ def test_a_value_too_long_for_its_index_fails_nobody(db, lane):
     assert db.value("SELECT scale(total) FROM t ORDER BY total DESC LIMIT 1") == len(fraction) - 2
 
 
+def test_an_index_expression_that_fails_on_the_sum_fails_nobody(db, lane):
+    db.execute("CREATE TABLE t (k text PRIMARY KEY, n sc_count); SELECT sc_shard('t')")
+    db.execute("CALL sc_create_index('t', '(1 / (n - 2))')")
+    lane.fill("INSERT INTO t VALUES ('crowd', 3)")
+    group = [lane.join("INSERT INTO t VALUES ('a', 1)") for _ in range(2)]
+    lane.drain()
+    for each in group:
+        each.result()
+    assert db.rows("SELECT bucket > 0, n FROM t_buckets WHERE k = 'a'") == [(True, 2)]
+
+
 def test_a_leader_waits_for_no_index_while_it_has_members(db, lane):
     """The index's holder then waits for the member, which the deadlock detector cannot see."""
     lane.fill()

@@ -200,6 +200,15 @@ refuse_column(const CounterTable *root, const IndexElem *column, int code,
 			errdetail_internal("%s", why));
 }
 
+/* Puts some column in place of each subquery, which is how a view looks a min or max up. */
+static Node *
+as_if_stored(Node *node, void *unused)
+{
+	if (node != NULL && IsA(node, SubLink))
+		return (Node *) makeVar(1, 1, exprType(node), -1, exprCollation(node), 0);
+	return expression_tree_mutator(node, as_if_stored, NULL);
+}
+
 /* As CREATE INDEX judges it.  Planning runs functions on constants. */
 static bool
 is_immutable(const CounterTable *root, Node *expression)
@@ -228,7 +237,6 @@ resolve_column(IndexRequest *request, const CounterTable *root, Query *view,
 			   IndexElem *column)
 {
 	Node *value = expand_columns(column->expr, view);
-	bool is_looked_up = checkExprHasSubLink(value);
 
 	if (view->hasAggs)
 		refuse_column(root, column, ERRCODE_FEATURE_NOT_SUPPORTED,
@@ -237,7 +245,7 @@ resolve_column(IndexRequest *request, const CounterTable *root, Query *view,
 		refuse_column(
 			root, column, ERRCODE_UNDEFINED_OBJECT,
 			psprintf("Type %s has no order.", format_type_be(exprType(value))));
-	if (!is_immutable(root, is_looked_up ? column->expr : value))
+	if (!is_immutable(root, as_if_stored(value, NULL)))
 		refuse_column(root, column, ERRCODE_INVALID_OBJECT_DEFINITION,
 					  "It calls a function that is not marked IMMUTABLE.");
 	if (!can_be_restored(root, value))
@@ -245,7 +253,7 @@ resolve_column(IndexRequest *request, const CounterTable *root, Query *view,
 			root, column, ERRCODE_FEATURE_NOT_SUPPORTED,
 			"An index on named counters can call only PostgreSQL's built-in functions.");
 
-	request->needs_bounds |= is_looked_up;
+	request->needs_bounds |= checkExprHasSubLink(value);
 	while (IsA(value, RelabelType))
 		value = (Node *) ((RelabelType *) value)->arg;
 	column->expr = value;

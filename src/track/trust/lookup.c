@@ -127,18 +127,17 @@ resolve_bounds(CounterTable *table, NullableDatum *row, Snapshot snapshot)
 bool
 may_renew_bounds(CounterTable *table)
 {
-	const Tracker *tracker;
-	TrackedParts parts;
+	const Tracker *tracker = tracker_try_open(table->view, AccessShareLock);
 	bool is_ready;
 
-	if (IsolationUsesXactSnapshot() || !read_parts(table->view, &parts) ||
-		!ConditionalLockRelationOid(parts.source, AccessShareLock) ||
-		!ConditionalLockRelationOid(table->view, ShareUpdateExclusiveLock) ||
-		(tracker = tracker_try_open(table->view, AccessShareLock)) == NULL)
+	if (tracker == NULL || IsolationUsesXactSnapshot() ||
+		!ConditionalLockRelationOid(tracker->parts.source, AccessShareLock) ||
+		!ConditionalLockRelationOid(table->view, ShareUpdateExclusiveLock))
 		return false;
 	push_fresh_snapshot();
-	is_ready = current_state(&parts) == NULL && !counts_are_being_loaded(table->view);
+	is_ready =
+		current_state(&tracker->parts) == NULL && !counts_are_being_loaded(table->view);
 	PopActiveSnapshot();
 	return is_ready && may_read_source(&tracker->query, table->owner) &&
-		   check_enable_rls(parts.source, table->owner, true) != RLS_ENABLED;
+		   check_enable_rls(tracker->parts.source, table->owner, true) != RLS_ENABLED;
 }
