@@ -13,7 +13,7 @@ import pytest
 from support import LEVELS, concurrently, meanwhile
 from totals import WITH_INDEX, uses_index
 
-GROUPS, VALUES = 6, 12  # so few that extremes tie, and are deleted, all the time
+GROUPS, VALUES = 4, 30  # so few that extremes tie, and are deleted, all the time
 QUERY = """SELECT k, max(x) AS last, min(x) AS first, coalesce(sum(x), 0) AS total, count(*) AS n
            FROM t GROUP BY k"""
 
@@ -89,14 +89,14 @@ class Client:
                 check(dice, self.connection)
                 self.checks += 1
             else:
-                run(dice.choice(["SAVEPOINT s", "ROLLBACK TO s", "CALL sc_compact('v')"]))
+                run(dice.choice(["SAVEPOINT s", *["ROLLBACK TO s"] * 2, "CALL sc_compact('v')"]))
         yield
-        if dice.random() < 0.6:
+        if dice.random() < 0.4:
             run(dice.choice(["COMMIT"] * 7 + ["ROLLBACK"]))
             return
         # This keeps its buckets busy, so that others write around them.
         run(f"PREPARE TRANSACTION '{self.name}'")
-        for _ in range(dice.randint(1, 6)):
+        for _ in range(dice.randint(1, 12)):
             yield
         run(f"{dice.choice(['COMMIT'] * 7 + ['ROLLBACK'])} PREPARED '{self.name}'")
 
@@ -130,11 +130,12 @@ def test_in_turns(new_server, seed):
     db = new_server({"max_worker_processes": 0})
     create(db)
     dice = random.Random(seed)
-    clients = [Client(db, f"client {n}", dice) for n in range(4)]
-    for _ in range(2500):
+    clients = [Client(db, f"client {n}", dice) for n in range(6)]
+    for _ in range(3000):
         dice.choice(clients).run(1)
-        if dice.random() < 0.1:
+        if dice.random() < 0.05:
             db.execute("CALL sc_compact('v')")
+            assert db.rows("TABLE v ORDER BY k") == db.rows("TABLE v_query ORDER BY k")
     finish(db, dice, clients)
 
 

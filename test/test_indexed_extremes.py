@@ -89,7 +89,7 @@ def test_only_losing_an_extreme_unsettles_a_group(indexed):
 def test_a_busy_row_keeps_the_doubt(indexed):
     """The row that compaction cannot have still holds the value that was deleted."""
     db = indexed
-    spread(db, "INSERT INTO t VALUES (7, 5000)")
+    spread(db, "INSERT INTO t VALUES (7, 5000)", 3)
     db.execute("BEGIN; INSERT INTO t VALUES (7, 71); PREPARE TRANSACTION 'first bucket'")
     db.execute("DELETE FROM t WHERE x = 5000")
     db.execute("CALL sc_compact('v')")
@@ -114,15 +114,15 @@ def test_a_part_that_adds_up_to_nothing_keeps_its_values(indexed):
 def test_a_write_that_commits_during_compaction_is_kept(indexed):
     """Compaction has its snapshot, and waits in the lookup for an earlier group."""
     db = indexed
-    db.execute("DELETE FROM t WHERE x IN (12, 22)")
+    db.execute("DELETE FROM t WHERE x IN (12, 21, 22)")
     compactor, holder = db.connect(), db.connect()
     holder.execute("BEGIN; ALTER INDEX t_k_x_idx SET TABLESPACE pg_default")
     with ThreadPoolExecutor(1) as pool:
         compaction = pool.submit(compactor.execute, "CALL sc_compact('v')")
         db.wait_until_blocked(compactor.info.backend_pid)
-        holder.execute("INSERT INTO t VALUES (2, 5000); COMMIT")
+        holder.execute("INSERT INTO t VALUES (2, 21); COMMIT")
         compaction.result()
-    assert indexed_rows(db, TOP)[0] == (2, 5000)
+    assert indexed_rows(db, "SELECT last FROM v ORDER BY last LIMIT 2") == [(11,), (21,)]
 
 
 def test_each_snapshot_has_its_own(indexed):
