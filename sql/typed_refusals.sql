@@ -45,7 +45,7 @@ CALL follow_hints('ALTER TABLE t ADD CHECK (n >= 0)');
 CALL follow_hints('ALTER TABLE t ADD UNIQUE (n)');
 CALL follow_hints('CREATE UNIQUE INDEX twin ON t (k)');
 CALL follow_hints('ALTER TABLE t ADD EXCLUDE (k WITH =)');
-CALL follow_hints('CREATE INDEX ON t ((-n)); CREATE INDEX ON t (k) WHERE n > 0');
+CALL follow_hints('CREATE INDEX ON t USING hash ((-n)); CREATE INDEX ON t (k) WHERE n > 0');
 CALL follow_hints('CREATE TRIGGER audit BEFORE INSERT ON t FOR EACH ROW EXECUTE FUNCTION pass()');
 CALL follow_hints('CREATE RULE quiet AS ON DELETE TO t DO INSTEAD NOTHING');
 CALL follow_hints('ALTER TABLE t ENABLE ROW LEVEL SECURITY; CREATE POLICY big ON t USING (n > 1)');
