@@ -91,6 +91,21 @@ TARGETS = [
         )
     ),
     Target(
+        "expiry",
+        "Dropping a partition, as ten times more remains: time",
+        "the same before",
+        Ratio(at("DROP TABLE", 1_000_000), at("DROP TABLE", 100_000), "seconds", at_most=[1.2]),
+    ),
+    *(
+        Target(
+            "verify",
+            f"sc_verify, a million groups, by {way}: time",
+            "the query",
+            Ratio(at("sc_verify", way), at("the query", way), "seconds", at_most=[4]),
+        )
+        for way in ("table", "index")
+    ),
+    Target(
         "compaction-idle",
         "sc_compact with nothing to fold: time",
         "a scan of the buckets",

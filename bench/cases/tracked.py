@@ -139,6 +139,38 @@ def write_shape(query: str) -> Load:
     )
 
 
+def expire(remaining: int) -> Job:
+    """The old partition has a comment on each of 100,000 posts, and the other on each of more."""
+    kept = (
+        "CREATE TABLE comments (id bigint, post int NOT NULL, body text) PARTITION BY RANGE (id)",
+        "CREATE TABLE recent PARTITION OF comments FOR VALUES FROM (0) TO (MAXVALUE)",
+        f"INSERT INTO comments {new_comments(remaining, f'N({remaining})')}",
+        TRACK,
+    )
+    old = [
+        "CREATE TABLE old PARTITION OF comments FOR VALUES FROM (MINVALUE) TO (0)",
+        "INSERT INTO old SELECT -i, i - 1, 'a comment' FROM generate_series(1, N(100_000)) AS i",
+        "VACUUM old, counts_buckets",
+    ]
+    return Job(old, "DROP TABLE old", DIFFERENCES, Data(f"remaining_{remaining}", kept))
+
+
+def check_groups(groups: int, statement: str, *, indexed: bool = False) -> Job:
+    rows = (
+        COMMENTS,
+        f"INSERT INTO comments SELECT i, i * 7919::bigint % N({groups}), 'a comment'"
+        f" FROM generate_series(1, N({groups})) AS i",
+        *([BY_POST] if indexed else []),
+        TRACK,
+    )
+    return Job([], statement, DIFFERENCES, Data(f"groups_{groups}_{int(indexed)}", rows))
+
+
+CHECKS = {
+    "the query": "SELECT sum(total) FROM counts_query",
+    "sc_verify": "DO $$ BEGIN ASSERT NOT EXISTS (SELECT FROM sc_verify('counts')); END $$",
+    "sc_repair": "DO $$ BEGIN ASSERT sc_repair('counts') = 0; END $$",
+}
 STORE = f"CREATE TABLE counts AS {QUERY}; ALTER TABLE counts ADD PRIMARY KEY (post)"
 POSTS = (100, 100_000)
 BULK = {"statement trigger": STATEMENT_TRIGGER, "untracked": UNTRACKED, "tracked": TRACKED}
@@ -209,6 +241,32 @@ CASES = [
             for name, statement in (("stored query", STORE), ("sc_track", TRACK))
         },
         [Ratio(at("sc_track", n), at("stored query", n), "seconds") for n in POSTS],
+        columns=["seconds"],
+    ),
+    Case(
+        "expiry",
+        "Tracked counts: dropping a partition",
+        """A partition of 100,000 comments, each in a group of its own, is dropped from a table
+        in which 100,000 or a million rows and groups remain.""",
+        {at("DROP TABLE", rows): expire(rows) for rows in (100_000, 1_000_000)},
+        columns=["seconds"],
+        rounds=5,
+    ),
+    Case(
+        "verify",
+        "Tracked counts: verifying and repairing",
+        """A count of a million groups is right already. Its query reads the table, or an index
+        that has the groups in order.""",
+        {
+            at(name, way): check_groups(1_000_000, statement, indexed=way == "index")
+            for way in ("table", "index")
+            for name, statement in CHECKS.items()
+        }
+        | {at("sc_repair", "a tenth"): check_groups(100_000, CHECKS["sc_repair"])},
+        [
+            Ratio(at("sc_repair", "table"), at("the query", "table"), "seconds"),
+            Ratio(at("sc_repair", "table"), at("sc_repair", "a tenth"), "seconds", at_most=[15]),
+        ],
         columns=["seconds"],
     ),
     Case(
