@@ -16,6 +16,7 @@ SQL_PARTS = \
 	src/named/named.sql \
 	src/async/async.sql \
 	src/track/track.sql \
+	src/join/join.sql \
 	src/stock/stock.sql \
 	src/quota/quota.sql \
 	src/slot/slot.sql \
@@ -59,7 +60,7 @@ src/support/version.o: override CPPFLAGS += -DSC_VERSION='"$(EXTVERSION)"'
 $(INSTALL_SQL): $(SQL_PARTS)
 	cat $^ > $@
 
-$(UPGRADE_SQL): $(sort $(wildcard src/upgrade/*.sql)) src/slot/slot.sql src/throttle/throttle.sql
+$(UPGRADE_SQL): $(sort $(wildcard src/upgrade/*.sql)) src/slot/slot.sql src/throttle/throttle.sql src/join/join.sql
 	cat $^ > $@
 
 # The install script, for a schema that has the objects of the edition in SQL already.

@@ -18,6 +18,7 @@
 #include "citus/citus.h"
 #include "ddl/ddl.h"
 #include "dml/dml.h"
+#include "join/join.h"
 #include "named/named.h"
 #include "quota/quota.h"
 #include "read/read.h"
@@ -52,6 +53,7 @@ _PG_init(void)
 {
 	register_kind(&named_kind);
 	register_kind(&typed_kind);
+	register_joined_kind();
 	register_tracked_kinds();
 	register_kind(&stock_kind);
 	register_kind(&quota_kind);

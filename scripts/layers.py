@@ -22,6 +22,7 @@ ORDERS = (
         f"track/{room}" for room in ("query", "catalog", "capture", "trust", "life", "inserts_only")
     ),
     ("track", "join"),
+    tuple(f"join/{room}" for room in ("query", "build", "keep", "life")),
 )
 
 # The files of these folders still call each other in circles. Take names away, and add none.

@@ -15,7 +15,7 @@ SELECT ARRAY(SELECT relname FROM pg_class WHERE relnamespace = 'tracked'::regnam
 CALL sc_track('v', 'SELECT count(*) FROM t JOIN t u USING (id)');
 CALL sc_track('v', 'SELECT count(*) FROM t WHERE g IN (SELECT 1)');
 CALL sc_track('v', 'SELECT DISTINCT count(*) FROM t GROUP BY g');
-CALL sc_track('v', 'SELECT count(DISTINCT g) FROM t');
+CALL sc_track('v', 'SELECT count(DISTINCT g) FROM t', inserts_only => true);
 CALL sc_track('v', 'SELECT g, count(*) FROM t GROUP BY g HAVING count(*) > random()');
 CALL sc_track('v', 'SELECT g, count(*) OVER () FROM t GROUP BY g');
 CALL sc_track('v', 'SELECT count(*) FROM t LIMIT 1');

@@ -136,6 +136,10 @@
 #endif
 
 #if PG_VERSION_NUM >= 180000
+#define stands_for_expressions(entry) \
+	((entry)->rtekind == RTE_JOIN || (entry)->rtekind == RTE_GROUP)
+#define expressions_of(entry) \
+	((entry)->rtekind == RTE_JOIN ? (entry)->joinaliasvars : (entry)->groupexprs)
 #define over_input(query, node) flatten_group_exprs(NULL, query, (Node *) (node))
 #define begin_index_scan(heap, index, snapshot, nkeys) \
 	index_beginscan(heap, index, snapshot, NULL, nkeys, 0)
@@ -148,6 +152,8 @@
 #define EXECUTOR_RUN_PARAMETERS QueryDesc *query, ScanDirection direction, uint64 count
 #define EXECUTOR_RUN_ARGUMENTS query, direction, count
 #else
+#define stands_for_expressions(entry) ((entry)->rtekind == RTE_JOIN)
+#define expressions_of(entry) ((entry)->joinaliasvars)
 #define over_input(query, node) ((Node *) (node))
 #define begin_index_scan(heap, index, snapshot, nkeys) \
 	index_beginscan(heap, index, snapshot, nkeys, 0)

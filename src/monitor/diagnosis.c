@@ -26,5 +26,5 @@ char *
 call_sql(const char *verb, const char *function, Oid view)
 {
 	return psprintf("%s %s.%s(%s)", verb, extension_prefix(), function,
-					quote_literal_cstr(qualified_name(view)));
+					quote_literal_cstr(qualified_name(count_shown_for(view))));
 }

@@ -128,7 +128,7 @@ sc_diagnose(PG_FUNCTION_ARGS)
 	Diagnosis found = {0};
 
 	InitMaterializedSRF(fcinfo, 0);
-	if (may_see_health(view))
+	if (may_see_health(view) && count_shown_for(view) == view)
 		found = diagnose(view, true);
 	if (found.state != NULL)
 	{

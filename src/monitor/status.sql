@@ -22,7 +22,8 @@ FROM (SELECT tgconstrrelid::regclass AS counters,
              split_part(encode(tgargs, 'escape'), E'\\000', 1) AS kind,
              ARRAY(SELECT tgrelid UNION SELECT relid::oid FROM pg_partition_tree(tgrelid)) AS parts
       FROM pg_trigger
-      WHERE tgname = 'sc_counter' AND tgparentid = 0 AND tgconstrrelid <> 0) links
+      WHERE tgname = 'sc_counter' AND tgparentid = 0 AND tgconstrrelid <> 0
+        AND tgrelid NOT IN (SELECT tgrelid FROM pg_trigger WHERE tgname = 'sc_part')) links
 WHERE kind = ANY (@extschema@._sc_kinds())
   AND (has_table_privilege(counters, 'SELECT') OR pg_has_role('pg_monitor', 'USAGE'));
 SET LOCAL search_path = @extschema@, pg_temp;

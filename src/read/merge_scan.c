@@ -69,8 +69,10 @@ take_snapshots(MergeScanState *state, EState *estate)
 		merge_plan_item(&state->base, MERGE_PLAN_PARAM))];
 	Snapshot rows = estate->es_snapshot;
 	const PendingSnapshot *of_cursor = deltas_of_cursor(rows);
+	bool has_parts = state->table->kind->unfiled_deltas != NULL;
 	bool catching_up = estate->es_epq_active == NULL && of_cursor == NULL &&
-					   must_catch_up(state->table, rows);
+					   (has_parts ? any_counter_changed_since(rows->curcid)
+								  : must_catch_up(state->table, rows));
 
 	/* The transaction's own snapshot would go on to see its later commands. */
 	if (catching_up)
@@ -80,8 +82,9 @@ take_snapshots(MergeScanState *state, EState *estate)
 	}
 	if (estate->es_epq_active == NULL)
 	{
-		state->deltas_snapshot =
-			of_cursor != NULL ? of_cursor : pending_snapshot(state->table->relid);
+		state->deltas_snapshot = of_cursor != NULL || has_parts
+									 ? of_cursor
+									 : pending_snapshot(state->table->relid);
 		first->value = PointerGetDatum(state);
 	}
 	else if (DatumGetPointer(first->value) != NULL)
@@ -174,6 +177,9 @@ begin_merge(CustomScanState *node, EState *estate, int flags)
 
 	check_can_read();
 	refuse_distributed(state->table, "a local scan");
+	if (state->table->kind->unfiled_deltas != NULL && estate->es_epq_active == NULL)
+		state->deltas_snapshot = state->table->kind->unfiled_deltas(
+			state->table, state->rows_snapshot, state->deltas_snapshot);
 	/* The planner sees no merges, and policies late.  Any Gather then runs without workers. */
 	if (estate->es_plannedstmt->parallelModeNeeded &&
 		!(boolVal(merge_plan_item(node, MERGE_PLAN_PARALLEL_OK)) &&

@@ -180,6 +180,10 @@ has_work(const Compaction *compaction, const CounterTable *table)
 	if (compaction->mode == SETTLE_IN_BACKGROUND && !OidIsValid(table->unsettled_index))
 		return false;
 
+	/* Filing leaves one row a key. */
+	if (OidIsValid(table->whole))
+		return false;
+
 	/* What a merge function says could tell the caller of a hidden key. */
 	if (policies_bind_caller(table) && !merges_without_user_code(table) &&
 		!owns_relation(table->view, GetUserId()))
@@ -248,6 +252,8 @@ run_compaction(Compaction *compaction)
 {
 	CounterTable *table = open_leaf(compaction, AccessShareLock);
 
+	if (table != NULL && table->kind->file != NULL && !runs_in_background(compaction))
+		table->kind->file(compaction->view);
 	if (table != NULL && has_work(compaction, table))
 		table->storage->list_keys_to_compact(compaction, table);
 

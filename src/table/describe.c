@@ -40,12 +40,9 @@
 #include "table/table.h"
 #include "table/totals_index.h"
 
-/*
- * The view that a table's link trigger names, or InvalidOid.  If wanted, *kind
- * is the trigger's argument.  The table need not be locked.
- */
-Oid
-linked_view(Oid relid, char **kind)
+/* The view that a constraint trigger of ours names, and its one argument */
+static Oid
+view_named_by_trigger(Oid relid, const char *trigger, char **kind)
 {
 	Relation catalog = table_open(TriggerRelationId, AccessShareLock);
 	Oid view = InvalidOid;
@@ -56,7 +53,7 @@ linked_view(Oid relid, char **kind)
 	ScanKeyInit(&keys[0], Anum_pg_trigger_tgrelid, BTEqualStrategyNumber, F_OIDEQ,
 				ObjectIdGetDatum(relid));
 	ScanKeyInit(&keys[1], Anum_pg_trigger_tgname, BTEqualStrategyNumber, F_NAMEEQ,
-				CStringGetDatum(LINK_TRIGGER));
+				CStringGetDatum(trigger));
 	scan = systable_beginscan(catalog, TriggerRelidNameIndexId, true, NULL, 2, keys);
 	tuple = systable_getnext(scan);
 	if (HeapTupleIsValid(tuple) && ((Form_pg_trigger) GETSTRUCT(tuple))->tgnargs == 1)
@@ -72,6 +69,23 @@ linked_view(Oid relid, char **kind)
 	systable_endscan(scan);
 	table_close(catalog, AccessShareLock);
 	return view;
+}
+
+/*
+ * The view that a table's link trigger names, or InvalidOid.  If wanted, *kind
+ * is the trigger's argument.  The table need not be locked.
+ */
+Oid
+linked_view(Oid relid, char **kind)
+{
+	return view_named_by_trigger(relid, LINK_TRIGGER, kind);
+}
+
+/* For the bucket table of a part, the view of the counter that users know */
+Oid
+whole_of(Oid relid)
+{
+	return view_named_by_trigger(relid, PART_TRIGGER, NULL);
 }
 
 /* What a counter's view says */
@@ -435,7 +449,19 @@ describe_table(CounterTable *table, bool missing_index_ok)
 	if (found && !table->partitioned && rel->rd_tableam != GetHeapamTableAmRoutine())
 		refuse_unsupported(rel, table->index, false);
 	if (found)
+	{
 		find_unsettled_index(table, rel);
+		table->whole = whole_of(table->relid);
+	}
 	relation_close(rel, AccessShareLock);
 	return found;
+}
+
+/* The view that messages name: a counter's own, unless it is a part of another */
+Oid
+count_shown_for(Oid view)
+{
+	Oid whole = whole_of(bucket_table_of(view));
+
+	return OidIsValid(whole) ? whole : view;
 }

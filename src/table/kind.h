@@ -21,6 +21,7 @@
 struct Compaction;
 struct DdlCommand;
 struct Diagnosis;
+struct PendingSnapshot;
 
 typedef struct CounterKind
 {
@@ -63,6 +64,17 @@ typedef struct CounterKind
 
 	/* For sc_create_index: stores as bounds what the view looks up.  Returns the view. */
 	Oid (*store_bounds)(Oid view, bool can_commit);
+
+	/*
+	 * For a counter that is computed from parts: the deltas that their changes have yet
+	 * to make, in place of its own pending ones.  NULL if there are none.  They last as
+	 * long as the current memory context.  The parts are read under the two snapshots.
+	 */
+	const struct PendingSnapshot *(*unfiled_deltas)(
+		CounterTable *table, Snapshot rows, const struct PendingSnapshot *deltas);
+
+	/* Stores those deltas, unless that would have to wait. */
+	void (*file)(Oid view);
 
 	/* Is this merged row one that readers must take for absent? */
 	bool (*hides_row)(const CounterTable *table, const NullableDatum *row);

@@ -129,6 +129,17 @@ is_copy_of_publisher(Oid relid)
 	return first_own_bucket() == 0 && is_within_subscription(relid);
 }
 
+bool
+database_has_subscriptions(void)
+{
+	if (unlikely(!subscriptions_are_known))
+	{
+		has_subscriptions = is_subscribed(InvalidOid);
+		subscriptions_are_known = true;
+	}
+	return has_subscriptions;
+}
+
 /* Every write comes here.  The publisher's next update of a row would undo ours. */
 void
 refuse_copy_of_publisher(const CounterTable *table)
@@ -137,12 +148,7 @@ refuse_copy_of_publisher(const CounterTable *table)
 
 	if (first_own_bucket() != 0)
 		return;
-	if (unlikely(!subscriptions_are_known))
-	{
-		has_subscriptions = is_subscribed(InvalidOid);
-		subscriptions_are_known = true;
-	}
-	if (likely(!has_subscriptions) || *known == table->relid)
+	if (likely(!database_has_subscriptions()) || *known == table->relid)
 		return;
 	if (is_within_subscription(table->relid))
 		ereport(

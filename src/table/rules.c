@@ -128,8 +128,9 @@ refuse_table_properties(const Inspection *of)
 static bool
 is_inert_link(const Trigger *trigger)
 {
-	return strcmp(trigger->tgname, LINK_TRIGGER) == 0 && trigger->tgnargs == 1 &&
-		   OidIsValid(trigger->tgconstrrelid) &&
+	return (strcmp(trigger->tgname, LINK_TRIGGER) == 0 ||
+			strcmp(trigger->tgname, PART_TRIGGER) == 0) &&
+		   trigger->tgnargs == 1 && OidIsValid(trigger->tgconstrrelid) &&
 		   trigger->tgtype == (TRIGGER_TYPE_ROW | TRIGGER_TYPE_DELETE) &&
 		   trigger->tgqual != NULL && IsA(stringToNode(trigger->tgqual), Const) &&
 		   is_extension_function(trigger->tgfoid, "_sc_link");

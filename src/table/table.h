@@ -23,6 +23,9 @@
 /* The constraint trigger that ties a bucket table to its view */
 #define LINK_TRIGGER "sc_counter"
 
+/* The one that makes a counter a hidden part of another */
+#define PART_TRIGGER "sc_part"
+
 typedef struct Column
 {
 	char *name;
@@ -76,6 +79,7 @@ typedef struct CounterTable
 	const struct CounterKind *kind;
 	const struct Storage *storage;
 	struct CounterTable *root; /* itself, unless this is a partition */
+	Oid whole; /* the view of the counter that this is a part of, if any */
 	bool partitioned;
 	bool is_shard;
 	bool has_row_security;
@@ -136,6 +140,8 @@ table_is_current(const CounterTable *table)
 
 /* describe.c */
 extern Oid linked_view(Oid relid, char **kind);
+extern Oid whole_of(Oid relid);
+extern Oid count_shown_for(Oid view);
 extern Oid bucket_table_of(Oid view);
 extern bool describe_table(CounterTable *table, bool missing_index_ok);
 

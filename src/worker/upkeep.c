@@ -31,6 +31,9 @@
 
 #define PAUSE_MS 1000
 
+/* Every reader of a count through joins pays for what is not filed, so that is done more often. */
+#define FILING_PAUSE_MS 10
+
 /* A table that fails is left alone for this long, so as not to fill the log. */
 #define QUARANTINE_USECS INT64CONST(60000000)
 
@@ -43,10 +46,16 @@
 	" AND tgrelid IN (SELECT indrelid FROM pg_index WHERE indpred IS NOT NULL)"
 #define LAPSING_LEAVES_SQL LEAVES_SQL " AND tgargs IN (E'quota\\\\000', E'slot\\\\000')"
 
+#define FILED_COUNTS_SQL \
+	LEAVES_SQL " AND tgconstrrelid IN (SELECT tgconstrrelid FROM pg_trigger" \
+			   " WHERE tgname = '" PART_TRIGGER "')"
+
 /* Other parts of a counter can have a link too, but no unique key. */
 #define UNPARTITIONED_SQL \
 	LEAVES_SQL \
-	" AND tgparentid = 0 AND tgrelid IN (SELECT indrelid FROM pg_index WHERE indisunique)"
+	" AND tgparentid = 0 AND tgrelid IN (SELECT indrelid FROM pg_index WHERE indisunique)" \
+	" AND tgrelid NOT IN (SELECT tgrelid FROM pg_trigger WHERE tgname = '" PART_TRIGGER \
+	"')"
 
 /* One pass over the database */
 typedef struct Round
@@ -54,6 +63,7 @@ typedef struct Round
 	CompactMode mode;
 	Tidying tidying;
 	const char *listing; /* one of the queries above */
+	bool only_files;
 	MemoryContext context;
 	List *leaves;
 	List *views;
@@ -119,6 +129,15 @@ list_tables(void *argument)
 }
 
 static void
+file_counter(Oid view)
+{
+	const CounterTable *table = counter_try_open(view, AccessShareLock);
+
+	if (table != NULL && table->kind->file != NULL)
+		table->kind->file(view);
+}
+
+static void
 compact_next_table(void *argument)
 {
 	Round *round = argument;
@@ -128,7 +147,9 @@ compact_next_table(void *argument)
 	SetCurrentStatementStartTimestamp();
 	StartTransactionCommand();
 	MemoryContextSwitchTo(round->context);
-	if (round->mode == TIDY_IN_BACKGROUND)
+	if (round->only_files)
+		file_counter(view);
+	else if (round->mode == TIDY_IN_BACKGROUND)
 		tidy_table(view, leaf, &round->tidying, &round->progress);
 	else
 		compact_table(view, leaf, round->mode, &round->progress);
@@ -345,25 +366,32 @@ mend(void)
 		upkeep_note_mended(began, first_retry);
 }
 
-/* False if a command needs the database meanwhile */
+/* It is spent filing, if there may be changes.  False if a command needs the database. */
 static bool
-pause_between_rounds(void)
+pause_between_rounds(bool files)
 {
+	Round round = {.listing = FILED_COUNTS_SQL, .only_files = true};
 	int64 end = monotonic_time() + PAUSE_MS * INT64CONST(1000);
+	bool is_wanted;
 
-	while (!database_is_wanted())
+	if (files)
+		begin_round(&round, "filing changes");
+	while (!(is_wanted = database_is_wanted()) && monotonic_time() < end)
 	{
-		if (monotonic_time() >= end)
-			return true;
-		worker_nap(WORKER_POLL_MS);
+		for (round.position = 0; round.position < list_length(round.views);
+			 round.position++)
+			(void) try_next_table(&round);
+		worker_nap(round.views != NIL ? FILING_PAUSE_MS : WORKER_POLL_MS);
 	}
-	return false;
+	if (files)
+		(void) end_round(&round);
+	return !is_wanted;
 }
 
 void
 sc_upkeep_worker(Datum database)
 {
-	Chores chores;
+	Chores chores = {.settle = true};
 
 	is_worker = true;
 	pqsignal(SIGHUP, SignalHandlerForConfigReload);
@@ -379,7 +407,7 @@ sc_upkeep_worker(Datum database)
 	if (!upkeep_take_post(MyDatabaseId))
 		proc_exit(0);
 
-	while (pause_between_rounds() && upkeep_take_chores(&chores))
+	while (pause_between_rounds(chores.settle) && upkeep_take_chores(&chores))
 	{
 		if (chores.settle)
 			settle();

@@ -359,7 +359,8 @@ lock_scanned_row(BucketScan *scan, uint32 hash, bool wait, TupleTableSlot *locke
 	TM_Result result;
 	Claim claim;
 
-	Assert(is_own_bucket(bucket) && (!wait || holds_whole_key(scan->table, hash)));
+	Assert(is_own_bucket(bucket) || OidIsValid(scan->table->whole));
+	Assert(!wait || holds_whole_key(scan->table, hash));
 	if (!take_claim(&claim, scan->table, hash, bucket, wait))
 		return TM_WouldBlock;
 	result = table_tuple_lock(

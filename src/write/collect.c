@@ -59,7 +59,8 @@ check_key(const CounterTable *table, const NullableDatum *key)
 	check_not_null(table, key, 0, table->nkeys);
 	if (unlikely(bytes > MAX_KEY_BYTES))
 		ereport(ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
-				errmsg("key is too long for counter \"%s\"", get_rel_name(table->view)),
+				errmsg("key is too long for counter \"%s\"",
+					   get_rel_name(count_shown_for(table->view))),
 				errdetail("The key has %zu bytes, and the limit is %d.", bytes,
 						  MAX_KEY_BYTES),
 				errhint("Count under a hash of the key, such as md5()."));

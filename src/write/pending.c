@@ -138,6 +138,8 @@ pending_store(CounterTable *table, const PendingSnapshot *snapshot)
 	uint64 before = snapshot != NULL ? snapshot->epoch : EPOCH_NEVER;
 	PendingStore *store = newest_store(table->relid);
 
+	if (snapshot != NULL && before == EPOCH_NEVER)
+		return snapshot->own;
 	while (store != NULL && store->created >= before)
 		store = store->replaces;
 	if (store == NULL || store->discarded < before)
@@ -245,11 +247,11 @@ blank_version(PendingStore *store, Entry *entry)
 	return version;
 }
 
-/* Merges a row into the deltas of a leaf table.  May leave garbage in the caller's context. */
+/* May leave garbage in the caller's context. */
 void
-pending_add(CounterTable *table, const NullableDatum *row)
+store_add(PendingStore *store, const NullableDatum *row)
 {
-	PendingStore *store = store_for_change(table);
+	const CounterTable *table = store->table;
 	Entry *entry = find_entry(store, row);
 	NullableDatum *values = store->scratch + table->nkeys;
 	bool copied = false;
@@ -278,10 +280,19 @@ pending_add(CounterTable *table, const NullableDatum *row)
 	for (int i = 0; i < table->nvalues; i++)
 		version->values[i] = values[i];
 	version->has_delta = true;
-	if (unlikely(table->storage->check_caller != NULL))
-		store->added_by = GetUserId();
 	if (copied)
 		tree_account(store);
+}
+
+/* Merges a row into the deltas of a leaf table, like store_add. */
+void
+pending_add(CounterTable *table, const NullableDatum *row)
+{
+	PendingStore *store = store_for_change(table);
+
+	store_add(store, row);
+	if (unlikely(table->storage->check_caller != NULL))
+		store->added_by = GetUserId();
 }
 
 /* Forgets a key's delta, and remembers which command did it. */
@@ -485,6 +496,7 @@ pending_at_xact_end(void)
 {
 	while (stores != NIL)
 		drop_newest_store();
+	private_deltas_at_xact_end();
 	Assert(!trees_exceed(0));
 	spill_close_file();
 	savepoints = NULL;

@@ -60,6 +60,10 @@ extern const PendingSnapshot *pending_snapshot_of_nothing(void);
 extern SubTransactionId pending_changed_in(void);
 extern const PendingSnapshot *pending_snapshot_of(MemoryContext query);
 
+/* private.c */
+extern PendingSnapshot *private_deltas_begin(CounterTable *table);
+extern void private_deltas_add(PendingSnapshot *deltas, const NullableDatum *row);
+
 /* key_index.c */
 extern int64 pending_count(const PendingStore *store);
 

@@ -19,6 +19,7 @@ struct PendingSnapshot
 	MemoryContext query; /* the es_query_cxt of the query that took it */
 	dlist_node link;
 	MemoryContextCallback release;
+	PendingStore *own; /* all that it sees, if it is of private deltas */
 };
 
 /* All that happened to a key in one tree, up to the end of an epoch */
@@ -117,6 +118,10 @@ typedef struct EntryScan EntryScan;
 extern uint64 current_epoch(void);
 extern bool boundary_between(uint64 earlier, uint64 later);
 extern void spill_all_trees(void);
+extern void store_add(PendingStore *store, const NullableDatum *row);
+
+/* private.c */
+extern void private_deltas_at_xact_end(void);
 
 /* tree.c */
 extern PendingStore *store_create(CounterTable *table, MemoryContext parent);

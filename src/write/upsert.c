@@ -285,6 +285,26 @@ release_claims(const BucketWrite *writes, int count)
 		claim_release(&writes[i].claim);
 }
 
+/* Tells the upkeep worker of the work that a write to a claimed bucket leaves. */
+static inline void
+note_write(const CounterTable *table, const BucketWrite *write)
+{
+	const Claim *claim = &write->claim;
+
+	/* Without the claim, the statement could have to wait for another writer. */
+	Assert(claim->locked ? holds_lock(&claim->lock, ExclusiveLock) : claim->has_row);
+	Assert(is_own_bucket(claim->bucket));
+	if (OidIsValid(table->whole))
+	{
+		note_unsettled_key();
+		return;
+	}
+	if (OidIsValid(table->unsettled_index) && claim->bucket != first_own_bucket())
+		note_unsettled_key();
+	if (claim->bucket != first_own_bucket() || row_is_hidden(table, write->row))
+		note_spare_rows(table->relid);
+}
+
 static bool
 upsert(CounterTable *table, BucketWrite *writes, int count, bool tentative)
 {
@@ -295,17 +315,9 @@ upsert(CounterTable *table, BucketWrite *writes, int count, bool tentative)
 
 	for (int i = 0; i < count; i++)
 	{
-		/* Without the claim, the statement could have to wait for another writer. */
-		Assert(writes[i].claim.locked ? holds_lock(&writes[i].claim.lock, ExclusiveLock)
-									  : writes[i].claim.has_row);
-		Assert(is_own_bucket(writes[i].claim.bucket));
 		writes[i].missed = false;
-		if (OidIsValid(table->unsettled_index) &&
-			writes[i].claim.bucket != first_own_bucket())
-			note_unsettled_key();
-		if (writes[i].claim.bucket != first_own_bucket() ||
-			row_is_hidden(table, writes[i].row))
-			note_spare_rows(table->relid);
+		if (writes[i].claim.bucket != FILED_BUCKET)
+			note_write(table, &writes[i]);
 		if (writes[i].claim.has_row)
 			updates = lappend(updates, &writes[i]);
 		else

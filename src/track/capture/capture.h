@@ -87,6 +87,8 @@ typedef struct TrackedKind
 /* count.c */
 extern RowProgram *build_row_program(const Tracker *tracker);
 extern Oid source_column_type(const Tracker *tracker, int position);
+extern void refuse_infinite_summand(Oid view);
+extern NullableDatum negated_total(Oid type, NullableDatum total);
 extern void negate_row(const Tracker *tracker, NullableDatum *row);
 extern void for_each_delta(Tracker *tracker, const NullableDatum *columns,
 						   DeltaConsumer consume, const void *arg);

@@ -264,6 +264,17 @@ passes(const RowProgram *program, int condition)
 	return !result.isnull && DatumGetBool(result.value);
 }
 
+void
+refuse_infinite_summand(Oid view)
+{
+	ereport(
+		ERROR, errcode(ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE),
+		errmsg("tracked count \"%s\" cannot sum NaN or infinity",
+			   get_rel_name(count_shown_for(view))),
+		errdetail("Such a value could not be taken back out when its row is deleted."),
+		errhint("Leave such values out of the sum with FILTER."));
+}
+
 /* Converts a value to the type of its sum. */
 static inline Datum
 summand(const Tracker *tracker, Oid type, Datum value)
@@ -287,13 +298,7 @@ summand(const Tracker *tracker, Oid type, Datum value)
 	else if (type == INTERVALOID)
 		finite = DatumGetBool(DirectFunctionCall1(interval_finite, value));
 	if (!finite && !tracker->parts.inserts_only)
-		ereport(
-			ERROR, errcode(ERRCODE_NUMERIC_VALUE_OUT_OF_RANGE),
-			errmsg("tracked count \"%s\" cannot sum NaN or infinity",
-				   get_rel_name(tracker->table->view)),
-			errdetail(
-				"Such a value could not be taken back out when its row is deleted."),
-			errhint("Leave such values out of the sum with FILTER."));
+		refuse_infinite_summand(tracker->table->view);
 	return value;
 }
 
@@ -366,6 +371,18 @@ expand_row(RowRun *run, int position)
 	expander_end(step->expander);
 }
 
+/* Of a count or a sum.  Money is a bigint underneath. */
+NullableDatum
+negated_total(Oid type, NullableDatum total)
+{
+	if (!total.isnull)
+		total.value = DirectFunctionCall1(type == NUMERICOID	? numeric_uminus
+										  : type == INTERVALOID ? interval_um
+																: int8um,
+										  total.value);
+	return total;
+}
+
 /* Only for counts, sums and bounds */
 void
 negate_row(const Tracker *tracker, NullableDatum *row)
@@ -379,18 +396,10 @@ negate_row(const Tracker *tracker, NullableDatum *row)
 		row[i] = row[i + 1];
 		row[i + 1] = added;
 	}
-	for (int i = 0; i < first_bound(table) - table->nkeys; i++)
-	{
-		Oid type = ((Measure *) list_nth(tracker->query.measures, i))->type;
-		NullableDatum *value = &row[table->nkeys + i];
-
-		/* Money is a bigint underneath. */
-		if (!value->isnull)
-			value->value = DirectFunctionCall1(type == NUMERICOID	 ? numeric_uminus
-											   : type == INTERVALOID ? interval_um
-																	 : int8um,
-											   value->value);
-	}
+	for (int i = table->nkeys; i < first_bound(table); i++)
+		row[i] = negated_total(
+			((Measure *) list_nth(tracker->query.measures, i - table->nkeys))->type,
+			row[i]);
 }
 
 /* Returns the number of deltas. */

@@ -113,10 +113,12 @@ extern Oid count_claimed_by(Oid relid);
 extern Oid count_stored_in(Oid relid, TrackedParts *parts);
 extern List *counters_tracking(Oid relid);
 extern List *recountable_counts_of(Oid relid);
+extern List *views_calling(const char *function);
 extern List *tracked_views(void);
 extern char *replacement_name(Oid view);
 extern Oid view_replaced_by(Oid view);
 extern Oid replacement_of(Oid view);
+extern void refuse_hidden_part(Oid view);
 
 /* record.c */
 extern List *recorded_values(List *record, const char *name);
@@ -127,6 +129,7 @@ extern List *record_of(Oid view, Oid query);
 extern List *recorded_settings(List *record);
 extern List *named_columns(const TrackedQuery *query);
 extern List *with_names(List *settings, const TrackedQuery *query);
+extern void link_view(Oid query, const char *trigger, Oid view, List *record);
 extern void link_query(Oid view, Oid query, List *record);
 extern void refuse_if_suspended(Oid view, List *record);
 

@@ -19,6 +19,7 @@
 #include "utils/builtins.h"
 #include "utils/guc_tables.h"
 #include "utils/inval.h"
+#include "utils/catcache.h"
 #include "utils/lsyscache.h"
 #include "utils/syscache.h"
 
@@ -204,23 +205,36 @@ recountable_counts_of(Oid relid)
 	return views;
 }
 
-/* Every view that calls _sc_track_ready */
+/* One of ours, by name */
 List *
-tracked_views(void)
+views_calling(const char *function)
 {
-	Oid types[] = {REGCLASSOID, REGCLASSOID, REGCLASSOID, BOOLOID};
-	Oid function = GetSysCacheOid3(
-		PROCNAMEARGSNSP, Anum_pg_proc_oid, CStringGetDatum("_sc_track_ready"),
-		PointerGetDatum(buildoidvector(types, lengthof(types))),
-		ObjectIdGetDatum(extension_schema()));
+	CatCList *named = SearchSysCacheList1(PROCNAMEARGSNSP, CStringGetDatum(function));
+	List *rules = NIL;
 	List *views = NIL;
 	ListCell *cell;
 
-	foreach(cell, dependents_of(ProcedureRelationId, function, RewriteRelationId, NULL))
+	for (int i = 0; i < named->n_members; i++)
+	{
+		Form_pg_proc form = (Form_pg_proc) GETSTRUCT(&named->members[i]->tuple);
+
+		if (form->pronamespace == extension_schema())
+			rules = list_concat(rules, dependents_of(ProcedureRelationId, form->oid,
+													 RewriteRelationId, NULL));
+	}
+	ReleaseSysCacheList(named);
+	foreach(cell, rules)
 		views = list_concat(views, catalog_oids(RewriteRelationId, RewriteOidIndexId,
 												Anum_pg_rewrite_oid, lfirst_oid(cell),
 												Anum_pg_rewrite_ev_class, NULL));
 	return views;
+}
+
+/* Every view that calls _sc_track_ready */
+List *
+tracked_views(void)
+{
+	return views_calling("_sc_track_ready");
 }
 
 char *
@@ -236,7 +250,8 @@ view_replaced_by(Oid view)
 	const char *name = get_rel_name(view);
 
 	return name != NULL &&
-				   strncmp(name, REPLACEMENT_PREFIX, strlen(REPLACEMENT_PREFIX)) == 0
+				   strncmp(name, REPLACEMENT_PREFIX, strlen(REPLACEMENT_PREFIX)) == 0 &&
+				   strchr(name + strlen(REPLACEMENT_PREFIX), '_') == NULL
 			   ? atooid(name + strlen(REPLACEMENT_PREFIX))
 			   : InvalidOid;
 }
@@ -246,8 +261,19 @@ Oid
 replacement_of(Oid view)
 {
 	Oid relid = get_relname_relid(replacement_name(view), get_rel_namespace(view));
-	TrackedParts parts;
 
-	return owner_of(relid) == owner_of(view) && read_parts(relid, &parts) ? relid
-																		  : InvalidOid;
+	return owner_of(relid) == owner_of(view) && OidIsValid(bucket_table_of(relid))
+			   ? relid
+			   : InvalidOid;
+}
+
+/* For a call that a user makes on a count */
+void
+refuse_hidden_part(Oid view)
+{
+	if (count_shown_for(view) != view)
+		ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
+				errmsg("\"%s\" is a part of tracked count \"%s\"", get_rel_name(view),
+					   get_rel_name(count_shown_for(view))),
+				errhint("Name that count instead."));
 }

@@ -121,7 +121,7 @@ with_names(List *settings, const TrackedQuery *query)
 
 /* A view can have no constraint trigger, so its link names the counter in WHEN. */
 void
-link_query(Oid view, Oid query, List *record)
+link_view(Oid query, const char *trigger, Oid view, List *record)
 {
 	StringInfoData arguments;
 	ListCell *cell;
@@ -130,10 +130,16 @@ link_query(Oid view, Oid query, List *record)
 	foreach(cell, record)
 		appendStringInfo(&arguments, "%s%s", arguments.len > 0 ? ", " : "",
 						 quote_literal_cstr(lfirst(cell)));
-	spi_run("CREATE OR REPLACE TRIGGER " LINK_TRIGGER
-			" AFTER DELETE ON %s WHEN ('%u'::regclass IS NULL) "
-			"EXECUTE FUNCTION %s._sc_link(%s)",
-			qualified_name(query), view, extension_prefix(), arguments.data);
+	spi_run(
+		"CREATE OR REPLACE TRIGGER %s AFTER DELETE ON %s WHEN ('%u'::regclass IS NULL) "
+		"EXECUTE FUNCTION %s._sc_link(%s)",
+		trigger, qualified_name(query), view, extension_prefix(), arguments.data);
+}
+
+void
+link_query(Oid view, Oid query, List *record)
+{
+	link_view(query, LINK_TRIGGER, view, record);
 }
 
 void

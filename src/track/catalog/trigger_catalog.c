@@ -67,7 +67,8 @@ read_trigger(HeapTuple tuple, TupleDesc tupdesc)
 	Datum condition;
 	bool isnull;
 
-	if (!watches_truncation && !is_extension_function(form->tgfoid, "_sc_link"))
+	if (!watches_truncation && (!is_extension_function(form->tgfoid, "_sc_link") ||
+								strcmp(NameStr(form->tgname), PART_TRIGGER) == 0))
 		return NULL;
 	condition = heap_getattr(tuple, Anum_pg_trigger_tgqual, tupdesc, &isnull);
 	if (isnull)

@@ -29,6 +29,16 @@ typedef struct NewCount
 	List *settings;	  /* to record */
 } NewCount;
 
+/* A count's relations, which need not agree with each other */
+typedef struct Count
+{
+	Oid view;
+	Oid buckets;
+	TrackedParts parts; /* of a compound count, only the query */
+	bool is_compound;
+	List *hidden; /* the rest of a compound count's relations */
+} Count;
+
 /* adopt.c */
 extern void adopt_new_triggers(const struct DdlCommand *command);
 
@@ -62,13 +72,19 @@ extern void refuse_dependents_of_count(Oid view);
 extern Oid retrack_with_bounds(Oid view, bool can_commit);
 
 /* suspend.c */
+extern char *nulls_like(Oid view);
 extern void refuse_type_change(Node *statement);
 
 /* switch.c */
-extern void check_links(Oid view);
+extern Count count_of(Oid view);
+extern void rename_relation(Oid relid, const char *name);
 extern void lock_for_switch(Oid view, bool patient);
 extern void check_switchable(Oid view, Oid replacement);
 extern void switch_to_replacement(Oid view);
+
+/* track.c */
+extern void drop_any_count(Oid view);
+extern void start_counting_all(Oid view, bool can_commit);
 
 /* tenants.c */
 extern void warn_of_row_security(Oid view);

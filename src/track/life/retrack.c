@@ -68,11 +68,12 @@ copy_indexes(Oid view, Oid replacement)
 
 /* Once a count has no index, its next replacement does without them. */
 static bool
-indexes_need_bounds(Oid view)
+indexes_need_bounds(const Count *count)
 {
-	const CounterTable *table = counter_open(view, AccessShareLock);
+	const CounterTable *table = counter_open(count->view, AccessShareLock);
 
-	return table->nbounds > 0 && totals_indexes_of(table) != NIL;
+	return (table->nbounds > 0 || count->is_compound) &&
+		   totals_indexes_of(table) != NIL;
 }
 
 static void
@@ -97,61 +98,87 @@ copy_options(Oid from, Oid to)
 
 /* It gets the count's grants at the switch.  Until then, default ones could show too much. */
 static void
-set_up_parts(Oid view, const TrackedParts *old, Oid replacement)
+set_up_parts(const Count *old, Oid replacement)
 {
-	TrackedParts new;
+	Count new = count_of(replacement);
 	ListCell *cell;
 
-	(void) read_parts(replacement, &new);
-	foreach(cell, list_make4_oid(replacement, bucket_table_of(replacement), new.state,
-								 new.query))
-		clear_grants(lfirst_oid(cell));
-	copy_options(old->query, new.query);
-	copy_options(bucket_table_of(view), bucket_table_of(replacement));
-	copy_row_security(bucket_table_of(view), bucket_table_of(replacement));
+	foreach(cell,
+			list_make4_oid(replacement, new.buckets, new.parts.state, new.parts.query))
+		if (OidIsValid(lfirst_oid(cell)))
+			clear_grants(lfirst_oid(cell));
+	copy_options(old->parts.query, new.parts.query);
+	copy_options(old->buckets, new.buckets);
+	copy_row_security(old->buckets, new.buckets);
 }
 
-/* Creates the replacement and its triggers.  Returns what it is to take over, or NULL. */
-static const History *
-start_replacement(Oid view, const TrackedParts *parts, char *query, bool with_bounds)
+/* Its hidden tables would reach a subscriber that does not have them. */
+static void
+refuse_published_compound(Oid view)
 {
+	ereport(
+		ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
+		errmsg("cannot retrack \"%s\" to or from joins while new tables are published",
+			   get_rel_name(view)),
+		errhint(
+			"Remove it with sc_untrack(), and track it again, on the subscribers first."));
+}
+
+/* Creates the replacement but for its triggers.  Returns what it is to take over, or NULL. */
+static const History *
+create_replacement(const Count *old, char *query, bool with_bounds)
+{
+	Oid view = old->view;
+	const TrackedParts *parts = &old->parts;
+	Oid state = old->is_compound ? old->buckets : parts->state;
 	NewCount count = {.view =
 						  new_relation(get_rel_namespace(view), replacement_name(view)),
 					  .parsed = query != NULL ? parse_query(query) : NULL,
 					  .inserts_only = parts->inserts_only};
 	const History *history = NULL;
 	int guc_level = pin_session_settings();
+	bool is_compound;
 	SavedRole saved;
 	Oid replacement;
 
 	/* Parsing and planning run the owner's functions on constants. */
 	become_owner_for_ddl(owner_of(view), &saved);
-	if (query == NULL)
+	if (query == NULL && old->is_compound)
+		count.parsed = compound_counts->reread(view);
+	else if (query == NULL)
 	{
 		count.parsed = reread_query(view, parts);
 		announce_move(view);
 	}
-	count.query = analyze_query(count.parsed, parts->inserts_only);
-	if (with_bounds || indexes_need_bounds(view))
-		store_extremes(&count.query);
+	is_compound = !parts->inserts_only && compound_counts->is_needed_for(count.parsed);
+	if (!is_compound)
+	{
+		count.query = analyze_query(count.parsed, parts->inserts_only);
+		if (with_bounds || indexes_need_bounds(old))
+			store_extremes(&count.query);
+	}
 	count.definition =
 		named_after(&count.view, get_rel_namespace(parts->query), "query");
 	count.buckets =
-		named_after(&count.view, get_rel_namespace(bucket_table_of(view)), "buckets");
-	count.state = named_after(&count.view, get_rel_namespace(parts->state), "state");
-	count.is_unlogged = publishes_new_tables(bucket_table_of(view)) ||
-						publishes_new_tables(parts->state);
-	count.settings = query == NULL ? recorded_settings(record_of(view, parts->query))
-								   : settings_to_record();
+		named_after(&count.view, get_rel_namespace(old->buckets), "buckets");
+	count.state = named_after(&count.view, get_rel_namespace(state), "state");
+	count.is_unlogged =
+		publishes_new_tables(old->buckets) || publishes_new_tables(state);
+	if (count.is_unlogged && (is_compound || old->is_compound))
+		refuse_published_compound(view);
+	count.settings =
+		query != NULL
+			? settings_to_record()
+			: recorded_settings(old->is_compound ? compound_counts->record(view)
+												 : record_of(view, parts->query));
 	if (kind_of_count(parts)->plan_history != NULL)
 		history = kind_of_count(parts)->plan_history(view, query, &count);
 
-	replacement = create_count(&count);
+	replacement = is_compound ? compound_counts->create(&count) : create_count(&count);
 	check_switchable(view, replacement);
-	set_up_parts(view, parts, replacement);
+	set_up_parts(old, replacement);
 	copy_indexes(view, replacement);
 	restore_role(&saved);
-	start_counting(replacement);
 	AtEOXact_GUC(false, guc_level);
 	return history;
 }
@@ -162,7 +189,7 @@ remove_replacement(Oid view, bool patient)
 	if (!OidIsValid(replacement_of(view)))
 		return;
 	lock_for_switch(view, patient);
-	drop_count(replacement_of(view));
+	drop_any_count(replacement_of(view));
 }
 
 static void
@@ -190,12 +217,12 @@ suspend_replacement(Oid view)
 {
 	Oid replacement = required_replacement(view);
 	int guc_level = pin_session_settings();
-	TrackedParts parts;
+	Count count = count_of(replacement);
 
 	PushActiveSnapshot(GetTransactionSnapshot());
-	check_links(replacement);
-	(void) read_parts(replacement, &parts);
-	link_query(replacement, parts.query, suspended_record(replacement, &parts));
+	if (!count.is_compound)
+		link_query(replacement, count.parts.query,
+				   suspended_record(replacement, &count.parts));
 	PopActiveSnapshot();
 	AtEOXact_GUC(false, guc_level);
 }
@@ -203,7 +230,12 @@ suspend_replacement(Oid view)
 static void
 fill_replacement(Oid view)
 {
-	(void) repair(required_replacement(view), history_to_keep);
+	Oid replacement = required_replacement(view);
+
+	if (compound_counts->is_one(replacement))
+		compound_counts->fill(replacement);
+	else
+		(void) repair(replacement, history_to_keep);
 }
 
 static void
@@ -260,24 +292,35 @@ commit_step(void (*step)(Oid view), Oid view)
 }
 
 /* Returns the count's parts, which cannot change from here on. */
-static TrackedParts
+static Count
 lock_count(Oid view)
 {
-	TrackedParts parts;
+	Count count;
+	ListCell *cell;
 
 	check_owner(view);
-	parts = lock_for_refill(view);
-	check_links(view);
-	refuse_running_write(parts.source);
-	lock_relation_until_end(parts.query, ShareLock);
-	return parts;
+	refuse_hidden_part(view);
+	if (compound_counts->is_one(view))
+		lock_relation_until_end(view, ShareUpdateExclusiveLock);
+	else
+		(void) lock_for_refill(view);
+	compound_counts->refuse_if_built_on(view, "retrack");
+	count = count_of(view);
+	foreach(cell, count.is_compound ? compound_counts->sources(view)
+									: list_make1_oid(count.parts.source))
+	{
+		LockRelationOid(lfirst_oid(cell), AccessShareLock);
+		refuse_running_write(lfirst_oid(cell));
+	}
+	lock_relation_until_end(count.parts.query, ShareLock);
+	return count;
 }
 
 /* The caller is connected to SPI. */
 static void
 retrack(Oid view, char *query, bool with_bounds, bool can_commit)
 {
-	TrackedParts parts = lock_count(view);
+	Count old = lock_count(view);
 	const History *history;
 
 	if (can_commit)
@@ -285,23 +328,25 @@ retrack(Oid view, char *query, bool with_bounds, bool can_commit)
 		/* An abort releases these too. */
 		LockRelationIdForSession(&(LockRelId){view, MyDatabaseId},
 								 ShareUpdateExclusiveLock);
-		LockRelationIdForSession(&(LockRelId){parts.query, MyDatabaseId}, ShareLock);
+		LockRelationIdForSession(&(LockRelId){old.parts.query, MyDatabaseId},
+								 ShareLock);
 	}
 
 	PushActiveSnapshot(GetTransactionSnapshot());
 	remove_replacement(view, true);
-	history = start_replacement(view, &parts, query, with_bounds);
+	history = create_replacement(&old, query, with_bounds);
 	PopActiveSnapshot();
+	start_counting_all(required_replacement(view), can_commit);
 
 	history_to_keep = history;
 	if (can_commit)
 	{
-		SPI_commit_and_chain();
 		commit_step(fill_replacement, view);
 		commit_step(finish_after_older_snapshots, view);
 		UnlockRelationIdForSession(&(LockRelId){view, MyDatabaseId},
 								   ShareUpdateExclusiveLock);
-		UnlockRelationIdForSession(&(LockRelId){parts.query, MyDatabaseId}, ShareLock);
+		UnlockRelationIdForSession(&(LockRelId){old.parts.query, MyDatabaseId},
+								   ShareLock);
 	}
 	else
 	{

@@ -34,16 +34,21 @@ steps_to_change_type(List *trackers)
 	char *suspends = "";
 	char *before_commit = "";
 	char *after_commit = "";
+	List *listed = NIL;
 	ListCell *cell;
 
 	foreach(cell, trackers)
 	{
 		const Tracker *tracker = lfirst(cell);
-		char *name = quote_literal_cstr(qualified_name(tracker->table->view));
+		Oid view = count_shown_for(tracker->table->view);
+		char *name = quote_literal_cstr(qualified_name(view));
 		char **calls = kind_of_count(&tracker->parts)->note_interruption != NULL
 						   ? &before_commit
 						   : &after_commit;
 
+		if (list_member_oid(listed, view))
+			continue;
+		listed = lappend_oid(listed, view);
 		suspends = psprintf("%s SELECT %s.sc_suspend(%s);", suspends, prefix, name);
 		*calls = psprintf("%s CALL %s.sc_retrack(%s);", *calls, prefix, name);
 	}
@@ -97,14 +102,14 @@ refuse_type_change(Node *statement)
 		errmsg(
 			"cannot alter type of column \"%s\" because tracked count \"%s\" reads it",
 			retyped_column((AlterTableStmt *) statement, first),
-			get_rel_name(first->table->view)),
+			get_rel_name(count_shown_for(first->table->view))),
 		errdetail(
 			"If a column of a count changes its type too, views on that count must be dropped first."),
 		errhint("Run: %s", steps_to_change_type(readers)));
 }
 
 /* A SELECT with a view's columns, which reads nothing */
-static char *
+char *
 nulls_like(Oid view)
 {
 	StringInfoData sql;
@@ -182,6 +187,15 @@ sc_track_suspend(PG_FUNCTION_ARGS)
 
 	require_current_catalog();
 	check_owner(view);
+	refuse_hidden_part(view);
+	compound_counts->refuse_if_built_on(view, "suspend");
+	if (compound_counts->is_one(view))
+	{
+		lock_for_switch(view, true);
+		compound_counts->suspend(view);
+		end_ddl(guc_level);
+		PG_RETURN_VOID();
+	}
 	(void) lock_for_refill(view);
 	lock_for_switch(view, true);
 	tracker = tracker_open(view, AccessExclusiveLock);

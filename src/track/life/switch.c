@@ -14,12 +14,14 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "commands/defrem.h"
 #include "commands/tablecmds.h"
 #include "commands/trigger.h"
 #include "miscadmin.h"
 #include "storage/proc.h"
 #include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
+#include "utils/ruleutils.h"
 
 #include "ddl/ddl.h"
 #include "index/index.h"
@@ -59,23 +61,25 @@
 	"  UNION SELECT holder, unnest(pg_blocking_pids(pid)) FROM waits)" \
 	" SELECT holder FROM waits WHERE pid = pg_backend_pid()"
 
-/* A count's relations, which need not agree with each other */
-typedef struct Count
-{
-	Oid view;
-	Oid buckets;
-	TrackedParts parts;
-} Count;
-
 /* The view's owner can make it name any relation, so each must name the view in turn. */
-static Count
+Count
 count_of(Oid view)
 {
-	Count count = {view, bucket_table_of(view)};
+	Count count = {view, bucket_table_of(view),
+				   .is_compound = compound_counts->is_one(view)};
+	List *relations = count.is_compound ? compound_counts->relations(view) : NIL;
 
-	if (!read_parts(view, &count.parts) || linked_view(count.buckets, NULL) != view ||
-		!is_state_of(view, count.parts.state) ||
-		find_count_trigger(view, count.parts.query, LINKS_QUERY) == NULL)
+	if (list_length(relations) >= 3)
+	{
+		count.parts.query = lthird_oid(relations);
+		count.hidden = list_copy_tail(relations, 3);
+	}
+	if (linked_view(count.buckets, NULL) != view ||
+		(count.is_compound
+			 ? compound_counts->record(view) == NIL || list_length(relations) < 3
+			 : !read_parts(view, &count.parts) ||
+				   !is_state_of(view, count.parts.state) ||
+				   find_count_trigger(view, count.parts.query, LINKS_QUERY) == NULL))
 		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				errmsg("tracked count \"%s\" has lost the link to one of its parts",
 					   get_rel_name(view)),
@@ -83,17 +87,12 @@ count_of(Oid view)
 	return count;
 }
 
-void
-check_links(Oid view)
-{
-	(void) count_of(view);
-}
-
 static List *
 own_relations(const Count *count)
 {
-	return list_make4_oid(count->view, count->buckets, count->parts.state,
-						  count->parts.query);
+	return list_delete_oid(list_make4_oid(count->view, count->buckets,
+										  count->parts.state, count->parts.query),
+						   InvalidOid);
 }
 
 /* The tables that have triggers of the count or of its replacement, and their own relations */
@@ -110,7 +109,9 @@ relations_to_lock(Oid view, bool tables_first)
 	{
 		Count count = count_of(lfirst_oid(each));
 
-		own = list_concat(own, own_relations(&count));
+		own = list_concat(list_concat(own, own_relations(&count)), count.hidden);
+		if (count.is_compound)
+			tables = list_concat(tables, compound_counts->sources(count.view));
 		foreach(cell, triggers_of_count(count.view, NULL))
 			if (((CountTrigger *) lfirst(cell))->job != LINKS_QUERY)
 				tables = lappend_oid(tables, ((CountTrigger *) lfirst(cell))->relid);
@@ -258,15 +259,19 @@ check_switchable(Oid view, Oid replacement)
 					errhint("Drop those first, and create them again afterwards."));
 }
 
-static void
+/* Returns what it takes to link a compound count's parts again. */
+static List *
 unlink_parts(const Count *count)
 {
+	if (count->is_compound)
+		return compound_counts->unlink(count->view);
 	drop_triggers_of(count->view);
 	drop_trigger(get_trigger_oid(count->buckets, LINK_TRIGGER, false));
 	drop_trigger(get_trigger_oid(count->parts.state, LINK_TRIGGER, false));
+	return NIL;
 }
 
-static void
+void
 rename_relation(Oid relid, const char *name)
 {
 	RenameRelationInternal(relid, name, true, get_rel_relkind(relid) == RELKIND_INDEX);
@@ -345,40 +350,76 @@ switch_buckets(Oid old, List *old_indexes, Oid new, List *new_indexes)
 		rename_relation(lfirst_oid(to), lfirst(from));
 }
 
+/* Either count may have none. */
+static void
+switch_state(const Count *old, const Count *new, Oid view)
+{
+	if (!old->is_compound && !new->is_compound)
+	{
+		transfer_properties_except_defaults(old->parts.state, new->parts.state);
+		take_place_of(old->parts.state, new->parts.state);
+	}
+	else if (!old->is_compound)
+		drop_relation(old->parts.state, DROP_RESTRICT);
+	else if (!new->is_compound)
+		rename_relation(new->parts.state,
+						ChooseRelationName(get_rel_name(view), NULL, "state",
+										   get_rel_namespace(new->parts.state), false));
+}
+
+/* Gives a count on one table its triggers, given the tables whose rows stay counted. */
+static void
+resume_counting(Oid view, const Count *old, const Count *new, List *record,
+				List *counted)
+{
+	ListCell *cell;
+
+	link_parts(view, &new->parts, new->buckets, record);
+	create_source_triggers(tracker_open(view, AccessExclusiveLock));
+	foreach(cell, counted)
+		if (!is_within_source(lfirst_oid(cell), new->parts.source))
+			kind_of_count(&new->parts)->after_detach(view, lfirst_oid(cell));
+	if (new->parts.source != old->parts.source)
+		warn_of_row_security(view);
+}
+
 /* The caller has locked both counts, and pinned the session's settings. */
 void
 switch_to_replacement(Oid view)
 {
 	Count old = count_of(view);
 	Count new = count_of(replacement_of(view));
-	const Tracker *tracker = tracker_open(new.view, AccessExclusiveLock);
+	const char *replacement = get_rel_name(new.view);
 	const CounterTable *old_table = counter_open(view, AccessExclusiveLock);
+	const CounterTable *new_table = counter_open(new.view, AccessExclusiveLock);
 	List *old_indexes = indexes_of(old_table);
-	List *new_indexes = indexes_of(tracker->table);
-	List *record = record_of(new.view, new.parts.query);
+	List *new_indexes = indexes_of(new_table);
+	List *record = new.is_compound ? compound_counts->record(new.view)
+								   : record_of(new.view, new.parts.query);
 	const TrackedKind *kind = kind_of_count(&new.parts);
 	List *counted = kind->counted_tables != NULL ? kind->counted_tables(view) : NIL;
 	bool is_published = get_rel_persistence(new.buckets) == RELPERSISTENCE_UNLOGGED;
+	List *unlinked;
 	SavedRole saved;
-	ListCell *cell;
 
+	if (!new.is_compound)
+		(void) tracker_open(new.view, AccessExclusiveLock);
 	check_switchable(view, new.view);
-	check_same_indexes(old_table, tracker->table);
+	check_same_indexes(old_table, new_table);
 	write_stale_states();
 	flush_table(new.buckets);
 
 	/* Parsing a constant runs the checks of its domains. */
 	become_owner_for_ddl(owner_of(view), &saved);
 	copy_row_security(old.buckets, new.buckets);
-	unlink_parts(&old);
-	unlink_parts(&new);
-	view = switch_view(view, new.view,
-					   view_sql(&tracker->query, &new.parts, new.buckets,
-								stored_column_names(tracker->table)));
+	(void) unlink_parts(&old);
+	unlinked = unlink_parts(&new);
+	view = switch_view(view, new.view, pg_get_querydef(query_of_view(new.view), false));
 	restore_role(&saved);
+	if (old.is_compound)
+		compound_counts->drop_hidden(old.hidden);
 
 	transfer_properties_except_defaults(old.buckets, new.buckets);
-	transfer_properties_except_defaults(old.parts.state, new.parts.state);
 	transfer_properties_except_defaults(old.parts.query, new.parts.query);
 	restart_subscriptions_to(old.buckets);
 	switch_buckets(old.buckets, old_indexes, new.buckets, new_indexes);
@@ -391,16 +432,13 @@ switch_to_replacement(Oid view)
 								   !is_same_query(query_of_view(old.parts.query),
 												  query_of_view(new.parts.query)));
 	}
-	take_place_of(old.parts.state, new.parts.state);
+	switch_state(&old, &new, view);
 	take_place_of(old.parts.query, new.parts.query);
 	if (is_published)
 		publish_part(new.parts.state, false);
 
-	link_parts(view, &new.parts, new.buckets, record);
-	create_source_triggers(tracker_open(view, AccessExclusiveLock));
-	foreach(cell, counted)
-		if (!is_within_source(lfirst_oid(cell), new.parts.source))
-			kind->after_detach(view, lfirst_oid(cell));
-	if (new.parts.source != old.parts.source)
-		warn_of_row_security(view);
+	if (new.is_compound)
+		compound_counts->relink(view, unlinked, record, replacement);
+	else
+		resume_counting(view, &old, &new, record, counted);
 }

@@ -43,26 +43,58 @@ resolve_new_view(text *name)
 }
 
 static Oid
-start_tracking(text *name, char *query_text, bool inserts_only)
+create_any_count(text *name, char *query_text, bool inserts_only)
 {
 	NewCount count = {.view = resolve_new_view(name),
 					  .parsed = parse_query(query_text),
 					  .inserts_only = inserts_only};
+	bool is_compound = !inserts_only && compound_counts->is_needed_for(count.parsed);
 	int guc_level;
 	Oid view;
 
-	count.query = analyze_query(count.parsed, inserts_only);
+	if (!is_compound)
+		count.query = analyze_query(count.parsed, inserts_only);
 	count.definition = named_after(&count.view, count.view.schema, "query");
 	count.buckets = named_after(&count.view, count.view.schema, "buckets");
 	count.state = named_after(&count.view, count.view.schema, "state");
 
 	guc_level = pin_session_settings();
 	count.settings = settings_to_record();
-	view = create_count(&count);
-	warn_of_row_security(view);
-	start_counting(view);
+	view = is_compound ? compound_counts->create(&count) : create_count(&count);
+	if (!is_compound)
+		warn_of_row_security(view);
 	AtEOXact_GUC(false, guc_level);
 	return view;
+}
+
+/* Holding one table's writers while we wait for another's could deadlock with them. */
+void
+start_counting_all(Oid view, bool can_commit)
+{
+	List *counts = compound_counts->is_one(view) ? compound_counts->leaves(view)
+												 : list_make1_oid(view);
+	ListCell *cell;
+
+	foreach(cell, counts)
+	{
+		int guc_level = pin_session_settings();
+
+		PushActiveSnapshot(GetTransactionSnapshot());
+		start_counting(lfirst_oid(cell));
+		PopActiveSnapshot();
+		AtEOXact_GUC(false, guc_level);
+		if (can_commit)
+			SPI_commit_and_chain();
+	}
+}
+
+void
+drop_any_count(Oid view)
+{
+	if (compound_counts->is_one(view))
+		compound_counts->untrack(view);
+	else
+		drop_count(view);
 }
 
 static void
@@ -70,17 +102,21 @@ untrack(Oid view)
 {
 	Oid replacement;
 
-	(void) lock_source_first(view, AccessExclusiveLock);
+	if (!compound_counts->is_one(view))
+		(void) lock_source_first(view, AccessExclusiveLock);
 	replacement = replacement_of(view);
-	drop_count(view);
+	drop_any_count(view);
 	if (OidIsValid(replacement))
-		drop_count(replacement);
+		drop_any_count(replacement);
 }
 
 static void
 backfill(Oid view)
 {
-	(void) repair(view, NULL);
+	if (compound_counts->is_one(view))
+		compound_counts->fill(view);
+	else
+		(void) repair(view, NULL);
 }
 
 /*
@@ -122,13 +158,11 @@ sc_track(PG_FUNCTION_ARGS)
 		require_read_committed("sc_track");
 
 	PushActiveSnapshot(GetTransactionSnapshot());
-	view = start_tracking(name, query, inserts_only);
+	view = create_any_count(name, query, inserts_only);
 	PopActiveSnapshot();
+	start_counting_all(view, can_commit);
 	if (can_commit)
-	{
-		SPI_commit_and_chain();
 		backfill_or_remove(view);
-	}
 	else
 		backfill(view);
 	finish_procedure(can_commit);
@@ -143,7 +177,9 @@ sc_untrack(PG_FUNCTION_ARGS)
 	check_can_write("sc_untrack()");
 	check_owner(view);
 	spi_connect();
-	refuse_dependents_of_count(view);
+	refuse_hidden_part(view);
+	if (!compound_counts->is_one(view))
+		refuse_dependents_of_count(view);
 	untrack(view);
 	spi_finish();
 	PG_RETURN_VOID();

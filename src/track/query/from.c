@@ -30,7 +30,16 @@ typedef struct FromItems
 static void
 refuse_join(void)
 {
-	refuse_query("a join", "Track one table, and join when you read the counter.");
+	refuse_query("a join", ONE_TABLE_ONLY);
+}
+
+void
+refuse_partial_scan(const RangeTblEntry *table)
+{
+	if (table->tablesample != NULL)
+		refuse_query("TABLESAMPLE", "Leave it out.");
+	if (!table->inh && table->relkind == RELKIND_PARTITIONED_TABLE)
+		refuse_query("ONLY on a partitioned table", "Leave it out.");
 }
 
 static void
@@ -38,10 +47,7 @@ add_table(FromItems *items, int rti, const RangeTblEntry *rte)
 {
 	if (items->source != 0)
 		refuse_join();
-	if (rte->tablesample != NULL)
-		refuse_query("TABLESAMPLE", "Leave it out.");
-	if (!rte->inh && rte->relkind == RELKIND_PARTITIONED_TABLE)
-		refuse_query("ONLY on a partitioned table", "Leave it out.");
+	refuse_partial_scan(rte);
 	items->source = rti;
 }
 
@@ -240,12 +246,8 @@ replace_source(Query *query, Oid table)
 		(void) forget_table_columns(query, lfirst(cell));
 }
 
-/*
- * An expression of an analysed query, as text.  If exact, it shows implicit casts, and
- * which relation each column is of.
- */
-char *
-expression_text(const TrackedQuery *query, const void *expression, bool exact)
+List *
+deparse_context_of_query(const TrackedQuery *query)
 {
 	PlannedStmt *statement = makeNode(PlannedStmt);
 	RangeTblEntry *rte = makeNode(RangeTblEntry);
@@ -264,8 +266,17 @@ expression_text(const TrackedQuery *query, const void *expression, bool exact)
 		rte->eref = makeAlias(llast(names), ((Expansion *) lfirst(cell))->names);
 		statement->rtable = lappend(statement->rtable, rte);
 	}
-	return deparse_expression((Node *) expression,
-							  deparse_context_for_plan_tree(statement, names),
+	return deparse_context_for_plan_tree(statement, names);
+}
+
+/*
+ * An expression of an analysed query, as text.  If exact, it shows implicit casts, and
+ * which relation each column is of.
+ */
+char *
+expression_text(const TrackedQuery *query, const void *expression, bool exact)
+{
+	return deparse_expression((Node *) expression, deparse_context_of_query(query),
 							  exact && query->expansions != NIL, exact);
 }
 

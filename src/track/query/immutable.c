@@ -9,6 +9,7 @@
 #include "optimizer/optimizer.h"
 #include "utils/fmgroids.h"
 #include "utils/lsyscache.h"
+#include "utils/ruleutils.h"
 
 #include "track/query/query.h"
 
@@ -36,7 +37,7 @@ reads_timestamptz(Node *expression)
 }
 
 static const char *
-cure_for_mutable(Node *node, const TrackedQuery *query)
+cure_for_mutable(Node *node, List *context)
 {
 	if (reads_clock(node))
 		return "The result would change with no row written. GROUP BY the day or the hour, "
@@ -48,12 +49,12 @@ cure_for_mutable(Node *node, const TrackedQuery *query)
 		((FuncExpr *) node)->funcid == F_DATE_TRUNC_TEXT_TIMESTAMPTZ_TEXT)
 	{
 		List *arguments = ((FuncExpr *) node)->args;
-		char *zone = expression_text(query, lthird(arguments), false);
+		char *zone = deparse_expression(lthird(arguments), context, false, false);
 
 		return psprintf(
 			"Write it as: date_trunc(%s, %s AT TIME ZONE %s) AT TIME ZONE %s",
-			expression_text(query, linitial(arguments), false),
-			expression_text(query, lsecond(arguments), false), zone, zone);
+			deparse_expression(linitial(arguments), context, false, false),
+			deparse_expression(lsecond(arguments), context, false, false), zone, zone);
 	}
 	return reads_timestamptz(node)
 			   ? "It depends on the time zone. Name one, as in (created_at AT TIME ZONE 'UTC')::date."
@@ -62,14 +63,14 @@ cure_for_mutable(Node *node, const TrackedQuery *query)
 
 /* Raises the error for the innermost part that is not immutable. */
 static bool
-blame_mutable(Node *node, void *query)
+blame_mutable(Node *node, void *context)
 {
 	if (node == NULL || !contain_mutable_functions(node))
 		return false;
-	(void) expression_tree_walker(node, blame_mutable, query);
-	refuse_query(
-		psprintf("%s, which is not immutable", expression_text(query, node, false)),
-		cure_for_mutable(node, query));
+	(void) expression_tree_walker(node, blame_mutable, context);
+	refuse_query(psprintf("%s, which is not immutable",
+						  deparse_expression(node, context, false, false)),
+				 cure_for_mutable(node, context));
 	return true;
 }
 
@@ -84,6 +85,8 @@ list_operators(Node *node, void *arg)
 		*operators = lappend_oid(*operators, ((OpExpr *) node)->opno);
 	else if (IsA(node, RowCompareExpr))
 		*operators = list_concat(*operators, ((RowCompareExpr *) node)->opnos);
+	else if (IsA(node, Query))
+		return query_tree_walker((Query *) node, list_operators, arg, 0);
 	return expression_tree_walker(node, list_operators, arg);
 }
 
@@ -92,28 +95,38 @@ list_operators(Node *node, void *arg)
  * restoring a dump of it, would quietly pick another operator.
  */
 void
-refuse_changed_operators(const TrackedQuery *asked, const TrackedQuery *stored)
+refuse_other_operators(Node *asked, Node *stored)
 {
 	List *before = NIL;
 	List *after = NIL;
 
-	(void) list_operators((Node *) all_expressions(asked), &before);
-	(void) list_operators((Node *) all_expressions(stored), &after);
+	(void) list_operators(asked, &before);
+	(void) list_operators(stored, &after);
 	if (!equal(before, after))
 		refuse_query(
-			"an extension's operator in IS DISTINCT FROM, NULLIF, a simple CASE "
+			"an extension's operator in USING, IS DISTINCT FROM, NULLIF, a simple CASE "
 			"or a row comparison",
 			"Write the operator out, as in CASE WHEN a = b.");
 }
 
-/* For a query fresh from the parser.  Planning exposes default arguments. */
+void
+refuse_changed_operators(const TrackedQuery *asked, const TrackedQuery *stored)
+{
+	refuse_other_operators((Node *) all_expressions(asked),
+						   (Node *) all_expressions(stored));
+}
+
+/* For one that is fresh from the parser.  Planning exposes default arguments. */
+void
+refuse_mutable_expression(Node *expression, List *deparse_context)
+{
+	(void) blame_mutable((Node *) expression_planner((Expr *) expression),
+						 deparse_context);
+}
+
 void
 refuse_mutable(const TrackedQuery *query)
 {
-	ListCell *cell;
-
-	foreach(cell, all_expressions(query))
-		if (lfirst(cell) != NULL)
-			(void) blame_mutable((Node *) expression_planner(lfirst(cell)),
-								 unconstify(TrackedQuery *, query));
+	refuse_mutable_expression((Node *) all_expressions(query),
+							  deparse_context_of_query(query));
 }

@@ -24,7 +24,7 @@
 
 #define APPLY_ON_READ "Leave it out, and apply it when you read the counter."
 
-static void
+void
 refuse_clauses(const Query *query)
 {
 	const struct
@@ -36,8 +36,7 @@ refuse_clauses(const Query *query)
 		{query->setOperations != NULL, "UNION, INTERSECT or EXCEPT",
 		 "Track each part, and combine the counters when you read them."},
 		{query->cteList != NIL, "WITH", "Select from the table itself."},
-		{query->hasSubLinks, "a subquery",
-		 "Use only the table's own columns, and join when you read the counter."},
+		{query->hasSubLinks, "a subquery", ONE_TABLE_ONLY},
 		{query->distinctClause != NIL, "DISTINCT", "Use GROUP BY instead."},
 		{query->hasWindowFuncs, "a window function", APPLY_ON_READ},
 		{query->limitCount != NULL || query->limitOffset != NULL, "LIMIT or OFFSET",
@@ -83,7 +82,7 @@ add_count(TrackedQuery *tracked, Expr *argument, Expr *filter, char *name)
 }
 
 /* The type that sum() returns, if it is exact */
-static Oid
+Oid
 sum_type(const char *function, Oid argument)
 {
 	switch (argument)
@@ -141,7 +140,7 @@ cure_for_aggregate(const Aggref *call)
 	return "Only count, sum, avg, min and max can be kept, and expressions over them.";
 }
 
-static ValueKind
+ValueKind
 kind_of_value(const Aggref *call, bool inserts_only)
 {
 	char *function = get_func_name(call->aggfnoid);
@@ -186,13 +185,8 @@ analyze_aggregate(const Analysis *analysis, Aggref *call)
 	if (call->aggdistinct != NIL)
 		refuse_query(
 			psprintf("DISTINCT in %s()", function),
-			"Add the argument to GROUP BY, and count the groups when you read the "
-			"counter. See the recipe \"Distinct values\".");
-	if (value->kind == VALUE_EXTREME && tracked->expansions != NIL)
-		refuse_query(
-			psprintf("%s() and a function in FROM", function),
-			"Pass inserts_only => true, or add the argument to GROUP BY and take "
-			"the extreme when you read the counter.");
+			"An inserts_only count cannot keep it. Add the argument to GROUP BY, and count "
+			"the groups when you read the counter.");
 	if (call->aggorder != NIL)
 		refuse_query(psprintf("ORDER BY in %s()", function), "Leave it out.");
 

@@ -10,6 +10,10 @@
 
 #include "table/table.h"
 
+/* Other counts that need more go to join/, and never get this hint. */
+#define ONE_TABLE_ONLY \
+	"An inserts_only count is of one table. Join when you read the counter."
+
 typedef enum MeasureKind
 {
 	MEASURE_COUNT, /* of the rows whose argument, if any, is not null */
@@ -83,6 +87,9 @@ typedef enum Environment
 } Environment;
 
 /* query.c */
+extern void refuse_clauses(const Query *query);
+extern Oid sum_type(const char *function, Oid argument);
+extern ValueKind kind_of_value(const Aggref *call, bool inserts_only);
 extern bool is_standard_aggregate(const Aggref *call, const char *name);
 extern int position_in(List *expressions, const void *expression);
 extern Node *query_clauses(const TrackedQuery *query);
@@ -126,15 +133,19 @@ extern void require_indexes_for_extremes(const TrackedQuery *query);
 extern void check_reader_of_extremes(Oid view, Oid source);
 
 /* from.c */
+extern void refuse_partial_scan(const RangeTblEntry *table);
 extern TrackedQuery read_clauses(Query *query);
 extern int find_source(Query *query);
 extern List *expansion_expressions(List *expansions);
 extern void replace_source(Query *query, Oid table);
+extern List *deparse_context_of_query(const TrackedQuery *query);
 extern char *expression_text(const TrackedQuery *query, const void *expression,
 							 bool exact);
 extern char *expansions_text(const TrackedQuery *query);
 
 /* immutable.c */
+extern void refuse_other_operators(Node *asked, Node *stored);
+extern void refuse_mutable_expression(Node *expression, List *deparse_context);
 extern void refuse_changed_operators(const TrackedQuery *asked,
 									 const TrackedQuery *stored);
 extern void refuse_mutable(const TrackedQuery *query);

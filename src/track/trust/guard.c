@@ -23,14 +23,30 @@ PG_FUNCTION_INFO_V1(sc_track_guard);
 #define GUARD_TRIGGER "sc_guard"
 #define GUARD_FUNCTION "_sc_track_guard"
 
+/* The view of a compound count, or of a stage of one, if this is its table */
+static Oid
+stage_stored_in(Oid relid)
+{
+	Oid view = linked_view(relid, NULL);
+
+	return OidIsValid(view) && compound_counts->is_one(view) ? view : InvalidOid;
+}
+
+static Oid
+count_guarded_at(Oid relid)
+{
+	TrackedParts parts;
+	Oid view = count_stored_in(relid, &parts);
+
+	return OidIsValid(view) ? view : stage_stored_in(relid);
+}
+
 /* A guard cannot be turned off. */
 void
 arm_guard(Oid relid)
 {
-	TrackedParts parts;
-
 	if (OidIsValid(get_trigger_oid(relid, GUARD_TRIGGER, true)) &&
-		OidIsValid(count_stored_in(relid, &parts)))
+		OidIsValid(count_guarded_at(relid)))
 		fire_trigger_always(relid, GUARD_TRIGGER);
 }
 
@@ -51,8 +67,7 @@ guard_part(Oid relid)
 static void
 refuse_losing_guard(const RangeVar *table)
 {
-	TrackedParts parts;
-	Oid view = count_stored_in(RangeVarGetRelid(table, NoLock, true), &parts);
+	Oid view = count_guarded_at(RangeVarGetRelid(table, NoLock, true));
 
 	if (OidIsValid(view) && !session_is_restoring())
 		ereport(
@@ -84,12 +99,11 @@ before_guard_dropped(const RangeVar *table, const char *trigger)
 void
 refuse_unlogged_part(Oid relid)
 {
-	TrackedParts parts;
 	Oid view;
 
 	if (get_rel_relkind(relid) == RELKIND_RELATION &&
 		get_rel_persistence(relid) == RELPERSISTENCE_UNLOGGED &&
-		OidIsValid(view = count_stored_in(relid, &parts)) &&
+		OidIsValid(view = count_guarded_at(relid)) &&
 		!OidIsValid(view_replaced_by(view)))
 		ereport(ERROR, errcode(ERRCODE_FEATURE_NOT_SUPPORTED),
 				errmsg("table \"%s\" of tracked count \"%s\" cannot be unlogged",
@@ -105,8 +119,11 @@ follow_outside_write(Oid relid, bool inserting)
 	Oid view = count_stored_in(relid, &parts);
 
 	if (!OidIsValid(view))
-		return;
-	if (IsLogicalWorker())
+	{
+		if (OidIsValid(view = stage_stored_in(relid)))
+			compound_counts->follow_outside_write(view, relid, inserting);
+	}
+	else if (IsLogicalWorker())
 	{
 		/* A subscription fires no statement trigger for a row, so this is its first copy. */
 		if (inserting)

@@ -35,7 +35,7 @@ is_locked_by_anybody(const LOCKTAG *tag, LOCKMODE lockmode)
 }
 
 /* sc_track, sc_repair and sc_retrack hold this lock while they work, which a standby cannot see. */
-static bool
+bool
 may_be_filling(Oid view)
 {
 	LOCKTAG tag;

@@ -57,11 +57,11 @@ refuse_old_snapshot(Oid view)
 static void
 refuse_read(const State *state, const TrackedParts *parts)
 {
-	char *name = get_rel_name(state->view);
-	char *literal = quote_literal_cstr(qualified_name(state->view));
+	char *name = get_rel_name(count_shown_for(state->view));
+	char *literal = quote_literal_cstr(qualified_name(count_shown_for(state->view)));
 
 	if (state->is_newer || !state->lasts)
-		refuse_old_snapshot(state->view);
+		refuse_old_snapshot(count_shown_for(state->view));
 	if (strcmp(state->name, STATE_BACKFILLING) == 0)
 		ereport(
 			ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
@@ -88,7 +88,7 @@ refuse_unfinished_copy(Oid view)
 	if (is_being_copied(table != NULL ? table->relid : bucket_table_of(view)))
 		ereport(ERROR, errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				errmsg("tracked count \"%s\" is being copied from its publisher",
-					   get_rel_name(view)),
+					   get_rel_name(count_shown_for(view))),
 				errhint("Wait until pg_subscription_rel shows its tables as ready."));
 }
 
@@ -103,6 +103,26 @@ would_notice_partitions(Oid view)
 	return IsolationUsesXactSnapshot() || view_reads_source(view);
 }
 
+/* Raises an error unless the count may be read in the active snapshot. */
+void
+require_ready(const TrackedParts *parts)
+{
+	State state = state_of_parts(parts);
+
+	if (state.name != NULL)
+		refuse_read(&state, parts);
+	if (state.is_repartitioned && would_notice_partitions(state.view))
+		refuse_old_snapshot(count_shown_for(state.view));
+	if (state.is_unverified)
+	{
+		request_mending();
+		refuse_unfinished_restore(state.view);
+	}
+	refuse_unfinished_copy(state.view);
+	check_row_security(parts->source, state.owner);
+	check_reader_of_extremes(state.view, parts->source);
+}
+
 /* _sc_track_ready(state, query, source, inserts_only): true, or an error */
 Datum
 sc_track_ready(PG_FUNCTION_ARGS)
@@ -110,22 +130,8 @@ sc_track_ready(PG_FUNCTION_ARGS)
 	/* A join may ask again for each row, under the same snapshot. */
 	if (fcinfo->flinfo->fn_extra == NULL)
 	{
-		TrackedParts parts = {PG_GETARG_OID(0), PG_GETARG_OID(1), PG_GETARG_OID(2),
-							  PG_GETARG_BOOL(3)};
-		State state = state_of_parts(&parts);
-
-		if (state.name != NULL)
-			refuse_read(&state, &parts);
-		if (state.is_repartitioned && would_notice_partitions(state.view))
-			refuse_old_snapshot(state.view);
-		if (state.is_unverified)
-		{
-			request_mending();
-			refuse_unfinished_restore(state.view);
-		}
-		refuse_unfinished_copy(state.view);
-		check_row_security(parts.source, state.owner);
-		check_reader_of_extremes(state.view, parts.source);
+		require_ready(&(TrackedParts){PG_GETARG_OID(0), PG_GETARG_OID(1),
+									  PG_GETARG_OID(2), PG_GETARG_BOOL(3)});
 		fcinfo->flinfo->fn_extra = fcinfo->flinfo;
 	}
 	PG_RETURN_BOOL(true);

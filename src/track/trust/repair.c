@@ -33,6 +33,8 @@
 
 PG_FUNCTION_INFO_V1(sc_repair);
 
+const CompoundCounts *compound_counts;
+
 /* collect would refuse a subscriber's copy, of which write_differences writes nothing. */
 static void
 count_for_comparison(Tracker *tracker, NullableDatum *delta, const void *arg)
@@ -171,7 +173,7 @@ int64
 recount(Tracker *tracker)
 {
 	CounterTable *table = tracker->table;
-	int64 corrected;
+	int64 corrected = 0;
 
 	Assert(can_recount(&tracker->parts));
 	write_stale_states();
@@ -186,7 +188,10 @@ recount(Tracker *tracker)
 	scan_source(tracker, tracker->parts.source, table->owner, NULL,
 				is_copy_of_publisher(table->relid) ? count_for_comparison : add_delta,
 				NULL);
-	corrected = write_differences(tracker, is_no_difference);
+
+	/* A leaf's differences are about to be filed, and need not be stored twice. */
+	if (!OidIsValid(table->whole) || is_within_subscription(table->relid))
+		corrected = write_differences(tracker, is_no_difference);
 	delete_visible_rows(tracker->parts.state);
 	PopActiveSnapshot();
 	return corrected;
@@ -225,5 +230,7 @@ sc_repair(PG_FUNCTION_ARGS)
 
 	check_can_write("sc_repair()");
 	check_owner(view);
-	PG_RETURN_INT64(repair(view, NULL));
+	refuse_hidden_part(view);
+	PG_RETURN_INT64(compound_counts->is_one(view) ? compound_counts->repair(view)
+												  : repair(view, NULL));
 }

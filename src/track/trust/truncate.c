@@ -69,11 +69,19 @@ follow_truncate(Tracker *tracker, Oid relid)
 		return;
 	}
 
-	/* Readers of a min or max lock the counts before the source, so we cannot lock them out. */
-	if (looks_up_extremes(&tracker->query))
+	/*
+	 * Readers of a min or max lock the counts before the source, so we cannot lock them out.
+	 * And the filed rows of a part must stay until the stages above have let go of them.
+	 */
+	if (looks_up_extremes(&tracker->query) || OidIsValid(tracker->table->whole))
 	{
+		bool was_stale =
+			current_state(&tracker->parts) != NULL || is_unverified(&tracker->parts);
+
 		mark_stale(tracker->table->view);
 		(void) recount(tracker);
+		if (was_stale && OidIsValid(tracker->table->whole))
+			compound_counts->refile(tracker->table->whole);
 	}
 	else
 		truncate_counts(tracker);

@@ -7,6 +7,41 @@
 
 #include "track/capture/capture.h"
 
+/*
+ * A count that is built over hidden tracked counts, its leaves; see join/.  The calls that
+ * users make on any tracked count pass such a one on to these.
+ */
+typedef struct CompoundCounts
+{
+	bool (*is_needed_for)(Query *query);
+	bool (*is_one)(Oid view);
+	Oid (*create)(const struct NewCount *count);
+	List *(*leaves)(Oid view);
+	void (*fill)(Oid view);
+	int64 (*repair)(Oid view);
+	void (*verify)(Oid view, ReturnSetInfo *result);
+	void (*untrack)(Oid view);
+
+	/* For sc_retrack.  The relations are its view, its table, its query, then hidden ones. */
+	List *(*relations)(Oid view);
+	List *(*sources)(Oid view);
+	List *(*record)(Oid view);
+	Query *(*reread)(Oid view);
+	List *(*unlink)(Oid view);
+	void (*relink)(Oid view, List *unlinked, List *record, const char *replacement);
+	void (*drop_hidden)(List *relids);
+	void (*suspend)(Oid view);
+
+	/* A statement that is not ours is about to write the table of one of its stages. */
+	void (*follow_outside_write)(Oid stage, Oid table, bool inserting);
+
+	/* Call when a leaf that was stale has been recounted by itself. */
+	void (*refile)(Oid view);
+
+	/* For a count of any sort that is about to get another query */
+	void (*refuse_if_built_on)(Oid view, const char *verb);
+} CompoundCounts;
+
 /* coverage.c */
 extern bool triggers_cover_source(Oid view, const TrackedParts *parts);
 extern void follow_unseen_partitions(const Tracker *tracker);
@@ -24,6 +59,7 @@ extern void before_guard_dropped(const RangeVar *table, const char *trigger);
 extern void refuse_unlogged_part(Oid relid);
 
 /* health.c */
+extern bool may_be_filling(Oid view);
 extern void diagnose_count(const CounterTable *table, struct Diagnosis *diagnosis);
 
 /* leaves.c */
@@ -47,11 +83,13 @@ extern void record_names_of_new_query(Oid view);
 extern Query *reread_query(Oid view, const TrackedParts *parts);
 
 /* ready.c */
+extern void require_ready(const TrackedParts *parts);
 extern const char *current_state(const TrackedParts *parts);
 extern void refuse_old_snapshot(Oid view);
 extern char *recount_sql(Oid view, const TrackedParts *parts);
 
 /* repair.c */
+extern const CompoundCounts *compound_counts;
 extern int64 write_differences(Tracker *tracker,
 							   bool (*is_needless)(const CounterTable *,
 												   const NullableDatum *));

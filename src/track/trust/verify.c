@@ -380,13 +380,18 @@ sc_verify(PG_FUNCTION_ARGS)
 	Tracker *tracker;
 
 	counter_check_privilege(view, ACL_SELECT);
+	refuse_hidden_part(view);
+	InitMaterializedSRF(fcinfo, 0);
+	if (compound_counts->is_one(view))
+	{
+		compound_counts->verify(view, (ReturnSetInfo *) fcinfo->resultinfo);
+		return (Datum) 0;
+	}
 	parts = lock_source_first(view, AccessShareLock);
 	if (!can_recount(&parts))
 		refuse_for_history(view, "verify");
 	tracker = tracker_open(view, AccessShareLock);
 	check_row_security(tracker->parts.source, tracker->table->owner);
-
-	InitMaterializedSRF(fcinfo, 0);
 	return_differences(tracker, (ReturnSetInfo *) fcinfo->resultinfo);
 	return (Datum) 0;
 }

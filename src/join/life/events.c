@@ -1,0 +1,223 @@
+/*
+ * events.c
+ *		Keeping a count through joins whole under DDL, and under writes to its tables.
+ *
+ * Its leaves follow what happens to their own tables, as any tracked count does.
+ */
+#include "postgres.h"
+
+#include "catalog/namespace.h"
+#include "miscadmin.h"
+#include "nodes/nodeFuncs.h"
+#include "replication/logicalworker.h"
+#include "utils/lsyscache.h"
+#include "utils/memutils.h"
+#include "utils/ruleutils.h"
+
+#include "ddl/ddl.h"
+#include "join/life/life.h"
+#include "support/pinning.h"
+#include "support/sql.h"
+#include "table/privileges.h"
+
+/* The relations whose count has been dropped, by schema and name */
+#define ORPHANED_PARTS_SQL \
+	"SELECT address_names[1], address_names[2] FROM pg_event_trigger_dropped_objects()" \
+	" WHERE object_type = 'trigger' AND address_names[3] = '" PART_TRIGGER "'" \
+	" AND NOT original"
+
+/* The definition that the view had which a command is replacing, in TopMemoryContext */
+static char *former_definition;
+
+/* Adds the counts that a query reads, with their queries, and so on down. */
+static bool
+add_counts_read(Node *node, void *relids)
+{
+	Oid view = node != NULL && IsA(node, RangeTblEntry) &&
+					   ((RangeTblEntry *) node)->rtekind == RTE_RELATION &&
+					   ((RangeTblEntry *) node)->inFromCl
+				   ? ((RangeTblEntry *) node)->relid
+				   : InvalidOid;
+	TrackedParts parts = {0};
+	StageCall call = {0};
+
+	if (node == NULL)
+		return false;
+	if (IsA(node, Query))
+		return query_tree_walker((Query *) node, add_counts_read, relids,
+								 QTW_EXAMINE_RTES_BEFORE);
+	if (!IsA(node, RangeTblEntry))
+		return expression_tree_walker(node, add_counts_read, relids);
+	if (OidIsValid(view) && !list_member_oid(*(List **) relids, view) &&
+		(read_parts(view, &parts) || read_stage_call(view, &call)))
+	{
+		Oid query = OidIsValid(parts.query) ? parts.query : call.query;
+
+		*(List **) relids = lappend_oid(lappend_oid(*(List **) relids, view), query);
+		(void) add_counts_read((Node *) query_of_view(query), relids);
+	}
+	return false;
+}
+
+static List *
+counts_read_by(Oid view)
+{
+	List *relids = NIL;
+	StageCall call;
+
+	if (read_stage_call(view, &call))
+		(void) add_counts_read((Node *) query_of_view(call.query), &relids);
+	return relids;
+}
+
+/* A count over another has taken in that one's query. */
+void
+refuse_if_built_on(Oid view, const char *verb)
+{
+	ListCell *cell;
+
+	foreach(cell, joined_counts())
+		if (list_member_oid(counts_read_by(lfirst_oid(cell)), view))
+			ereport(
+				ERROR, errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
+				errmsg("cannot %s \"%s\" because tracked count \"%s\" is built on it",
+					   verb, get_rel_name(view), get_rel_name(lfirst_oid(cell))),
+				errhint(
+					"Remove that count with sc_untrack(), and track it again afterwards."));
+}
+
+static char *
+definition_of(Oid view)
+{
+	int guc_level = pin_session_settings();
+	Query *query = query_of_view(view);
+	char *definition = query != NULL ? pg_get_querydef(query, false) : NULL;
+
+	AtEOXact_GUC(false, guc_level);
+	return definition;
+}
+
+/* A restore may first create a view empty, if it rests on a primary key. */
+static bool
+replaces_view(const Node *statement)
+{
+	return IsA(statement, ViewStmt) && ((const ViewStmt *) statement)->replace &&
+		   !session_is_restoring();
+}
+
+void
+join_before_ddl(Node *statement)
+{
+	Oid view;
+	char *definition;
+
+	if (!replaces_view(statement))
+		return;
+	view = RangeVarGetRelid(((ViewStmt *) statement)->view, NoLock, true);
+	definition = OidIsValid(view) && owns_relation(view, GetUserId())
+					 ? definition_of(view)
+					 : NULL;
+	if (former_definition != NULL)
+		pfree(former_definition);
+	former_definition = NULL;
+	if (definition != NULL)
+		former_definition = MemoryContextStrdup(TopMemoryContext, definition);
+}
+
+/* The stages were made from the views as they were. */
+static void
+refuse_new_definition(Oid view)
+{
+	Oid whole = whole_named_on(view);
+
+	if (former_definition == NULL ||
+		strcmp(former_definition, definition_of(view)) == 0)
+		return;
+	if (OidIsValid(whole))
+		ereport(
+			ERROR, errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
+			errmsg("cannot replace view \"%s\" because tracked count \"%s\" needs it",
+				   get_rel_name(view), get_rel_name(whole)),
+			errhint("Give the count a new query with sc_retrack()."));
+	refuse_if_built_on(view, "replace");
+}
+
+/* The command may be a superuser's, so only relations that name each other follow. */
+static void
+follow_owner(Oid relid, Oid owner)
+{
+	ListCell *count;
+	ListCell *cell;
+
+	foreach(count, joined_counts())
+	{
+		List *relids = relations_of(lfirst_oid(count));
+
+		foreach(cell, list_member_oid(relids, relid) ? relids : NIL)
+			if (owner_of(lfirst_oid(cell)) != owner)
+				set_owner(lfirst_oid(cell), owner);
+	}
+}
+
+void
+join_after_ddl(const DdlCommand *command)
+{
+	const Node *statement = command->statement;
+	ListCell *cell;
+
+	/* Otherwise the TRIGGER privilege would be enough to have a table dropped. */
+	if (IsA(statement, CreateTrigStmt) &&
+		strcmp(((const CreateTrigStmt *) statement)->trigname, PART_TRIGGER) == 0)
+		foreach(cell, command->effects.touched_tables)
+			check_owner(lfirst_oid(cell));
+	foreach(cell, replaces_view(statement) ? command->effects.tables : NIL)
+		if (get_rel_relkind(lfirst_oid(cell)) == RELKIND_VIEW)
+			refuse_new_definition(lfirst_oid(cell));
+	if (OidIsValid(command->reowned))
+		follow_owner(command->reowned, command->new_owner);
+}
+
+/* A count's view has gone, and the parts that did not take it along go after it. */
+void
+join_after_drop(void)
+{
+	static SPIPlanPtr plan;
+	List *orphans = NIL;
+	List *relids = NIL;
+	ListCell *cell;
+
+	spi_read_kept(&plan, ORPHANED_PARTS_SQL);
+	for (uint64 i = 0; i < SPI_processed; i++)
+		orphans = lappend_oid(
+			orphans,
+			get_relname_relid(spi_text(i, 2), get_namespace_oid(spi_text(i, 1), true)));
+	foreach(cell, orphans)
+	{
+		ChainPart leaf = {.view = linked_view(lfirst_oid(cell), NULL), .is_leaf = true};
+
+		if (OidIsValid(leaf.view) && read_parts(leaf.view, &leaf.leaf))
+			relids = list_concat(relids, relations_of_part(&leaf, InvalidOid));
+		else if (OidIsValid(lfirst_oid(cell)))
+			relids = lappend_oid(relids, lfirst_oid(cell));
+	}
+	if (relids != NIL)
+		pin_setting("client_min_messages", "warning");
+	foreach(cell, relids)
+		drop_relation(lfirst_oid(cell), DROP_CASCADE);
+}
+
+/* A subscription's first copy and a dump's rows would collide with what has been filed here. */
+void
+follow_write_to_stage(Oid stage, Oid table, bool inserting)
+{
+	Oid whole = count_shown_for(stage);
+	List *leaves = owner_of(whole) == owner_of(table) ? leaves_of(whole) : NIL;
+
+	if (leaves == NIL)
+		return;
+	(void) lock_filing(whole, true);
+	if (inserting && (IsLogicalWorker() || session_is_restoring()))
+		empty_part(table);
+	if (!IsLogicalWorker())
+		mark_stale(linitial_oid(leaves));
+}
