@@ -3,6 +3,7 @@
 The rows themselves are the model: each check reads them, and the count, in one snapshot.
 """
 
+import itertools
 import random
 from collections import defaultdict
 from functools import partial
@@ -11,7 +12,7 @@ import psycopg
 import pytest
 
 from support import LEVELS, concurrently, meanwhile
-from totals import WITH_INDEX, uses_index
+from totals import UPKEEP, WITH_INDEX, uses_index
 
 GROUPS, VALUES = 4, 30  # so few that extremes tie, and are deleted, all the time
 QUERY = """SELECT k, max(x) AS last, min(x) AS first, coalesce(sum(x), 0) AS total, count(*) AS n
@@ -144,7 +145,17 @@ def test_all_at_once(db, compacting):
     create(db)
     clients = [Client(db, f"client {n}", random.Random(n)) for n in range(4)]
     chores = [partial(db.connect().execute, "CALL sc_compact('v')")] * compacting
-    meanwhile(lambda: concurrently(*(partial(client.run, 1200) for client in clients)), *chores)
+    rounds = set()
+
+    def work():
+        """Until the worker has had a few rounds beside the clients"""
+        for burst in itertools.count(1):
+            concurrently(*(partial(client.run, 200) for client in clients))
+            rounds.update(db.rows(UPKEEP.replace("pid", "state_change")))
+            if burst >= 6 and (compacting or len(rounds) > 3):
+                return
+
+    meanwhile(work, *chores)
     finish(db, random.Random(0), clients)
     db.wait_until(
         "SELECT (SELECT count(*) FROM v) = (SELECT count(*) FROM v_buckets WHERE sc_rows <> 0)"
