@@ -99,6 +99,16 @@ def test_a_group_goes_with_its_last_partition(t):
     assert rows_of(t) == 300
 
 
+def test_an_indexed_max_goes_with_its_partition(t):
+    t.execute("CALL sc_create_index('extremes', 'max DESC')")
+    top = "SELECT k, max FROM extremes ORDER BY max DESC LIMIT 1"
+    t.execute(ATTACH)
+    assert t.rows(top) == [(200, 1000)]
+    t.execute("TRUNCATE loose; DROP TABLE first")
+    assert t.rows(top) == [(0, 399)]
+    assert_exact(t)
+
+
 def test_dropping_a_level_that_is_tracked_itself(t):
     t.execute("DROP TABLE mid_1, mid CASCADE")
     assert_exact(t, QUERIES.keys() - {"middle"})
@@ -278,6 +288,13 @@ def test_an_event_trigger_that_writes_meanwhile(db, t, change, event, table, day
                    CREATE EVENT TRIGGER {event} WHEN tag IN ('DROP TABLE', 'ALTER TABLE')
                    EXECUTE FUNCTION f()""")
     t.execute(change)
+    assert_stale(t)
+
+
+@pytest.mark.parametrize("table", ["mid", "mid_1"])
+def test_a_copy_of_the_trigger_takes_no_row_out_twice(t, table):
+    t.execute(f"""CREATE TRIGGER copy BEFORE TRUNCATE ON {table} WHEN ('sums'::regclass IS NOT NULL)
+                  EXECUTE FUNCTION _sc_track_truncate(); TRUNCATE mid_1, mid""")
     assert_stale(t)
 
 

@@ -4,8 +4,6 @@
  */
 #include "postgres.h"
 
-#include "utils/guc_tables.h"
-
 #include "track/inserts_only/inserts_only.h"
 #include "track/track.h"
 

@@ -39,6 +39,9 @@ typedef struct RowScreen
 	bool (*admits)(struct RowScreen *screen, Oid relid, ItemPointer tid);
 } RowScreen;
 
+/* It is called in a memory context of its own for each row. */
+typedef void (*RowVisitor)(NullableDatum *row, void *arg);
+
 /* The totals that a count takes over from the one that it replaces */
 typedef struct History History;
 
@@ -160,6 +163,8 @@ extern void restore_at_subxact_end(bool committed, SubTransactionId subxact,
 /* scan.c */
 extern void report_progress(const Tracker *tracker, Progress *progress, int64 done,
 							const char *what);
+extern void for_each_row(const CounterTable *table, const char *sql, List *types,
+						 RowVisitor visit, void *arg);
 extern void scan_source(Tracker *tracker, Oid relid, Oid role, RowScreen *screen,
 						DeltaConsumer consume, const void *arg);
 extern bool scan_leaf(Tracker *tracker, Oid leaf, DeltaConsumer consume);

@@ -16,7 +16,6 @@
 #include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
 #include "utils/builtins.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/numeric.h"
 
@@ -247,12 +246,15 @@ build_row_program(const Tracker *tracker)
 	return program;
 }
 
+/* Of the query's columns, counting from 0 */
 Oid
 source_column_type(const Tracker *tracker, int position)
 {
+	Assert(position < list_length(tracker->query.columns));
 	return TupleDescAttr(tracker->program->input, position)->atttypid;
 }
 
+/* Of the row that the evaluator has.  No condition passes every row. */
 static inline bool
 passes(const RowProgram *program, int condition)
 {
@@ -302,6 +304,7 @@ summand(const Tracker *tracker, Oid type, Datum value)
 	return value;
 }
 
+/* What the evaluator's row adds to one merged column */
 static inline NullableDatum
 evaluate_measure(const Tracker *tracker, const MeasureProgram *measure)
 {
@@ -456,15 +459,18 @@ for_each_delta(Tracker *tracker, const NullableDatum *columns, DeltaConsumer con
 	(void) run_program(tracker, columns, consume, arg);
 }
 
+/* A DeltaConsumer for a row that arrives */
 void
 add_delta(Tracker *tracker, NullableDatum *delta, const void *arg)
 {
 	collect(tracker->table, delta);
 }
 
+/* The same for one that leaves */
 void
 subtract_delta(Tracker *tracker, NullableDatum *delta, const void *arg)
 {
+	Assert(can_recount(&tracker->parts));
 	negate_row(tracker, delta);
 	collect(tracker->table, delta);
 }

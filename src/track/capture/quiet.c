@@ -10,7 +10,6 @@
 #include "postgres.h"
 
 #include "lib/ilist.h"
-#include "utils/guc_tables.h"
 
 #include "track/capture/capture.h"
 

@@ -21,7 +21,6 @@
 #include "replication/worker_internal.h"
 #include "storage/lmgr.h"
 #include "utils/catcache.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"

@@ -20,11 +20,9 @@
 #include "access/tableam.h"
 #include "access/xact.h"
 #include "catalog/namespace.h"
-#include "catalog/pg_inherits.h"
 #include "miscadmin.h"
 #include "replication/logicalworker.h"
 #include "utils/guc.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
@@ -74,6 +72,7 @@ session_is_restoring(void)
 		   !IsLogicalWorker();
 }
 
+/* What this subtransaction has done for the count; it is made if need be. */
 static Milestones *
 step_in(SubTransactionId subxact, Oid view)
 {
@@ -106,6 +105,7 @@ add_milestones(Milestones *sum, const Milestones *more)
 	sum->rows += more->rows;
 }
 
+/* The tag by which a session tells the others of a milestone */
 static LOCKTAG
 lock_for(Oid view, uint32 field)
 {
@@ -272,8 +272,7 @@ begin_loading_counts(Oid view)
 		keeps_loaded_counts(&parts))
 		return;
 	parts = lock_for_refill(view);
-	lock_relation_until_end(parts.source, ShareLock);
-	(void) find_all_inheritors(parts.source, ShareLock, NULL);
+	lock_whole_source(parts.source, ShareLock);
 	table = tracker_open(view, RowExclusiveLock)->table;
 	lock_relation_until_end(table->relid, ShareLock);
 	flush_table(table->relid);
@@ -299,6 +298,7 @@ begin_loading_counts(Oid view)
 		mark_stale(view);
 }
 
+/* Takes or releases it, unless that is so already. */
 static void
 set_session_lock(Oid view, uint32 field, bool wanted)
 {
@@ -310,6 +310,7 @@ set_session_lock(Oid view, uint32 field, bool wanted)
 		(void) LockRelease(&tag, ShareLock, true);
 }
 
+/* Adds a step of this transaction to what the session's locks say. */
 static void
 announce(const RestoreStep *step)
 {
@@ -329,6 +330,7 @@ announce(const RestoreStep *step)
 	set_session_lock(step->view, before, before == after);
 }
 
+/* A session that no longer looks like a restore takes back what it has announced. */
 void
 restore_before_commit(void)
 {

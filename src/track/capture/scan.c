@@ -4,7 +4,6 @@
  */
 #include "postgres.h"
 
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
@@ -17,15 +16,22 @@
 
 #define ROWS_BETWEEN_CLOCK_READS 1024
 
-/* Takes the result of a scan of the source */
-typedef struct SourceScan
+typedef struct RowReceiver
 {
 	DestReceiver receiver;
+	const CounterTable *table;
+	List *types;
+	RowVisitor visit;
+	void *arg;
+	MemoryContext row_context;
+} RowReceiver;
+
+typedef struct SourceScan
+{
 	Tracker *tracker;
 	RowScreen *screen; /* if set, tableoid and ctid follow the columns */
 	DeltaConsumer consume;
 	const void *arg;
-	MemoryContext row_context;
 	Progress progress;
 	int64 rows;
 } SourceScan;
@@ -45,32 +51,29 @@ report_progress(const Tracker *tracker, Progress *progress, int64 done,
 }
 
 static bool
-receive_row(TupleTableSlot *slot, DestReceiver *receiver)
+receive_row(TupleTableSlot *slot, DestReceiver *dest)
 {
-	SourceScan *scan = (SourceScan *) receiver;
-	MemoryContext caller = MemoryContextSwitchTo(scan->row_context);
+	const RowReceiver *receiver = (RowReceiver *) dest;
+	MemoryContext caller = MemoryContextSwitchTo(receiver->row_context);
 	int natts = slot->tts_tupleDescriptor->natts;
-	NullableDatum columns[FUNC_MAX_ARGS];
+	NullableDatum *row = palloc(natts * sizeof(NullableDatum));
 
-	row_from_slot(slot, columns, natts);
-	if (scan->screen == NULL ||
-		scan->screen->admits(scan->screen, DatumGetObjectId(columns[natts - 2].value),
-							 (ItemPointer) DatumGetPointer(columns[natts - 1].value)))
-		for_each_delta(scan->tracker, columns, scan->consume, scan->arg);
-	report_progress(scan->tracker, &scan->progress, ++scan->rows, "rows read");
+	row_from_slot(slot, row, natts);
+	receiver->visit(row, receiver->arg);
 	MemoryContextSwitchTo(caller);
-	MemoryContextReset(scan->row_context);
+	MemoryContextReset(receiver->row_context);
 	return true;
 }
 
+/* The rows are passed on as raw datums. */
 static void
-start_receiving(DestReceiver *receiver, int operation, TupleDesc tupdesc)
+check_types(DestReceiver *dest, int operation, TupleDesc tupdesc)
 {
-	const Tracker *tracker = ((SourceScan *) receiver)->tracker;
+	const RowReceiver *receiver = (RowReceiver *) dest;
 
-	for (int i = 0; i < list_length(tracker->query.columns); i++)
-		if (TupleDescAttr(tupdesc, i)->atttypid != source_column_type(tracker, i))
-			report_redefined(tracker->table);
+	for (int i = 0; i < list_length(receiver->types); i++)
+		if (TupleDescAttr(tupdesc, i)->atttypid != list_nth_oid(receiver->types, i))
+			report_redefined(receiver->table);
 }
 
 static void
@@ -78,6 +81,41 @@ stop_receiving(DestReceiver *receiver)
 {
 }
 
+/*
+ * Runs a query for this count, in the active snapshot, whose first columns must have these
+ * types.  Not in parallel: the planner cannot see the functions that the visitor runs.
+ */
+void
+for_each_row(const CounterTable *table, const char *sql, List *types, RowVisitor visit,
+			 void *arg)
+{
+	RowReceiver receiver = {
+		{receive_row, check_types, stop_receiving, stop_receiving, DestTuplestore},
+		table,
+		types,
+		visit,
+		arg,
+		AllocSetContextCreate(CurrentMemoryContext, "sharded_counter row",
+							  ALLOCSET_SMALL_SIZES)};
+
+	spi_read_into(sql, 0, &receiver.receiver);
+	MemoryContextDelete(receiver.row_context);
+}
+
+static void
+visit_source_row(NullableDatum *columns, void *arg)
+{
+	SourceScan *scan = arg;
+	const NullableDatum *place = columns + list_length(scan->tracker->query.columns);
+
+	if (scan->screen == NULL ||
+		scan->screen->admits(scan->screen, DatumGetObjectId(place[0].value),
+							 (ItemPointer) DatumGetPointer(place[1].value)))
+		for_each_delta(scan->tracker, columns, scan->consume, scan->arg);
+	report_progress(scan->tracker, &scan->progress, ++scan->rows, "rows read");
+}
+
+/* Selects the query's columns, and if asked tableoid and ctid. */
 static char *
 source_scan_sql(const Tracker *tracker, Oid relid, bool with_places)
 {
@@ -99,24 +137,18 @@ source_scan_sql(const Tracker *tracker, Oid relid, bool with_places)
 
 /* The caller has switched to the role that reads. */
 static void
-scan_rows(Tracker *tracker, Oid relid, RowScreen *screen, DeltaConsumer consume,
-		  const void *arg)
+scan_rows(SourceScan scan, Oid relid)
 {
-	SourceScan scan = {
-		{receive_row, start_receiving, stop_receiving, stop_receiving, DestTuplestore},
-		tracker,
-		screen,
-		consume,
-		arg,
-		AllocSetContextCreate(CurrentMemoryContext, "sharded_counter source row",
-							  ALLOCSET_SMALL_SIZES)};
+	const Tracker *tracker = scan.tracker;
+	List *types = NIL;
 
 	Assert(is_within_source(relid, tracker->parts.source));
+	for (int i = 0; i < list_length(tracker->query.columns); i++)
+		types = lappend_oid(types, source_column_type(tracker, i));
 	progress_start(&scan.progress);
 	pin_count_settings(tracker->settings);
-	/* Not in parallel: the planner cannot see the functions that the receiver runs. */
-	spi_read_into(source_scan_sql(tracker, relid, screen != NULL), 0, &scan.receiver);
-	MemoryContextDelete(scan.row_context);
+	for_each_row(tracker->table, source_scan_sql(tracker, relid, scan.screen != NULL),
+				 types, visit_source_row, &scan);
 }
 
 /*
@@ -131,7 +163,7 @@ scan_source(Tracker *tracker, Oid relid, Oid role, RowScreen *screen,
 
 	check_row_security(relid, role);
 	become_owner(role, true, &saved);
-	scan_rows(tracker, relid, screen, consume, arg);
+	scan_rows((SourceScan){tracker, screen, consume, arg}, relid);
 	restore_role(&saved);
 }
 
@@ -145,6 +177,7 @@ scan_leaf(Tracker *tracker, Oid leaf, DeltaConsumer consume)
 	Oid owner = owner_of(leaf);
 	SavedRole saved;
 
+	Assert(is_locked_in(leaf, AccessExclusiveLock));
 	if (pg_class_aclcheck(leaf, owner, ACL_SELECT) != ACLCHECK_OK ||
 		schema_aclcheck(get_rel_namespace(leaf), owner, ACL_USAGE) != ACLCHECK_OK ||
 		(list_member_int(tracker->query.columns, InvalidAttrNumber) &&
@@ -153,7 +186,7 @@ scan_leaf(Tracker *tracker, Oid leaf, DeltaConsumer consume)
 		return false;
 	push_fresh_snapshot();
 	become_owner_of_rows(owner, &saved);
-	scan_rows(tracker, leaf, NULL, consume, NULL);
+	scan_rows((SourceScan){tracker, NULL, consume}, leaf);
 	restore_role(&saved);
 	PopActiveSnapshot();
 	return true;

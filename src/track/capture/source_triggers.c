@@ -15,11 +15,9 @@
 #include "access/table.h"
 #include "access/xact.h"
 #include "catalog/pg_authid.h"
-#include "catalog/pg_inherits.h"
 #include "catalog/pg_trigger.h"
 #include "commands/defrem.h"
 #include "utils/builtins.h"
-#include "utils/guc_tables.h"
 #include "utils/inval.h"
 #include "utils/lsyscache.h"
 
@@ -119,6 +117,7 @@ create_row_trigger(Oid view, const TrackedParts *parts, int event, List *columns
 	refuse_overloads();
 }
 
+/* The timing is BEFORE for a leaf partition, and AFTER for the source. */
 static void
 create_truncate_trigger(Oid view, Oid relid, const char *timing)
 {
@@ -174,6 +173,7 @@ watch_deletes(Oid view, Oid relid)
 	CacheInvalidateRelcacheByRelid(view);
 }
 
+/* The leaf need not have the trigger. */
 void
 unwatch_truncation(Oid view, Oid leaf)
 {
@@ -367,13 +367,11 @@ renew_triggers(Oid view, const TrackedParts *parts)
 bool
 has_idle_trigger(Oid view, Oid source)
 {
-	ListCell *table;
 	ListCell *cell;
 
-	foreach(table, find_all_inheritors(source, NoLock, NULL))
-		foreach(cell, source_triggers_of(view, lfirst_oid(table)))
-			if (is_idle(lfirst(cell)))
-				return true;
+	foreach(cell, triggers_under(view, source))
+		if (is_idle(lfirst(cell)))
+			return true;
 	return false;
 }
 
@@ -403,18 +401,14 @@ fire_trigger_always(Oid relid, const char *name)
 void
 arm_triggers(Oid view, Oid top, bool also_idle)
 {
-	ListCell *table;
 	ListCell *cell;
 
-	foreach(table, find_all_inheritors(top, NoLock, NULL))
-		foreach(cell, count_triggers_on(lfirst_oid(table)))
-		{
-			const CountTrigger *trigger = lfirst(cell);
+	foreach(cell, triggers_under(view, top))
+	{
+		const CountTrigger *trigger = lfirst(cell);
 
-			if (trigger->job != LINKS_QUERY &&
-				trigger->firing != TRIGGER_FIRES_ALWAYS &&
-				(also_idle || !is_idle(trigger)) &&
-				(trigger->view == view || !OidIsValid(view)))
-				fire_trigger_always(trigger->relid, trigger->name);
-		}
+		if (trigger->job != LINKS_QUERY && trigger->firing != TRIGGER_FIRES_ALWAYS &&
+			(also_idle || !is_idle(trigger)))
+			fire_trigger_always(trigger->relid, trigger->name);
+	}
 }

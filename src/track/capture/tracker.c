@@ -8,7 +8,6 @@
 #include "miscadmin.h"
 #include "nodes/nodeFuncs.h"
 #include "utils/builtins.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
@@ -21,6 +20,7 @@ static const TrackedKind *kinds[2];
 void
 register_tracked_kind(const TrackedKind *kind, bool inserts_only)
 {
+	Assert(kinds[inserts_only] == NULL && kind->fill != NULL);
 	register_kind(&kind->counter);
 	kinds[inserts_only] = kind;
 }
@@ -152,6 +152,7 @@ tracker_try_open(Oid view, LOCKMODE lockmode)
 	return cache->tracker;
 }
 
+/* Raises the error for a count that has no Tracker. */
 void
 report_altered_parts(Oid view)
 {

@@ -16,7 +16,6 @@
 #include "nodes/nodeFuncs.h"
 #include "utils/datum.h"
 #include "utils/guc.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
@@ -69,6 +68,7 @@ is_ctid_of(List *arguments, int position, int varno)
 	return is_system_column(arguments, position, varno, SelfItemPointerAttributeNumber);
 }
 
+/* Are the arguments from this one on of the query's types?  It notes their lengths. */
 static bool
 has_column_types(RowCall *call, List *arguments, int first)
 {
@@ -200,6 +200,7 @@ begin_row_call(FunctionCallInfo fcinfo)
 	return call;
 }
 
+/* By their bytes, since equal values can count differently */
 static bool
 columns_are_unchanged(const RowCall *call, const NullableDatum *old,
 					  const NullableDatum *new)
@@ -255,6 +256,7 @@ sc_track_row(PG_FUNCTION_ARGS)
 	PG_RETURN_BOOL(false);
 }
 
+/* BEFORE TRUNCATE of a leaf partition, and AFTER that of the source */
 Datum
 sc_track_truncate(PG_FUNCTION_ARGS)
 {

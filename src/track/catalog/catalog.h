@@ -95,6 +95,7 @@ typedef struct CountSettings CountSettings;
 extern Oid view_named_by(const char *stored_condition);
 extern List *query_links(void);
 extern List *count_triggers_on(Oid relid);
+extern List *triggers_under(Oid view, Oid top);
 extern List *triggers_of_count(Oid view, Snapshot snapshot);
 extern const CountTrigger *find_count_trigger(Oid view, Oid relid, TriggerJob job);
 extern List *source_triggers_of(Oid view, Oid source);

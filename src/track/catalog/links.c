@@ -17,7 +17,6 @@
 #include "nodes/makefuncs.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
-#include "utils/guc_tables.h"
 #include "utils/inval.h"
 #include "utils/catcache.h"
 #include "utils/lsyscache.h"
@@ -28,6 +27,7 @@
 
 #define REPLACEMENT_PREFIX "_sc_retrack_"
 
+/* False unless it is a call of _sc_track_ready with constants */
 static bool
 read_ready_call(FuncExpr *call, TrackedParts *parts)
 {
@@ -237,6 +237,7 @@ tracked_views(void)
 	return views_calling("_sc_track_ready");
 }
 
+/* Of the view that sc_retrack fills beside this one */
 char *
 replacement_name(Oid view)
 {

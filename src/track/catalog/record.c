@@ -6,6 +6,7 @@
  */
 #include "postgres.h"
 
+#include "access/sysattr.h"
 #include "optimizer/optimizer.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
@@ -13,6 +14,7 @@
 #include "support/sql.h"
 #include "track/catalog/catalog.h"
 
+/* NULL unless the entry has this name */
 static const char *
 value_in(const char *entry, const char *name)
 {
@@ -61,6 +63,7 @@ is_suspended(List *record)
 	return recorded_value(record, RECORDED_QUERY) != NULL;
 }
 
+/* A list of 'name=value', or NIL if the query's view has lost its link */
 List *
 record_of(Oid view, Oid query)
 {
@@ -69,6 +72,7 @@ record_of(Oid view, Oid query)
 	return link != NULL ? link->arguments : NIL;
 }
 
+/* The entries that are not about the query */
 List *
 recorded_settings(List *record)
 {

@@ -87,6 +87,7 @@ settings_to_record(void)
 	return record;
 }
 
+/* What a session gets if neither its role nor its client asks for another value */
 static char *
 database_default(int position)
 {
@@ -149,6 +150,7 @@ default_settings_to_record(void)
 	return record;
 }
 
+/* Does the session have the first so many?  NULL asks for none. */
 static bool
 has_first(const CountSettings *settings, int count)
 {
@@ -164,6 +166,7 @@ session_has_settings(const CountSettings *settings)
 	return has_first(settings, lengthof(names));
 }
 
+/* Sets those of the first so many that differ. */
 static void
 pin_first(const CountSettings *settings, int count)
 {

@@ -11,7 +11,6 @@
 
 #include "access/xact.h"
 #include "storage/lmgr.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
@@ -52,6 +51,7 @@ state_lasts(const TrackedParts *parts)
 	return state.lasts || is_about_to_be_stale(state.view);
 }
 
+/* Gives the listed counts their state rows.  Statements must be able to run. */
 void
 write_stale_states(void)
 {

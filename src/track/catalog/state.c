@@ -25,7 +25,6 @@
 #include "storage/bufmgr.h"
 #include "storage/procarray.h"
 #include "utils/builtins.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
@@ -83,6 +82,7 @@ part_is_empty(Oid relid)
 	return !found;
 }
 
+/* Of the bucket table or the state table, whatever the transaction's snapshot */
 void
 empty_part(Oid relid)
 {
@@ -91,6 +91,7 @@ empty_part(Oid relid)
 	PopActiveSnapshot();
 }
 
+/* It also asks for the upkeep worker, if that can do anything about it. */
 void
 insert_state(Oid table, const char *state)
 {
@@ -176,6 +177,7 @@ read_state(Oid state_table)
 	TupleTableSlot *slot;
 	TableScanDesc scan;
 
+	Assert(ActiveSnapshotSet());
 	if (OidIsValid(state.view) && strcmp(link, LINK_STATE) == 0)
 		rel = relation_open(state_table, AccessShareLock);
 	if (rel == NULL || rel->rd_tableam != GetHeapamTableAmRoutine() ||
@@ -235,6 +237,7 @@ ensure_state(Oid view, const TrackedParts *parts, const char *name)
 {
 	LOCKTAG tag;
 
+	Assert(strcmp(name, STATE_STALE) == 0 || strcmp(name, STATE_UNVERIFIED) == 0);
 	if (!is_state_of(view, parts->state))
 		return;
 	SET_LOCKTAG_RELATION(tag, MyDatabaseId, view);

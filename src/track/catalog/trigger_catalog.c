@@ -11,6 +11,7 @@
 #include "access/genam.h"
 #include "access/htup_details.h"
 #include "access/table.h"
+#include "catalog/pg_inherits.h"
 #include "catalog/pg_trigger.h"
 #include "catalog/pg_type.h"
 #include "utils/builtins.h"
@@ -19,6 +20,7 @@
 
 #include "track/catalog/catalog.h"
 
+/* The view that a WHEN of ours starts with, or InvalidOid */
 static Oid
 view_in(const Node *condition)
 {
@@ -94,6 +96,7 @@ read_trigger(HeapTuple tuple, TupleDesc tupdesc)
 	return OidIsValid(trigger->view) ? trigger : NULL;
 }
 
+/* Appends the triggers of ours that an index scan of pg_trigger finds. */
 static List *
 add_matching(List *triggers, Oid index, ScanKey key, Snapshot snapshot)
 {
@@ -141,6 +144,20 @@ count_triggers_on(Oid relid)
 						NULL);
 }
 
+/* On a table and its partitions: those of one count, or of any if the view is invalid */
+List *
+triggers_under(Oid view, Oid top)
+{
+	List *triggers = NIL;
+	ListCell *cell;
+
+	foreach(cell, find_all_inheritors(top, NoLock, NULL))
+		triggers = list_concat(
+			triggers, OidIsValid(view) ? source_triggers_of(view, lfirst_oid(cell))
+									   : count_triggers_on(lfirst_oid(cell)));
+	return triggers;
+}
+
 /* On any table.  The snapshot may be NULL, as for any catalog scan. */
 List *
 triggers_of_count(Oid view, Snapshot snapshot)
@@ -186,6 +203,7 @@ source_triggers_of(Oid view, Oid source)
 	return triggers;
 }
 
+/* For a function that anybody may call, and only our triggers should */
 void
 refuse_trigger_call(const char *function)
 {

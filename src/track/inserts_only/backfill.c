@@ -9,7 +9,6 @@
 
 #include "catalog/pg_inherits.h"
 #include "storage/lmgr.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 
@@ -47,6 +46,7 @@ fill_once(Tracker *tracker, const History *history)
 {
 	int64 groups;
 
+	Assert(is_locked_in(tracker->table->view, ShareUpdateExclusiveLock));
 	flush_table(tracker->table->relid);
 	start_afresh(tracker);
 	if (history != NULL)

@@ -34,6 +34,7 @@ hold_off_retracking(const Tracker *tracker)
 				errhint("Retry when sc_retrack has finished."));
 }
 
+/* From a row of the view */
 static NullableDatum *
 key_of_group(const Tracker *tracker, TupleTableSlot *row)
 {
@@ -84,6 +85,7 @@ expire_group(Oid view, TupleTableSlot *row, KeyFilter *filter)
 		   delete_scanned_key(table, fold_result(&scanned), row->tts_mcxt);
 }
 
+/* The policies' filter, kept for the length of the statement */
 static KeyFilter *
 filter_of(FunctionCallInfo fcinfo)
 {

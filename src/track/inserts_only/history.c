@@ -12,9 +12,7 @@
 #include "nodes/nodeFuncs.h"
 #include "parser/parse_coerce.h"
 #include "utils/builtins.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
-#include "utils/memutils.h"
 
 #include "support/role.h"
 #include "support/sql.h"
@@ -35,14 +33,6 @@ typedef struct Comparison
 	const TrackedQuery *old;
 	const TrackedQuery *new;
 } Comparison;
-
-/* Takes the rows of the old bucket table, in the new one's layout */
-typedef struct HistoryReceiver
-{
-	DestReceiver receiver;
-	CounterTable *table;
-	MemoryContext row_context;
-} HistoryReceiver;
 
 static void
 refuse_loss(Oid view, const char *detail)
@@ -123,6 +113,7 @@ separate_new_sums(Node *node, void *arg)
 	return false;
 }
 
+/* The new query must have the same keys, in any order. */
 static void
 match_keys(const Comparison *comparison, History *history)
 {
@@ -143,6 +134,7 @@ match_keys(const Comparison *comparison, History *history)
 	}
 }
 
+/* The new query must keep each old aggregate, and may add more. */
 static void
 match_measures(const Comparison *comparison, History *history)
 {
@@ -182,6 +174,7 @@ new_type(const TrackedQuery *query, int position)
 	return query->keys != NIL ? exprType(list_nth(query->keys, position)) : BOOLOID;
 }
 
+/* A column may only become wider. */
 static void
 check_types(const Comparison *comparison, const History *history)
 {
@@ -301,6 +294,7 @@ check_values_fit(const CounterTable *old, const Column *from, const Column *to)
 							 from->name, new_type));
 }
 
+/* Selects the old bucket table's rows in the new one's layout. */
 static char *
 history_sql(const History *history, const CounterTable *old, const CounterTable *new)
 {
@@ -322,33 +316,10 @@ history_sql(const History *history, const CounterTable *old, const CounterTable 
 	return psprintf("SELECT %s FROM %s", sql.data, qualified_name(old->relid));
 }
 
-static bool
-receive_bucket(TupleTableSlot *slot, DestReceiver *dest)
-{
-	HistoryReceiver *receiver = (HistoryReceiver *) dest;
-	MemoryContext caller = MemoryContextSwitchTo(receiver->row_context);
-	NullableDatum *row = row_alloc(receiver->table);
-
-	row_from_slot(slot, row, receiver->table->ncolumns);
-	collect(receiver->table, row);
-	MemoryContextSwitchTo(caller);
-	MemoryContextReset(receiver->row_context);
-	return true;
-}
-
 static void
-check_row_type(DestReceiver *dest, int operation, TupleDesc tupdesc)
+add_old_bucket(NullableDatum *row, void *table)
 {
-	const CounterTable *table = ((HistoryReceiver *) dest)->table;
-
-	for (int i = 0; i < table->ncolumns; i++)
-		if (TupleDescAttr(tupdesc, i)->atttypid != table->columns[i].type)
-			report_redefined(table);
-}
-
-static void
-do_nothing(DestReceiver *dest)
-{
+	collect(table, row);
 }
 
 /* Only in those that the history lacks */
@@ -372,24 +343,23 @@ void
 copy_history(const History *history, Tracker *tracker)
 {
 	const CounterTable *old = counter_open(history->view, AccessShareLock);
-	HistoryReceiver receiver = {
-		{receive_bucket, check_row_type, do_nothing, do_nothing, DestTuplestore},
-		tracker->table,
-		AllocSetContextCreate(CurrentMemoryContext, "sharded_counter history",
-							  ALLOCSET_SMALL_SIZES)};
+	List *types = NIL;
 	SavedRole saved;
 	char *sql;
 
+	Assert(!can_recount(&tracker->parts) && history->view != tracker->table->view);
 	become_owner_of_rows(old->owner, &saved);
 	pin_count_settings(tracker->settings);
 	sql = history_sql(history, old, tracker->table);
 	for (int i = 0; i < tracker->table->ncolumns; i++)
+	{
+		types = lappend_oid(types, tracker->table->columns[i].type);
 		if (history->columns[i] >= 0)
 			check_values_fit(old, &old->columns[history->columns[i]],
 							 &tracker->table->columns[i]);
-	spi_read_into(sql, 0, &receiver.receiver);
+	}
+	for_each_row(tracker->table, sql, types, add_old_bucket, tracker->table);
 	restore_role(&saved);
-	MemoryContextDelete(receiver.row_context);
 	if (!history->is_whole)
 		scan_source(tracker, tracker->parts.source, tracker->table->owner, NULL,
 					count_in_new_measures, history);

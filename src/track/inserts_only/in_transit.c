@@ -78,9 +78,11 @@ undo_rolled_back_changes(void)
 	}
 }
 
+/* In a way that a rollback to a savepoint undoes */
 static void
 change_count(EqualRows *rows, int step)
 {
+	Assert(rows->count + step >= 0);
 	if (IsSubTransaction())
 	{
 		TransactionId xid = GetCurrentTransactionId();
@@ -166,6 +168,7 @@ take_row_in_transit(const Tracker *tracker, Oid relid, ItemPointer tid)
 	Fingerprint fingerprint = fingerprint_of(tracker, rel, row);
 	EqualRows *rows;
 
+	Assert(has_rows_in_transit());
 	ExecDropSingleTupleTableSlot(row);
 	relation_close(rel, NoLock);
 	undo_rolled_back_changes();

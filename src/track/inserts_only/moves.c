@@ -26,7 +26,6 @@
 #include "miscadmin.h"
 #include "replication/logicalworker.h"
 #include "utils/fmgroids.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
@@ -75,6 +74,7 @@ is_under_default_partition(Oid relid, Oid source)
 	return false;
 }
 
+/* Is this call a step of the WHEN of one of the table's triggers? */
 static bool
 has_trigger_that_calls(const ResultRelInfo *table, FunctionCallInfo fcinfo)
 {
@@ -145,6 +145,7 @@ is_applying_one_change(void)
 		   DatumGetInt32(OidFunctionCall0(F_PG_TRIGGER_DEPTH)) == 0;
 }
 
+/* The next row that this writer inserts is the one that it has just deleted. */
 static void
 expect_arrival(Oid view, const void *writer)
 {
@@ -205,6 +206,7 @@ is_new_arrival(RowScreen *screen, Oid relid, ItemPointer tid)
 	return true;
 }
 
+/* For the rows that one statement inserts into a table, or deletes from it */
 RowScreen *
 screen_moves(Oid view, Tracker *tracker, FunctionCallInfo fcinfo, bool deleting)
 {

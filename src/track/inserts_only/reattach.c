@@ -9,10 +9,7 @@
  */
 #include "postgres.h"
 
-#include "access/relation.h"
-#include "miscadmin.h"
 #include "utils/builtins.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 
 #include "ddl/ddl.h"
@@ -122,6 +119,7 @@ tracker_of_former_table(Oid view, Oid relid)
 			   : NULL;
 }
 
+/* Those that have left the source with rows.  They may have been dropped since. */
 static List *
 former_tables(const Tracker *tracker)
 {
@@ -156,17 +154,10 @@ former_table_being_read(const Tracker *tracker)
 	foreach(cell, former_tables(tracker))
 	{
 		Oid relid = lfirst_oid(cell);
-		Relation rel;
-		LOCKTAG tag;
-		bool is_open;
 
-		SET_LOCKTAG_RELATION(tag, MyDatabaseId, relid);
-		if ((!holds_lock(&tag, AccessShareLock) && !holds_lock(&tag, RowShareLock)) ||
-			(rel = try_relation_open(relid, NoLock)) == NULL)
-			continue;
-		is_open = rel->rd_refcnt > 1;
-		relation_close(rel, NoLock);
-		if (is_open && tracker_of_former_table(tracker->table->view, relid) != NULL)
+		if ((is_in_use_under(relid, AccessShareLock) ||
+			 is_in_use_under(relid, RowShareLock)) &&
+			tracker_of_former_table(tracker->table->view, relid) != NULL)
 			return relid;
 	}
 	return InvalidOid;

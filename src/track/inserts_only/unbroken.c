@@ -11,7 +11,6 @@
 #include "postgres.h"
 
 #include "catalog/namespace.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
@@ -90,6 +89,7 @@ note_new_table(const RangeVar *table)
 		note_new_name(table->relname);
 }
 
+/* A column of the table is about to get a name, which another may have had. */
 static void
 note_new_column(const RangeVar *table)
 {
@@ -137,13 +137,15 @@ refuse_commit(Oid view, const char *reason, const char *alternative)
 					call_sql("CALL", "sc_retrack", view)));
 }
 
+/* Is it still an inserts_only count of the user's own? */
 static bool
-is_inserts_only(Oid view, TrackedParts *parts)
+keeps_history(Oid view, TrackedParts *parts)
 {
 	return read_parts(view, parts) && parts->inserts_only &&
 		   !OidIsValid(view_replaced_by(view)) && is_state_of(view, parts->state);
 }
 
+/* Raises an error if this transaction would leave a count missing rows. */
 void
 unbroken_before_commit(void)
 {
@@ -154,13 +156,13 @@ unbroken_before_commit(void)
 		return;
 	PushActiveSnapshot(GetTransactionSnapshot());
 	foreach(cell, interrupted)
-		if (is_inserts_only(lfirst_oid(cell), &parts) && state_lasts(&parts))
+		if (keeps_history(lfirst_oid(cell), &parts) && state_lasts(&parts))
 			refuse_commit(lfirst_oid(cell),
 						  "is suspended or has had its query replaced", "");
 	foreach(cell, maybe_swapped)
 	{
 		const Tracker *tracker =
-			is_inserts_only(lfirst_oid(cell), &parts)
+			keeps_history(lfirst_oid(cell), &parts)
 				? tracker_try_open(lfirst_oid(cell), AccessShareLock)
 				: NULL;
 		const char *name = tracker != NULL ? name_with_new_meaning(tracker) : NULL;

@@ -11,9 +11,7 @@
  */
 #include "postgres.h"
 
-#include "catalog/pg_inherits.h"
 #include "utils/guc.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 
 #include "ddl/ddl.h"
@@ -23,8 +21,10 @@
 #include "track/life/life.h"
 #include "worker/upkeep.h"
 
+PG_FUNCTION_INFO_V1(sc_track_record_names);
 PG_FUNCTION_INFO_V1(sc_track_upgrade);
 
+/* Gives a bucket table or a state table what earlier releases did not. */
 static void
 adopt_table(Oid view, Oid relid)
 {
@@ -79,21 +79,18 @@ adopt_new_triggers(const DdlCommand *command)
 static bool
 misses_replicated_rows(const Tracker *tracker)
 {
-	ListCell *table;
 	ListCell *cell;
 
 	if (is_within_subscription(tracker->table->relid))
 		return false;
-	foreach(table, find_all_inheritors(tracker->parts.source, NoLock, NULL))
-		foreach(cell, source_triggers_of(tracker->table->view, lfirst_oid(table)))
-		{
-			const CountTrigger *trigger = lfirst(cell);
+	foreach(cell, triggers_under(tracker->table->view, tracker->parts.source))
+	{
+		const CountTrigger *trigger = lfirst(cell);
 
-			if (trigger->job == COUNTS_ROWS &&
-				trigger->firing != TRIGGER_FIRES_ALWAYS &&
-				is_within_subscription(trigger->relid))
-				return true;
-		}
+		if (trigger->job == COUNTS_ROWS && trigger->firing != TRIGGER_FIRES_ALWAYS &&
+			is_within_subscription(trigger->relid))
+			return true;
+	}
 	return false;
 }
 
@@ -105,6 +102,7 @@ give_up_on_count(Oid view)
 	write_stale_states();
 }
 
+/* Brings a count to today's format, and makes it stale if it plainly has missed rows. */
 static void
 upgrade_count(Oid view)
 {
@@ -141,6 +139,17 @@ succeeds(void (*action)(Oid view), Oid view)
 	if (failure != NULL && !error_is_lasting(failure))
 		ReThrowError(failure);
 	return failure == NULL;
+}
+
+/* For the upgrade from 1.0.  A broken count must not stop that. */
+Datum
+sc_track_record_names(PG_FUNCTION_ARGS)
+{
+	ListCell *cell;
+
+	foreach(cell, tracked_views())
+		(void) succeeds(complete_record, lfirst_oid(cell));
+	PG_RETURN_VOID();
 }
 
 /* For the upgrade scripts.  A broken count must not stop them. */

@@ -9,7 +9,6 @@
 #include "catalog/pg_inherits.h"
 #include "miscadmin.h"
 #include "utils/guc.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
@@ -30,6 +29,7 @@ note_unseen_rows(Oid relid)
 		mark_stale(lfirst_oid(cell));
 }
 
+/* Before CREATE OR REPLACE VIEW, so that view_replaced can tell a change from none */
 static void
 remember_replaced_query(const ViewStmt *statement)
 {
@@ -65,6 +65,7 @@ track_before_table_drop(Oid relid)
 		restart_subscriptions_to(relid);
 }
 
+/* By ATTACH or by CREATE TABLE */
 static void
 partition_added(Oid parent, Oid partition)
 {
@@ -223,6 +224,7 @@ check_replaced_parts(const DdlCommand *command)
 			trigger_added(lfirst_oid(cell));
 }
 
+/* The caller is connected to SPI, and has pinned the session's settings. */
 void
 track_after_ddl(const DdlCommand *command)
 {

@@ -13,6 +13,7 @@
 #include "table/privileges.h"
 #include "track/life/life.h"
 
+/* The first merged column must be able to count the group's rows. */
 bool
 has_tracked_form(const CounterTable *table)
 {

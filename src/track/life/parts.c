@@ -13,7 +13,6 @@
 #include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/ruleutils.h"
 

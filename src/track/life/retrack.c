@@ -15,7 +15,6 @@
 #include "storage/proc.h"
 #include "storage/procarray.h"
 #include "utils/builtins.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
@@ -76,6 +75,7 @@ indexes_need_bounds(const Count *count)
 		   totals_indexes_of(table) != NIL;
 }
 
+/* Tells the user if the count's names now mean another table or column. */
 static void
 announce_move(Oid view)
 {
@@ -183,6 +183,7 @@ create_replacement(const Count *old, char *query, bool with_bounds)
 	return history;
 }
 
+/* If there is one.  See lock_for_switch for patience. */
 static void
 remove_replacement(Oid view, bool patient)
 {
@@ -238,6 +239,7 @@ fill_replacement(Oid view)
 		(void) repair(replacement, history_to_keep);
 }
 
+/* The last step, which holds up the count's users for a moment */
 static void
 finish(Oid view)
 {

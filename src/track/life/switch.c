@@ -19,7 +19,6 @@
 #include "commands/trigger.h"
 #include "miscadmin.h"
 #include "storage/proc.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/ruleutils.h"
 

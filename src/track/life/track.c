@@ -42,6 +42,7 @@ resolve_new_view(text *name)
 	return new_relation(schema, wanted->relname);
 }
 
+/* Returns the view. */
 static Oid
 create_any_count(text *name, char *query_text, bool inserts_only)
 {
@@ -97,6 +98,7 @@ drop_any_count(Oid view)
 		drop_count(view);
 }
 
+/* With any replacement that sc_retrack has left behind */
 static void
 untrack(Oid view)
 {

@@ -49,6 +49,7 @@ name_of_key(const TrackedQuery *query, int position)
 	return "sc_key";
 }
 
+/* For a new bucket table */
 List *
 choose_column_names(const TrackedQuery *query)
 {
@@ -72,6 +73,7 @@ stored_column_names(const CounterTable *table)
 	return lappend(names, makeString(table->bucket.name));
 }
 
+/* As in a column's definition */
 char *
 type_sql(Oid type, int32 typmod, Oid collation)
 {
@@ -93,6 +95,7 @@ counter_type_of(const Measure *measure)
 	return measure->type == NUMERICOID ? "sc_sum" : NULL;
 }
 
+/* InvalidOid if the column's type merges by itself */
 Oid
 merge_aggregate_of(const Measure *measure)
 {

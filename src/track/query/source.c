@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "access/relation.h"
+#include "access/sysattr.h"
 #include "access/tableam.h"
 #include "catalog/catalog.h"
 #include "catalog/partition.h"
@@ -61,6 +62,7 @@ check_row_security(Oid source, Oid owner)
 			"Track it as a role that bypasses row security, such as the table's owner.");
 }
 
+/* Raises an error unless the table and all its partitions can be tracked. */
 void
 check_source(Oid source, Oid owner)
 {
@@ -69,6 +71,39 @@ check_source(Oid source, Oid owner)
 	foreach(cell, find_all_inheritors(source, AccessShareLock, NULL))
 		check_source_table(lfirst_oid(cell));
 	check_row_security(source, owner);
+}
+
+/* Does this session hold this very lock? */
+bool
+is_locked_in(Oid relid, LOCKMODE lockmode)
+{
+	LOCKTAG tag;
+
+	SET_LOCKTAG_RELATION(tag, MyDatabaseId, relid);
+	return holds_lock(&tag, lockmode);
+}
+
+/* Is a statement or a cursor of this session using the table, under this lock? */
+bool
+is_in_use_under(Oid relid, LOCKMODE lockmode)
+{
+	Relation rel;
+	bool is_open;
+
+	if (!is_locked_in(relid, lockmode) ||
+		(rel = try_relation_open(relid, NoLock)) == NULL)
+		return false;
+	is_open = rel->rd_refcnt > 1;
+	relation_close(rel, NoLock);
+	return is_open;
+}
+
+/* With its partitions, until the transaction ends */
+void
+lock_whole_source(Oid source, LOCKMODE lockmode)
+{
+	lock_relation_until_end(source, lockmode);
+	(void) find_all_inheritors(source, lockmode, NULL);
 }
 
 /*
@@ -81,21 +116,11 @@ refuse_running_write(Oid source)
 	ListCell *cell;
 
 	foreach(cell, find_all_inheritors(source, NoLock, NULL))
-	{
-		LOCKTAG tag;
-		Relation rel;
-
-		SET_LOCKTAG_RELATION(tag, MyDatabaseId, lfirst_oid(cell));
-		if (!holds_lock(&tag, RowExclusiveLock))
-			continue;
-		rel = relation_open(lfirst_oid(cell), NoLock);
-		if (rel->rd_refcnt > 1)
+		if (is_in_use_under(lfirst_oid(cell), RowExclusiveLock))
 			ereport(ERROR, errcode(ERRCODE_OBJECT_IN_USE),
 					errmsg("cannot change the triggers of \"%s\" while a statement in "
 						   "this session is writing to it",
-						   RelationGetRelationName(rel)));
-		relation_close(rel, NoLock);
-	}
+						   get_rel_name(lfirst_oid(cell))));
 }
 
 /* True only if the table, or each partition of it, has never been written since it was empty. */
@@ -154,6 +179,7 @@ may_select_columns(const TrackedQuery *query, Oid role)
 	return columns != NULL;
 }
 
+/* The whole table, or each column that the query names */
 bool
 may_read_source(const TrackedQuery *query, Oid role)
 {

@@ -40,6 +40,7 @@ measure_sql(const Reading *reading, int position)
 					column);
 }
 
+/* One of the query's aggregates, over the bucket table */
 static const char *
 value_sql(const Reading *reading, const AggregateValue *value)
 {

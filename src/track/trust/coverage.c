@@ -14,7 +14,6 @@
 
 #include "catalog/pg_inherits.h"
 #include "storage/sinval.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/snapmgr.h"
 

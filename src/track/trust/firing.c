@@ -12,7 +12,6 @@
 #include "catalog/namespace.h"
 #include "catalog/pg_inherits.h"
 #include "miscadmin.h"
-#include "utils/guc_tables.h"
 
 #include "ddl/ddl.h"
 #include "track/trust/trust.h"
@@ -28,8 +27,7 @@ restore_triggers(const Tracker *tracker)
 	{
 		check_source_privileges(&tracker->query, tracker->table->owner);
 		refuse_running_write(source);
-		lock_relation_until_end(source, ShareRowExclusiveLock);
-		(void) find_all_inheritors(source, ShareRowExclusiveLock, NULL);
+		lock_whole_source(source, ShareRowExclusiveLock);
 		create_source_triggers(tracker);
 		guard_part(tracker->table->relid);
 		guard_part(tracker->parts.state);
@@ -87,6 +85,7 @@ note_idle_triggers(Oid relid)
 	}
 }
 
+/* Before any DDL, while the trigger that it names is still as it was */
 void
 before_trigger_ddl(Node *statement)
 {
@@ -143,6 +142,7 @@ switches_all_triggers(const AlterTableStmt *statement)
 	return false;
 }
 
+/* Has our triggers fire ALWAYS again, but for those that were turned off by name. */
 void
 after_trigger_ddl(const DdlCommand *command)
 {

@@ -9,7 +9,6 @@
 
 #include "catalog/namespace.h"
 #include "replication/logicalworker.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/rel.h"
 
@@ -136,6 +135,7 @@ follow_outside_write(Oid relid, bool inserting)
 		mark_stale(view);
 }
 
+/* BEFORE each statement that writes a bucket table or a state table */
 Datum
 sc_track_guard(PG_FUNCTION_ARGS)
 {

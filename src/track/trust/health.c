@@ -8,7 +8,6 @@
 #include "miscadmin.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
-#include "utils/guc_tables.h"
 #include "utils/rls.h"
 
 #include "monitor/monitor.h"
@@ -85,6 +84,7 @@ diagnose_suspension(Oid view, Diagnosis *diagnosis)
 		ReThrowError(failure);
 }
 
+/* For a count whose parts agree with each other */
 static void
 diagnose_tracker(const Tracker *tracker, const char *state, Diagnosis *diagnosis)
 {
@@ -129,6 +129,7 @@ diagnose_tracker(const Tracker *tracker, const char *state, Diagnosis *diagnosis
 					 call_sql("CALL", "sc_retrack", view));
 }
 
+/* The most basic problem comes first, since it hides the others. */
 void
 diagnose_count(const CounterTable *table, Diagnosis *diagnosis)
 {

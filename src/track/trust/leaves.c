@@ -19,7 +19,6 @@
 #include "catalog/namespace.h"
 #include "catalog/partition.h"
 #include "miscadmin.h"
-#include "utils/guc_tables.h"
 #include "utils/inval.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
@@ -29,6 +28,7 @@
 #include "table/node.h"
 #include "track/trust/trust.h"
 
+/* See the locking rules above.  Afterwards the source's partitions are known as they are. */
 void
 lock_partitioning(Oid view, LOCKMODE lockmode)
 {
@@ -72,6 +72,8 @@ is_watched(Oid view, Oid leaf)
 void
 take_leaf_out(Oid view, Oid leaf, MemoryContext statement)
 {
+	Assert(get_rel_relkind(leaf) == RELKIND_RELATION &&
+		   is_locked_in(leaf, AccessExclusiveLock));
 	break_quiet(view, leaf);
 	if (!holds_no_rows(leaf) &&
 		!(is_watched(view, leaf) && !has_idle_trigger(view, leaf) &&

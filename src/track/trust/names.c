@@ -10,15 +10,11 @@
 #include "catalog/namespace.h"
 #include "nodes/nodeFuncs.h"
 #include "utils/builtins.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/ruleutils.h"
 
 #include "ddl/ddl.h"
-#include "support/subtransaction.h"
 #include "track/trust/trust.h"
-
-PG_FUNCTION_INFO_V1(sc_track_record_names);
 
 /* What the recorded names mean now */
 typedef struct Meanings
@@ -69,6 +65,7 @@ meanings_of(List *record, const TrackedQuery *query)
 	return meanings;
 }
 
+/* Points each Var of the source at the column that its recorded name now means. */
 static bool
 use_new_columns(Node *node, void *arg)
 {
@@ -253,22 +250,7 @@ record_names_of_new_query(Oid view)
 	write_names(view, true);
 }
 
-/* For the upgrade from 1.0.  A broken count must not stop that. */
-Datum
-sc_track_record_names(PG_FUNCTION_ARGS)
-{
-	ListCell *cell;
-
-	foreach(cell, tracked_views())
-	{
-		ErrorData *failure = try_on_relation(complete_record, lfirst_oid(cell));
-
-		if (failure != NULL && !error_is_lasting(failure))
-			ReThrowError(failure);
-	}
-	PG_RETURN_VOID();
-}
-
+/* Adds a hint to an error that only a new query would cure. */
 static void
 ask_for_query(void *arg)
 {

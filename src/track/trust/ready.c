@@ -6,7 +6,6 @@
 
 #include "access/xact.h"
 #include "utils/builtins.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 
 #include "monitor/monitor.h"
@@ -54,12 +53,14 @@ refuse_old_snapshot(Oid view)
 		errhint("The transaction might succeed if retried."));
 }
 
+/* For a state that has a name */
 static void
 refuse_read(const State *state, const TrackedParts *parts)
 {
 	char *name = get_rel_name(count_shown_for(state->view));
 	char *literal = quote_literal_cstr(qualified_name(count_shown_for(state->view)));
 
+	Assert(state->name != NULL);
 	if (state->is_newer || !state->lasts)
 		refuse_old_snapshot(count_shown_for(state->view));
 	if (strcmp(state->name, STATE_BACKFILLING) == 0)
@@ -80,6 +81,7 @@ refuse_read(const State *state, const TrackedParts *parts)
 			errhint("Run: %s;", recount_sql(state->view, parts)));
 }
 
+/* A subscriber's bucket table is empty until its first copy. */
 static void
 refuse_unfinished_copy(Oid view)
 {

@@ -14,7 +14,6 @@
 
 #include "catalog/pg_inherits.h"
 #include "miscadmin.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
@@ -127,6 +126,7 @@ write_differences(Tracker *tracker,
 	return written;
 }
 
+/* For what only a count that can be recounted can do */
 void
 refuse_for_history(Oid view, const char *verb)
 {
@@ -201,6 +201,7 @@ recount(Tracker *tracker)
 int64
 restore_and_recount(Tracker *tracker, const History *history)
 {
+	Assert(is_locked_in(tracker->table->view, ShareUpdateExclusiveLock));
 	Assert(history == NULL);
 	follow_unseen_partitions(tracker);
 	restore_triggers(tracker);

@@ -4,10 +4,8 @@
  */
 #include "postgres.h"
 
-#include "catalog/pg_inherits.h"
 #include "catalog/pg_type.h"
 #include "nodes/nodeFuncs.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 
 #include "track/trust/trust.h"
@@ -49,12 +47,6 @@ computes_with(const TrackedQuery *query, Oid row_type)
 	return false;
 }
 
-static bool
-mentions(Query *query, Oid row_type)
-{
-	return list_member_oid(row_types_in(parsed_clauses(query)), row_type);
-}
-
 /* The row type is given by its pg_class entry. */
 void
 note_attribute_change(Oid row_type, bool dropping)
@@ -72,7 +64,8 @@ note_attribute_change(Oid row_type, bool dropping)
 
 		if (!read_parts(view, &parts) ||
 			!list_member_oid(counters_tracking(parts.source), view) ||
-			(query = query_of_view(parts.query)) == NULL || !mentions(query, row_type))
+			(query = query_of_view(parts.query)) == NULL ||
+			!list_member_oid(row_types_in(parsed_clauses(query)), row_type))
 			continue;
 		tracked = analyze_query(query, parts.inserts_only);
 		if (dropping)
@@ -80,8 +73,7 @@ note_attribute_change(Oid row_type, bool dropping)
 		if (!can_recount(&parts) || !computes_with(&tracked, row_type))
 			continue;
 		/* A writer that counted by the old type must commit before a repair can look. */
-		lock_relation_until_end(parts.source, ShareLock);
-		(void) find_all_inheritors(parts.source, ShareLock, NULL);
+		lock_whole_source(parts.source, ShareLock);
 		mark_stale(view);
 	}
 }

@@ -4,9 +4,7 @@
  */
 #include "postgres.h"
 
-#include "access/relation.h"
-#include "miscadmin.h"
-#include "utils/guc_tables.h"
+#include "utils/lsyscache.h"
 
 #include "support/role.h"
 #include "support/sql.h"
@@ -20,6 +18,7 @@ truncate_counts(Tracker *tracker)
 	SavedRole saved;
 	ListCell *cell;
 
+	Assert(is_locked_in(tracker->parts.source, AccessExclusiveLock));
 	pending_discard(tracker->table->relid);
 	become_owner_for_ddl(tracker->table->owner, &saved);
 	spi_connect();
@@ -36,23 +35,6 @@ truncate_counts(Tracker *tracker)
 		count_latest_rows(tracker, tracker->parts.source, tracker->table->owner);
 }
 
-/* A TRUNCATE has all its tables locked and open before it fires a trigger. */
-static bool
-may_be_truncating(Oid source)
-{
-	Relation rel;
-	LOCKTAG tag;
-	bool is_open;
-
-	SET_LOCKTAG_RELATION(tag, MyDatabaseId, source);
-	if (!holds_lock(&tag, AccessExclusiveLock))
-		return false;
-	rel = relation_open(source, NoLock);
-	is_open = rel->rd_refcnt > 1;
-	relation_close(rel, NoLock);
-	return is_open;
-}
-
 /*
  * BEFORE a partition is truncated, its rows are taken out.  AFTER the whole source is, the
  * counts are truncated too, state and all, so then no partition need be read.
@@ -62,7 +44,9 @@ follow_truncate(Tracker *tracker, Oid relid)
 {
 	if (relid != tracker->parts.source)
 	{
-		if (may_be_truncating(tracker->parts.source))
+		/* A TRUNCATE has all its tables locked and open before it fires a trigger. */
+		if (is_in_use_under(tracker->parts.source, AccessExclusiveLock) ||
+			get_rel_relkind(relid) != RELKIND_RELATION)
 			mark_stale(tracker->table->view);
 		else /* this context lasts until the statement's last trigger has fired */
 			take_leaf_out(tracker->table->view, relid, CurrentMemoryContext);

@@ -12,7 +12,6 @@
 #include "postgres.h"
 
 #include "miscadmin.h"
-#include "utils/guc_tables.h"
 #include "utils/lsyscache.h"
 
 #include "support/role.h"
@@ -55,6 +54,7 @@ needs_recount(Oid view)
 			may_check_copy(tracker));
 }
 
+/* For a count of which needs_recount has just been true */
 void
 recount_as_owner(Oid view)
 {

@@ -18,7 +18,6 @@
 #include "utils/builtins.h"
 #include "utils/datum.h"
 #include "utils/fmgroids.h"
-#include "utils/guc_tables.h"
 #include "utils/ruleutils.h"
 #include "utils/snapmgr.h"
 
@@ -192,6 +191,7 @@ differences_sql(const TrackedQuery *query)
 		query->keys != NIL ? list_columns(query, true, false) : "()");
 }
 
+/* Are they from the two sides, and otherwise the same bytes? */
 static bool
 are_twins(TupleTableSlot *one, TupleTableSlot *other)
 {
@@ -248,6 +248,7 @@ sift_row(TupleTableSlot *row, DestReceiver *receiver)
 	return true;
 }
 
+/* Sends the groups that differ, in the layout of describe_comparison. */
 static void
 read_differences(const Tracker *tracker, DestReceiver *dest)
 {
@@ -272,6 +273,7 @@ read_differences(const Tracker *tracker, DestReceiver *dest)
 	tuplestore_end(sieve.unmatched.reldata);
 }
 
+/* The result's columns, and then the bucket table's key */
 static TupleDesc
 describe_comparison(TupleDesc result, const CounterTable *table)
 {
@@ -310,6 +312,7 @@ read_discreetly(const Tracker *tracker, DestReceiver *dest)
 	PG_END_TRY();
 }
 
+/* As the count's owner, and of every group */
 static Tuplestorestate *
 compare(const Tracker *tracker, TupleDesc tupdesc)
 {
@@ -372,6 +375,7 @@ return_differences(const Tracker *tracker, ReturnSetInfo *result)
 	tuplestore_end(differences);
 }
 
+/* sc_verify(counters regclass) returns table (key, expected, actual) */
 Datum
 sc_verify(PG_FUNCTION_ARGS)
 {
