@@ -145,6 +145,24 @@ is_guard(const Trigger *trigger)
 		   is_extension_function(trigger->tgfoid, "_sc_track_guard");
 }
 
+/* A tracked count's on its source, with a WHEN that only passes on the row's columns */
+static bool
+is_capture(const Trigger *trigger)
+{
+	const Node *when = trigger->tgqual != NULL ? stringToNode(trigger->tgqual) : NULL;
+	ListCell *cell;
+
+	if (is_extension_function(trigger->tgfoid, "_sc_track_truncate"))
+		return trigger->tgtype & TRIGGER_TYPE_TRUNCATE;
+	if (!is_extension_function(trigger->tgfoid, "_sc_link") ||
+		!is_call_of(when, "_sc_track_row") || !TRIGGER_FOR_AFTER(trigger->tgtype))
+		return false;
+	foreach(cell, ((const FuncExpr *) when)->args)
+		if (!IsA(lfirst(cell), Var) && !IsA(lfirst(cell), Const))
+			return false;
+	return true;
+}
+
 /* pg_repack's trigger only logs each row as it is stored, which it has to be fired for. */
 static bool
 is_repack_trigger(const Trigger *trigger)
@@ -173,7 +191,7 @@ refuse_triggers(const Inspection *of)
 								  : trigger->tgconstrrelid,
 							  get_constraint_name(trigger->tgconstraint));
 		if (!trigger->tgisinternal && !is_inert_link(trigger) && !is_guard(trigger) &&
-			!is_repack_trigger(trigger))
+			!is_capture(trigger) && !is_repack_trigger(trigger))
 			refuse(of, psprintf("it has trigger \"%s\"", trigger->tgname),
 				   psprintf("DROP TRIGGER %s ON %s", quote_identifier(trigger->tgname),
 							of->name));

@@ -103,6 +103,7 @@ typedef struct CounterTable
 	bool pin_settings;		 /* do writes need a fixed search_path? */
 	bool has_plain_writes;	 /* do they run no user's code, and fail only by a merge? */
 	bool indexes_values;	 /* has it an index on totals? */
+	bool has_row_triggers;	 /* through which a tracked count may follow its rows */
 	bool has_write_triggers; /* for INSERT or UPDATE */
 	List *indexes;
 	List *index_entries; /* see settling.c */

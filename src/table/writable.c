@@ -151,7 +151,6 @@ table_prepare_for_writes(CounterTable *table)
 {
 	MemoryContext caller;
 	bool has_expressions;
-	bool has_row_triggers; /* pg_repack's; the link is only for DELETE */
 	Relation rel;
 	ListCell *cell;
 
@@ -172,17 +171,18 @@ table_prepare_for_writes(CounterTable *table)
 	 * again, as PostgreSQL would whenever the caller's search_path changed.
 	 */
 	has_expressions = table->checks != NULL || RelationGetStatExtList(rel) != NIL;
-	has_row_triggers = rel->trigdesc != NULL && (rel->trigdesc->trig_insert_after_row ||
-												 rel->trigdesc->trig_update_after_row);
+	table->has_row_triggers =
+		rel->trigdesc != NULL &&
+		(rel->trigdesc->trig_insert_after_row || rel->trigdesc->trig_update_after_row);
 	table->has_write_triggers =
-		has_row_triggers ||
+		table->has_row_triggers ||
 		(rel->trigdesc != NULL && (rel->trigdesc->trig_insert_before_statement ||
 								   rel->trigdesc->trig_update_before_statement));
-	table->pin_settings = has_expressions || has_row_triggers ||
+	table->pin_settings = has_expressions || table->has_row_triggers ||
 						  schema_aclcheck(RelationGetNamespace(rel), table->owner,
 										  ACL_USAGE) != ACLCHECK_OK;
 	table->has_plain_writes =
-		!has_expressions && !has_row_triggers && !table->keys_run_user_code &&
+		!has_expressions && !table->has_row_triggers && !table->keys_run_user_code &&
 		merges_without_user_code(table) && !has_bounded_values(table);
 	table->index_entries = NIL;
 	foreach(cell, table->indexes)

@@ -47,7 +47,8 @@ before_commit(bool preparing)
 
 	/* These can still add deltas, or run statements that do. */
 	batch_before_commit(preparing);
-	ran_user_code = track_before_commit();
+	ran_user_code = write_tables_with_triggers();
+	ran_user_code |= track_before_commit();
 
 	/* From here on a new delta would be lost, so it is an error. */
 	pending_close();

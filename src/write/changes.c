@@ -25,6 +25,7 @@ typedef struct Change
 } Change;
 
 static Change *changes;
+static Oid being_written;
 static bool met_unsettled_key;
 static bool left_spare_rows;
 static LeafSet spare_rows_in; /* valid if left_spare_rows */
@@ -35,6 +36,7 @@ void
 changes_at_xact_end(void)
 {
 	changes = NULL;
+	being_written = InvalidOid;
 	met_unsettled_key = false;
 	left_spare_rows = false;
 	lapse = DT_NOEND;
@@ -48,6 +50,7 @@ changes_at_subxact_end(bool committed, SubTransactionId subxact)
 
 	if (committed)
 		return;
+	being_written = InvalidOid;
 	for (Change *change = changes; change != NULL; change = change->next)
 		change->subxact = Min(change->subxact, subxact - 1);
 	dlist_foreach(iter, &watches)
@@ -82,6 +85,19 @@ note_change(const CounterTable *table)
 	}
 	change->command = GetCurrentCommandId(true);
 	change->subxact = Max(change->subxact, GetCurrentSubTransactionId());
+}
+
+/* For the length of a statement of ours on a leaf table, and then InvalidOid */
+void
+note_writing(Oid leaf)
+{
+	being_written = leaf;
+}
+
+bool
+is_being_written(Oid leaf)
+{
+	return leaf == being_written;
 }
 
 /* By this command or a later one? */

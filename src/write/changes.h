@@ -31,6 +31,8 @@ typedef struct LeafSet
 extern void changes_at_xact_end(void);
 extern void changes_at_subxact_end(bool committed, SubTransactionId subxact);
 extern void note_change(const CounterTable *table);
+extern void note_writing(Oid leaf);
+extern bool is_being_written(Oid leaf);
 extern bool changed_since(const CounterTable *table, CommandId command);
 extern bool any_counter_changed_since(CommandId command);
 extern const ChangeWatch *watch_changes(const CounterTable *table, bool with_deltas);

@@ -63,6 +63,30 @@ write_by_clock(CounterTable *table, PendingStore *store, WriteMode mode)
 	pending_scan_end(scan);
 }
 
+/* Its triggers add to other stores meanwhile. */
+static void
+write_with_triggers(CounterTable *table, PendingStore *store, WriteMode mode)
+{
+	pending_pin(store);
+	PG_TRY();
+	{
+		write_by_clock(table, store, mode);
+	}
+	PG_FINALLY();
+	{
+		pending_pin(NULL);
+	}
+	PG_END_TRY();
+}
+
+static bool
+has_row_triggers(CounterTable *table)
+{
+	if (unlikely(!table->writable))
+		table_prepare_for_writes(table);
+	return table->has_row_triggers;
+}
+
 /* Leaves the deltas pending too.  Returns whether a user's function may have run. */
 static bool
 write_pending(Oid relid, WriteMode mode)
@@ -72,10 +96,29 @@ write_pending(Oid relid, WriteMode mode)
 
 	if (table->kind->write_delta != NULL)
 		write_by_kind(table, store, mode);
+	else if (has_row_triggers(table))
+		write_with_triggers(table, store, mode);
 	else
 		write_by_clock(table, store, mode);
 	return table->pin_settings || table->keys_run_user_code ||
 		   !table_is_current(table) || !merges_without_user_code(table);
+}
+
+/* At commit, while their triggers may still add deltas.  Returns whether there were any. */
+bool
+write_tables_with_triggers(void)
+{
+	bool wrote = false;
+	ListCell *cell;
+
+	foreach(cell, pending_tables())
+		if (has_row_triggers(table_get(lfirst_oid(cell))))
+		{
+			(void) write_pending(lfirst_oid(cell), WRITE_AT_COMMIT);
+			pending_discard(lfirst_oid(cell));
+			wrote = true;
+		}
+	return wrote;
 }
 
 /* At commit.  Returns whether a user's function may have run. */

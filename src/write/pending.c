@@ -52,6 +52,9 @@ static PendingStore *last_used;
 static Savepoint *savepoints; /* innermost first */
 static bool closed;
 
+/* It is under a scan while others grow, and so must not spill. */
+static const PendingStore *pinned;
+
 uint64
 current_epoch(void)
 {
@@ -166,11 +169,21 @@ spill_all_trees(void)
 	{
 		PendingStore *store = lfirst(cell);
 
-		tree_spill(store);
+		if (store != pinned)
+			tree_spill(store);
 		foreach(index, store->key_indexes)
 			if (((KeyIndex *) lfirst(index))->keys != NULL)
 				tree_spill(((KeyIndex *) lfirst(index))->keys);
 	}
+}
+
+/* Call it with NULL afterwards, after an error too. */
+void
+pending_pin(const PendingStore *store)
+{
+	if (store != NULL && trees_exceed(50))
+		spill_all_trees();
+	pinned = store;
 }
 
 static inline PendingStore *
@@ -334,6 +347,19 @@ pending_tables(void)
 		if (store->discarded == EPOCH_NEVER)
 			relids = lappend_oid(relids, store->table->relid);
 	}
+	return relids;
+}
+
+/* With those whose deltas an older snapshot may still see */
+List *
+ever_pending_tables(void)
+{
+	List *relids = NIL;
+	ListCell *cell;
+
+	foreach(cell, stores)
+		if (((PendingStore *) lfirst(cell))->replaces == NULL)
+			relids = lappend_oid(relids, ((PendingStore *) lfirst(cell))->table->relid);
 	return relids;
 }
 

@@ -46,6 +46,8 @@ extern void pending_erase(CounterTable *table, const NullableDatum *key,
 						  CommandId command);
 extern void pending_discard(Oid relid);
 extern List *pending_tables(void);
+extern List *ever_pending_tables(void);
+extern void pending_pin(const PendingStore *store);
 extern bool pending_keys_hold(Oid row_type);
 extern void pending_close(void);
 extern void pending_at_subxact_end(bool committed, SubTransactionId subxact,
@@ -61,7 +63,8 @@ extern SubTransactionId pending_changed_in(void);
 extern const PendingSnapshot *pending_snapshot_of(MemoryContext query);
 
 /* private.c */
-extern PendingSnapshot *private_deltas_begin(CounterTable *table);
+extern PendingSnapshot *private_deltas_begin(CounterTable *table,
+											 MemoryContext context);
 extern void private_deltas_add(PendingSnapshot *deltas, const NullableDatum *row);
 
 /* key_index.c */

@@ -27,16 +27,16 @@ release_deltas(void *arg)
 	deltas->own = NULL;
 }
 
-/* They last as long as the current memory context. */
+/* They last as long as the memory context. */
 PendingSnapshot *
-private_deltas_begin(CounterTable *table)
+private_deltas_begin(CounterTable *table, MemoryContext context)
 {
-	PendingSnapshot *deltas = palloc(sizeof(PendingSnapshot));
+	PendingSnapshot *deltas = MemoryContextAlloc(context, sizeof(PendingSnapshot));
 
 	*deltas = (PendingSnapshot){.epoch = EPOCH_NEVER,
 								.release = {release_deltas, deltas},
 								.own = store_create(table, TopTransactionContext)};
-	MemoryContextRegisterResetCallback(CurrentMemoryContext, &deltas->release);
+	MemoryContextRegisterResetCallback(context, &deltas->release);
 	dlist_push_head(&open_deltas, &deltas->link);
 	return deltas;
 }

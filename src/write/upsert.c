@@ -255,6 +255,7 @@ begin_statements(CounterTable *table)
 	refuse_copy_of_publisher(table);
 	table_prepare_for_writes(table);
 	note_change(table);
+	note_writing(table->relid);
 
 	/* A caller may hold only a stronger lock, and a kept plan must need no new one. */
 	LockRelationOid(table->relid, RowExclusiveLock);
@@ -272,6 +273,7 @@ begin_statements(CounterTable *table)
 static void
 end_statements(const Caller *caller)
 {
+	note_writing(InvalidOid);
 	spi_finish();
 	if (!caller->pinned)
 		end_fixed_search_path();

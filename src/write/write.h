@@ -54,6 +54,7 @@ extern void undo_tentative_write(const TentativeWrite *tentative);
 extern void rehearse_upsert(CounterTable *root, NullableDatum *row);
 
 /* flush.c */
+extern bool write_tables_with_triggers(void);
 extern bool write_all_pending(void);
 extern void flush_table(Oid relid);
 extern void flush_all_tables(void);

@@ -156,7 +156,7 @@ index_unfiled_rows(const Part *leaf, const CounterTable *table)
 Part *
 create_leaf(Build *build, const From *table, Grouping grouping, List *conditions)
 {
-	NewCount count = {.view = name_next_part(build), .settings = build->settings};
+	NewCount count = {.view = name_next_part(build), .is_part = true, .settings = build->settings};
 	Oid schema = count.view.schema;
 	const Tracker *tracker;
 	Part *leaf;

@@ -67,28 +67,72 @@ with_filed_row(const CounterTable *table, TupleTableSlot *filed,
 	return row;
 }
 
-static void
-add_delta_of_leaf(Changes *changes, const NullableDatum *delta, MemoryContext scratch)
+static NullableDatum
+column_of_row(const CounterTable *table, const NullableDatum *row, AttrNumber attnum)
 {
-	MemoryContext caller;
+	for (int i = 0; i < table->ncolumns; i++)
+		if (table->columns[i].attnum == attnum)
+			return row[i];
+	report_redefined(table);
+	pg_unreachable();
+}
 
-	CHECK_FOR_INTERRUPTS();
-	if (changes->deltas == NULL)
-		changes->deltas = private_deltas_begin(changes->table);
-	caller = MemoryContextSwitchTo(scratch);
-	private_deltas_add(changes->deltas, delta);
+/* The caller's memory context is short-lived. */
+static void
+add_delta_of_leaf(Tracker *tracker, NullableDatum *delta, const void *arg)
+{
+	add_change(unconstify(void *, arg), delta);
+}
+
+/* A sharded table's pending delta is as good as one more of its buckets. */
+static void
+gather_source(Changes *changes, CounterTable *source, const PendingSnapshot *pending,
+			  MemoryContext scratch)
+{
+	PendingStore *store = pending_store(source, pending);
+	NullableDatum columns[FUNC_MAX_ARGS];
+	NullableDatum *row;
+	Tracker *tracker;
+	PendingScan *scan;
+	ListCell *cell;
+
+	if (store == NULL)
+		return;
+	tracker = tracker_open(changes->table->view, AccessShareLock);
+	scan = pending_scan_begin(store, pending, NULL, ForwardScanDirection);
+	while ((row = pending_scan_next(scan)) != NULL)
+	{
+		MemoryContext caller = MemoryContextSwitchTo(scratch);
+
+		foreach(cell, tracker->query.columns)
+			columns[foreach_current_index(cell)] =
+				column_of_row(source->root, row, lfirst_int(cell));
+		for_each_delta(tracker, columns, add_delta_of_leaf, changes);
+		MemoryContextSwitchTo(caller);
+		MemoryContextReset(scratch);
+	}
+	pending_scan_end(scan);
+}
+
+static void
+gather_row(Changes *changes, NullableDatum *delta, MemoryContext scratch)
+{
+	MemoryContext caller = MemoryContextSwitchTo(scratch);
+
+	add_change(changes, delta);
 	MemoryContextSwitchTo(caller);
 	MemoryContextReset(scratch);
 }
 
 static void
-gather_leaf(Changes *changes, Snapshot snapshot, const PendingSnapshot *pending,
-			MemoryContext scratch)
+gather_leaf(Changes *changes, Oid source, Snapshot snapshot,
+			const PendingSnapshot *pending, MemoryContext scratch)
 {
 	CounterTable *leaf = changes->table;
 	PendingStore *store = pending_store(leaf, pending);
 	NullableDatum *row = row_alloc(leaf);
 	BucketScan scan;
+	ListCell *cell;
 
 	begin_unfiled_scan(&scan, leaf, snapshot);
 
@@ -98,7 +142,7 @@ gather_leaf(Changes *changes, Snapshot snapshot, const PendingSnapshot *pending,
 	{
 		note_unsettled_key();
 		serializable_note_read(leaf, row, snapshot);
-		add_delta_of_leaf(changes, row, scratch);
+		gather_row(changes, row, scratch);
 	}
 	bucket_scan_end(&scan);
 
@@ -108,9 +152,12 @@ gather_leaf(Changes *changes, Snapshot snapshot, const PendingSnapshot *pending,
 			pending_scan_begin(store, pending, NULL, ForwardScanDirection);
 
 		while ((row = pending_scan_next(own)) != NULL)
-			add_delta_of_leaf(changes, row, scratch);
+			gather_row(changes, row, scratch);
 		pending_scan_end(own);
 	}
+	foreach(cell, ever_pending_tables())
+		if (is_or_is_under(lfirst_oid(cell), source))
+			gather_source(changes, table_get(lfirst_oid(cell)), pending, scratch);
 }
 
 /* As a row of the part's table, with the sign for its bucket */
@@ -214,8 +261,9 @@ evaluate_changes(CounterTable *count, Snapshot snapshot, const PendingSnapshot *
 		if (!part->is_leaf && !has_changed_input(evaluation, part))
 			continue;
 		changes->table = open_part(count, part->view, lockmode);
+		changes->context = CurrentMemoryContext;
 		if (part->is_leaf)
-			gather_leaf(changes, snapshot, pending, scratch);
+			gather_leaf(changes, part->leaf.source, snapshot, pending, scratch);
 		else
 			run_stage(evaluation, part, changes);
 		if (changes->deltas != NULL && part->view != count->view)

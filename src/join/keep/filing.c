@@ -212,6 +212,10 @@ file_all(CounterTable *count)
 	Snapshot snapshot;
 	ListCell *cell;
 
+	/* A sharded table's pending deltas would reach its leaf a second time when they are written. */
+	foreach(cell, chain_of(count)->parts)
+		if (((ChainPart *) lfirst(cell))->is_leaf)
+			flush_table(((ChainPart *) lfirst(cell))->leaf.source);
 	push_fresh_snapshot();
 	snapshot = RegisterSnapshot(GetActiveSnapshot());
 	evaluation = evaluate_changes(count, snapshot, NULL, RowExclusiveLock);

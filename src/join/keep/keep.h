@@ -36,6 +36,7 @@ typedef struct Changes
 {
 	CounterTable *table;	 /* NULL if it has not been needed */
 	PendingSnapshot *deltas; /* NULL if there are none */
+	MemoryContext context;	 /* that they are to last as long as */
 
 	/* For the stages that read it: the changed groups as filed, and as they are now */
 	Tuplestorestate *replaced;
@@ -76,6 +77,7 @@ extern const PendingSnapshot *unfiled_deltas(CounterTable *count, Snapshot snaps
 extern void read_even_if_stale(void (*read)(void *arg), void *arg);
 
 /* stage.c */
+extern void add_change(Changes *changes, const NullableDatum *delta);
 extern int compare_places(const void *a, const void *b);
 extern void run_stage(Evaluation *evaluation, ChainPart *stage, Changes *changes);
 

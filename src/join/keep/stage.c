@@ -38,13 +38,22 @@ typedef struct DeltaReceiver
 	const CounterTable *count;
 	Changes *changes;
 	Oid *types; /* of the columns, without domains */
-	MemoryContext context;
 	MemoryContext scratch;
 	int64 rows;
 } DeltaReceiver;
 
 /* The innermost one whose stage is running */
 static const Evaluation *running;
+
+/* May leave garbage in the caller's memory context. */
+void
+add_change(Changes *changes, const NullableDatum *delta)
+{
+	CHECK_FOR_INTERRUPTS();
+	if (changes->deltas == NULL)
+		changes->deltas = private_deltas_begin(changes->table, changes->context);
+	private_deltas_add(changes->deltas, delta);
+}
 
 static void
 start_receiving(DestReceiver *receiver, int operation, TupleDesc tupdesc)
@@ -83,19 +92,15 @@ receive_delta(TupleTableSlot *slot, DestReceiver *receiver)
 	DeltaReceiver *deltas = (DeltaReceiver *) receiver;
 	Changes *changes = deltas->changes;
 	const CounterTable *table = changes->table;
-	MemoryContext caller = MemoryContextSwitchTo(deltas->context);
-	NullableDatum *row;
+	MemoryContext caller = MemoryContextSwitchTo(deltas->scratch);
+	NullableDatum *row = row_alloc(table);
 
-	if (changes->deltas == NULL)
-		changes->deltas = private_deltas_begin(changes->table);
-	MemoryContextSwitchTo(deltas->scratch);
-	row = row_alloc(table);
 	row_from_slot(slot, row, table->ncolumns);
 	if (row[table->nkeys].isnull)
 		report_redefined(table);
 	for (int i = table->nkeys; i < table->ncolumns; i++)
 		refuse_infinite_sum(deltas, deltas->types[i], row[i]);
-	private_deltas_add(changes->deltas, row);
+	add_change(changes, row);
 	MemoryContextSwitchTo(caller);
 	MemoryContextReset(deltas->scratch);
 	if (++deltas->rows % ROWS_BETWEEN_LOOKS == 0)
@@ -128,7 +133,6 @@ run_stage(Evaluation *evaluation, ChainPart *stage, Changes *changes)
 							.count = evaluation->count,
 							.changes = changes,
 							.types = palloc(table->ncolumns * sizeof(Oid)),
-							.context = CurrentMemoryContext,
 							.scratch = AllocSetContextCreate(CurrentMemoryContext,
 															 "sharded_counter stage",
 															 ALLOCSET_SMALL_SIZES)};

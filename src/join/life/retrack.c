@@ -65,9 +65,21 @@ text_of_query(Oid view)
 Query *
 reread_joined_query(Oid view)
 {
-	return parse_adjusted_query(text_of_query(view), stage_call_of(view).inputs == NIL
-														 ? untype_literals
-														 : NULL);
+	Query *query = parse_adjusted_query(
+		text_of_query(view),
+		stage_call_of(view).inputs == NIL ? untype_literals : NULL);
+	ListCell *cell;
+
+	/* The view's columns may have been renamed. */
+	foreach(cell, query->targetList)
+	{
+		TargetEntry *target = lfirst(cell);
+		char *name = target->resjunk ? NULL : get_attname(view, target->resno, true);
+
+		if (name != NULL)
+			target->resname = name;
+	}
+	return query;
 }
 
 /* Drops the link and the marks that name the view, and returns the relations that had marks. */

@@ -6,9 +6,11 @@
 
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
+#include "utils/builtins.h"
 #include "utils/lsyscache.h"
 
 #include "join/query/query.h"
+#include "table/merge.h"
 #include "table/policy.h"
 #include "table/privileges.h"
 #include "track/catalog/catalog.h"
@@ -49,6 +51,60 @@ read_stage_call(Oid view, StageCall *call)
 	return false;
 }
 
+/* Those that are not refused merge as the rule does. */
+static const char *
+merging_aggregate(const MergeRule *rule)
+{
+	if (OidIsValid(rule->aggregate))
+		return qualified_function_name(rule->aggregate);
+	if (rule->kind == MERGE_COUNT || rule->kind == MERGE_SUM)
+		return "sum";
+	if (rule->kind == MERGE_EXTREME || rule->kind == MERGE_LATEST)
+		return strstr(get_func_name(rule->function.fn_oid), "smaller") != NULL ? "min"
+																			   : "max";
+	return psprintf("%s.sc_merge", extension_prefix());
+}
+
+static char *
+merged_column_sql(const CounterTable *table, AttrNumber attnum)
+{
+	for (int i = 0; i < table->ncolumns; i++)
+	{
+		const Column *column = &table->columns[i];
+
+		if (column->view_attnum == attnum && i < table->nkeys)
+			return pstrdup(quote_identifier(column->name));
+		if (column->view_attnum == attnum)
+			return psprintf("%s(%s)::%s",
+							merging_aggregate(&table->merges[i - table->nkeys]),
+							quote_identifier(column->name),
+							format_type_with_typemod(getBaseType(column->type), -1));
+	}
+	report_redefined(table);
+	return NULL;
+}
+
+/* A sharded table is its buckets, grouped by key.  Readers take pending deltas for more of them. */
+static Query *
+query_of_buckets(const CounterTable *table)
+{
+	StringInfoData columns;
+	StringInfoData keys;
+	Query *query;
+
+	initStringInfo(&columns);
+	initStringInfo(&keys);
+	for (AttrNumber attnum = 1; get_attname(table->view, attnum, true) != NULL;
+		 attnum++)
+		appendStringInfo(&columns, ", %s", merged_column_sql(table, attnum));
+	for (int i = 0; i < table->nkeys; i++)
+		appendStringInfo(&keys, ", %s", quote_identifier(table->columns[i].name));
+	query = parse_query(psprintf("SELECT %s FROM %s GROUP BY %s", columns.data + 1,
+								 qualified_name(table->relid), keys.data + 1));
+	query->querySource = QSRC_PARSER;
+	return query;
+}
+
 /* For a view in FROM.  A tracked count equals its query, which can therefore take its place. */
 Query *
 query_of_count(Oid view)
@@ -66,7 +122,9 @@ query_of_count(Oid view)
 	if (policies_bind_caller(table))
 		refuse_query(psprintf("\"%s\", whose policies hide groups from you", name),
 					 "Track it as a role that they do not bind.");
-	if (read_parts(view, &parts) && !parts.inserts_only)
+	if (table->kind->is_sharded_table)
+		query = query_of_buckets(table);
+	else if (read_parts(view, &parts) && !parts.inserts_only)
 	{
 		refuse_if_suspended(view, record_of(view, parts.query));
 		query = query_of_view(parts.query);
@@ -75,7 +133,10 @@ query_of_count(Oid view)
 			 !OidIsValid(table->whole))
 		query = query_of_view(call.query);
 	if (query == NULL)
-		refuse_query(psprintf("counter \"%s\", which no query defines", name),
-					 "Join it when you read the count.");
+		refuse_query(
+			psprintf(
+				"counter \"%s\", which is no sharded table and cannot be recounted",
+				name),
+			"Join it when you read the count.");
 	return query;
 }

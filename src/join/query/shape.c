@@ -344,7 +344,11 @@ read_item(Level *level, int rti)
 	else if (entry->relkind == RELKIND_VIEW)
 		item = read_subquery(level, query_of_count(entry->relid), varno);
 	else
+	{
 		refuse_partial_scan(entry);
+		if (level->query->querySource == QSRC_ORIGINAL)
+			refuse_bucket_table(entry->relid);
+	}
 
 	if (item->kind != FROM_SUBQUERY || item->select->having == NULL)
 		return item;

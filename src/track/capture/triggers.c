@@ -22,6 +22,7 @@
 #include "table/node.h"
 #include "table/privileges.h"
 #include "track/capture/capture.h"
+#include "write/changes.h"
 
 PG_FUNCTION_INFO_V1(sc_track_row);
 PG_FUNCTION_INFO_V1(sc_track_truncate);
@@ -156,7 +157,9 @@ begin_row_call(FunctionCallInfo fcinfo)
 	if (!OidIsValid(relid) || is_being_restored(view, relid))
 		return call;
 
-	check_can_write("INSERT");
+	/* A count over a sharded table follows our own writes to its buckets. */
+	if (!is_being_written(relid))
+		check_can_write("INSERT");
 	if ((tracker = tracker_open_for_table(view, relid)) != NULL)
 	{
 		if (publisher_sends_counts(tracker) ||

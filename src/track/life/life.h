@@ -25,6 +25,7 @@ typedef struct NewCount
 	Query *parsed;
 	TrackedQuery query;
 	bool inserts_only;
+	bool is_part;	  /* of a compound count */
 	bool is_unlogged; /* see replication.c */
 	List *settings;	  /* to record */
 } NewCount;

@@ -135,6 +135,8 @@ create_count(const NewCount *count)
 
 	check_source_privileges(query, owner);
 	check_source(query->source, owner);
+	if (!count->is_part)
+		refuse_bucket_table(query->source);
 	refuse_condition_on_present(count->parsed, count->view.schema, count->view.name);
 	refuse_mutable(query);
 	require_indexes_for_extremes(query);

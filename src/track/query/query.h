@@ -103,6 +103,7 @@ extern int count_key_columns(const TrackedQuery *query);
 /* source.c */
 extern void check_source_table(Oid relid);
 extern void check_row_security(Oid source, Oid owner);
+extern void refuse_bucket_table(Oid relid);
 extern void check_source(Oid source, Oid owner);
 extern bool is_locked_in(Oid relid, LOCKMODE lockmode);
 extern bool is_in_use_under(Oid relid, LOCKMODE lockmode);

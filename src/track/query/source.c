@@ -20,6 +20,7 @@
 #include "utils/snapmgr.h"
 
 #include "table/storage.h"
+#include "table/table.h"
 #include "track/query/query.h"
 
 static void
@@ -206,4 +207,15 @@ source_column_sql(Oid source, int attnum)
 	return attnum == InvalidAttrNumber
 			   ? "*"
 			   : quote_identifier(get_attname(source, (AttrNumber) attnum, false));
+}
+
+/* For a table that a user names.  Its rows are not all of its counter, until the commit. */
+void
+refuse_bucket_table(Oid relid)
+{
+	char *link = NULL;
+
+	if (OidIsValid(linked_view(relid, &link)))
+		refuse_source(relid, "it belongs to a counter",
+					  "Track a query on the counter's view.");
 }
