@@ -109,6 +109,21 @@ def test_an_indexed_max_goes_with_its_partition(t):
     assert_exact(t)
 
 
+def test_a_count_through_a_join_follows_too(db, t):
+    t.execute("CREATE TABLE names AS SELECT k, k % 2 AS odd FROM generate_series(0, 200) k")
+    t.execute("ALTER TABLE names ADD PRIMARY KEY (k)")
+    query = "SELECT odd, count(*), max(x) FROM t JOIN names USING (k) GROUP BY odd"
+    t.execute("CALL sc_track('joined', %s)", [query])
+    old = db.connect(level="repeatable read")
+    old.execute("BEGIN; SELECT 1")
+    for change in ATTACH, DETACH, "TRUNCATE mid", "DROP TABLE rest":
+        t.execute(change)
+        assert_exact(t, ["joined"])
+    assert t.rows("TABLE joined ORDER BY 1") == [(0, 1, 1000), (1, 2, 3)]
+    with raises_sqlstate("40001"):
+        old.execute("TABLE joined")
+
+
 def test_dropping_a_level_that_is_tracked_itself(t):
     t.execute("DROP TABLE mid_1, mid CASCADE")
     assert_exact(t, QUERIES.keys() - {"middle"})
