@@ -289,3 +289,21 @@ def test_looking_up_an_indexed_max(db, need_extension, moment):
     for act in sorted(ACTS.keys() - FOREIGN):
         endure(db, act, f"{before}; {early}", moment, ACTS[act][1])
         assert db.rows("TABLE v") == db.rows("TABLE v_query")
+
+
+@pytest.mark.parametrize("moment", ["TABLE v", "CALL sc_compact('v')"])
+def test_a_stage_of_a_join(db, need_extension, moment):
+    need_extension("postgres_fdw")
+    prepare(db)
+    db.execute("""
+        CREATE TABLE parents (id int PRIMARY KEY, weight int); INSERT INTO parents VALUES (1, 2);
+        CREATE TABLE children (parent int, n int)""")
+    query = "SELECT sum(vetted(weight * n) + weight) FROM children JOIN parents ON id = parent"
+    db.execute("CALL sc_track('v', %s)", [query])
+
+    # The repair takes the filing lock, which the worker might otherwise hold.
+    total = 0
+    for act, (_, refusal) in ACTS.items():
+        before = "SELECT sc_repair('v'); INSERT INTO children VALUES (1, 1)"
+        total += 2 * endure(db, act, before, moment, None if act in FOREIGN else refusal)
+        assert db.value("TABLE v") == total, act
