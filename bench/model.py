@@ -33,6 +33,8 @@ METRICS = {
     "wal_written": "WAL, kB",
     "storage": "table and index, kB",
     "read": "one read, ms",
+    "plain_read": "of a plain column, ms",
+    "over_plain": "read / plain column",
     "buffers": "buffers",
     "pages_before": "heap pages before",
     "pages_after": "heap pages after",

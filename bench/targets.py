@@ -8,7 +8,7 @@ from bench.cases.contenders import INSERT_ONLY, ONE_ROW, OURS
 from bench.cases.indexes import COLUMN, TRACKED
 from bench.cases.managed import IN_SQL
 from bench.cases.quotas import MANY, ONE, SLOW, TAKE, UPSERT
-from bench.model import Ratio, at
+from bench.model import Figure, Limit, Ratio, at
 
 ROW, LOG = ONE_ROW.name, INSERT_ONLY.name
 
@@ -17,7 +17,7 @@ class Target(NamedTuple):
     case: str
     work: str
     against: str
-    figure: Ratio
+    figure: Figure
 
 
 def rate(ours: str, theirs: str, at_least: float, setting: str | int | None = None) -> Ratio:
@@ -47,6 +47,31 @@ TARGETS = [
         "A tracked COPY",
         "an untracked one",
         Ratio(at("untracked", "COPY"), at("tracked", "COPY"), "seconds", at_least=[0.9]),
+    ),
+    *(
+        Target(
+            "join-reads",
+            f"Reading a count through a join while 32 clients write, {read}: time",
+            "an indexed column",
+            Limit(read, "over_plain", at_most=[most]),
+        )
+        for read, most in (("one group", 2.5), ("top 25", 10))
+    ),
+    *(
+        Target(
+            "join-writes", f"An insert, {hops}, {posts}", against, rate(hops, other, least, posts)
+        )
+        for hops, posts, against, other, least in (
+            ("one hop", "Zipf", "an untracked one", "untracked", 0.6),
+            ("two hops", "Zipf", "an untracked one", "untracked", 0.5),
+            ("one hop", "one post", "a trigger", "trigger", 4),
+        )
+    ),
+    Target(
+        "join-backfill",
+        "Starting a count through a join: time",
+        "the query",
+        Ratio("sc_track", "stored query", "seconds", at_most=[5]),
     ),
     Target(
         "index-reads",
@@ -157,5 +182,7 @@ TARGETS = [
 ]
 
 for target in TARGETS:
-    if not {target.figure.over, target.figure.under} <= CASES[target.case].trials.keys():
+    figure = target.figure
+    trials = {figure.trial} if isinstance(figure, Limit) else {figure.over, figure.under}
+    if not trials <= CASES[target.case].trials.keys():
         raise ValueError(f"case {target.case} lacks a trial for: {target.work}")

@@ -39,6 +39,7 @@ def test_checker_sees_a_stray_count_of_every_kind(untouched):
         INSERT INTO ranked VALUES ('r1', 1)
     """)
     unseen(untouched, "INSERT INTO comments (client, post) VALUES (1, 1)", "comments")
+    unseen(untouched, "INSERT INTO replies (client, thread) VALUES (1, 1)", "replies")
     assert {fault.split(":")[0] for fault in differences(connection, EVERY_KIND)} == set(KINDS)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import psycopg
 
-from stress.kinds import ASYNC, ASYNC_TOTALS, SHARED_SCRIPTS, TRACKED, Kind, Operation
+from stress.kinds import ASYNC, ASYNC_TOTALS, SHARED_SCRIPTS, Kind, Operation
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 
@@ -242,9 +242,10 @@ class Janitor(Actor):
         if chore == "compact":
             connection.execute("CALL sc_compact()")
             self.record.count("compactions")
-        elif chore == "repair" and TRACKED in self.record.kinds:
-            if connection.execute("SELECT sc_repair('scores')").fetchone() != (0,):
-                self.record.faults.append("tracked: sc_repair found something to correct")
+        elif chore == "repair":
+            for view in (view for kind in self.record.kinds for view in kind.repairable):
+                if connection.execute("SELECT sc_repair(%s)", [view]).fetchone() != (0,):
+                    self.record.faults.append(f"{view}: sc_repair found something to correct")
         elif chore == "vacuum":
             connection.execute("VACUUM (ANALYZE, SKIP_LOCKED) sc_buckets")
         elif chore == "checkpoint":

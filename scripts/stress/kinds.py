@@ -23,6 +23,7 @@ class Kind:
     setup: str
     operations: Sequence[Operation]
     differences: str  # a query, whose every row is a fault
+    repairable: Sequence[str] = ()  # tracked counts, in which sc_repair must find nothing
 
 
 def _unequal(counters: str, truth: str) -> str:
@@ -135,6 +136,48 @@ TRACKED = Kind(
         Operation(4, f"DELETE FROM comments WHERE {_OLDEST_OWN}"),
     ],
     _unequal("TABLE scores", _SCORES),
+    ["scores"],
+)
+
+_JOINS = {
+    "board_totals": """SELECT board, count(*) AS replies, sum(points) AS points, max(points) AS best
+                       FROM replies JOIN threads USING (thread) WHERE NOT locked GROUP BY board""",
+    "thread_totals": """SELECT t.thread, t.board, count(DISTINCT r.client) AS authors
+                        FROM threads t LEFT JOIN replies r USING (thread) GROUP BY t.thread""",
+}
+_OLDEST_REPLY = "(client, id) = (SELECT {client}, min(id) FROM replies WHERE client = {client})"
+
+# Clients that change one thread wait for its row, but nobody who replies to it may.
+JOINED = Kind(
+    "joined",
+    """
+    CREATE TABLE threads (thread integer PRIMARY KEY, board integer, locked boolean DEFAULT false);
+    CREATE TABLE replies (client integer, id bigserial, thread integer, points integer,
+                          PRIMARY KEY (client, id));
+    INSERT INTO threads SELECT i, i % 3 FROM generate_series(0, 20) i;
+    """
+    + "".join(f"CALL sc_track('{view}', $${query}$$);\n" for view, query in _JOINS.items()),
+    [
+        Operation(
+            8,
+            "INSERT INTO replies (client, thread, points)"
+            " VALUES ({client}, {key}, nullif({amount}, 1))",
+            only_adds=True,
+        ),
+        Operation(2, f"UPDATE replies SET thread = {{key}} WHERE {_OLDEST_REPLY}"),
+        Operation(3, f"DELETE FROM replies WHERE {_OLDEST_REPLY}"),
+        Operation(
+            3,
+            """INSERT INTO threads VALUES ({key}, {amount} % 4, {amount} > 7) ON CONFLICT (thread)
+               DO UPDATE SET board = excluded.board, locked = excluded.locked""",
+        ),
+        Operation(1, "DELETE FROM threads WHERE thread = {key}"),
+    ],
+    " UNION ALL ".join(
+        f"SELECT '{view}', d::text FROM ({_unequal(f'TABLE {view}', query)}) d"
+        for view, query in _JOINS.items()
+    ),
+    list(_JOINS),
 )
 
 STOCK = Kind(
@@ -298,4 +341,7 @@ QUOTA = Kind(
           GROUP BY key HAVING sum(reserved) <> 0""",
 )
 
-KINDS = {kind.name: kind for kind in (NAMED, TYPED, TRACKED, STOCK, ASYNC, SHARED, INDEXED, QUOTA)}
+KINDS = {
+    kind.name: kind
+    for kind in (NAMED, TYPED, TRACKED, JOINED, STOCK, ASYNC, SHARED, INDEXED, QUOTA)
+}

@@ -45,10 +45,22 @@ has_distinct_aggregate(Node *node, void *arg)
 	return expression_tree_walker(node, has_distinct_aggregate, arg);
 }
 
+static bool
+has_extreme(Node *node, void *arg)
+{
+	if (node == NULL)
+		return false;
+	if (IsA(node, Aggref))
+		return is_standard_aggregate((Aggref *) node, "min") ||
+			   is_standard_aggregate((Aggref *) node, "max");
+	return expression_tree_walker(node, has_extreme, arg);
+}
+
 /* Is it more than a count on one table can keep? */
 bool
 needs_stages(Query *query)
 {
+	Node *results = (Node *) list_make2(query->targetList, query->havingQual);
 	int tables = 0;
 	ListCell *cell;
 
@@ -57,13 +69,12 @@ needs_stages(Query *query)
 		const RangeTblEntry *entry = lfirst(cell);
 
 		if (entry->rtekind == RTE_SUBQUERY ||
+			(entry->rtekind == RTE_FUNCTION && has_extreme(results, NULL)) ||
 			(entry->rtekind == RTE_RELATION && entry->inFromCl &&
 			 (++tables > 1 || entry->relkind == RELKIND_VIEW)))
 			return true;
 	}
-	return query->hasSubLinks ||
-		   has_distinct_aggregate(
-			   (Node *) list_make2(query->targetList, query->havingQual), NULL);
+	return query->hasSubLinks || has_distinct_aggregate(results, NULL);
 }
 
 /* An entry of which the deparser reads only the column names */

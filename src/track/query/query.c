@@ -187,6 +187,10 @@ analyze_aggregate(const Analysis *analysis, Aggref *call)
 			psprintf("DISTINCT in %s()", function),
 			"An inserts_only count cannot keep it. Add the argument to GROUP BY, and count "
 			"the groups when you read the counter.");
+	/* No index of the table can find it.  sc_track gives such a query to stages. */
+	if (value->kind == VALUE_EXTREME && tracked->expansions != NIL)
+		refuse_query(psprintf("%s() and a function in FROM", function),
+					 "Give the query to sc_retrack.");
 	if (call->aggorder != NIL)
 		refuse_query(psprintf("ORDER BY in %s()", function), "Leave it out.");
 
