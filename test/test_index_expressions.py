@@ -88,6 +88,14 @@ def test_a_total_that_has_no_entry_fails_only_queries_that_work_it_out(db):
         db.execute("CALL sc_create_index('t', '(1 / (down - 2))')")
 
 
+def test_a_cast_that_is_not_supported_fails_no_writer(db):
+    db.execute("CREATE TABLE t (k int, x numeric); CREATE INDEX ON t (k, x)")
+    db.execute("CALL sc_track('v', 'SELECT k, max(x) FROM t GROUP BY k')")
+    db.execute("CALL sc_create_index('v', '(max::int)')")
+    db.execute("INSERT INTO t VALUES (1, 'NaN')")
+    assert db.rows("SELECT k, max::text FROM v") == [(1, "NaN")]
+
+
 def test_a_hidden_key_does_not_fail_the_query(db, owner):
     create(db)
     db.execute("CALL sc_create_index('t', '(up / down)')")

@@ -154,7 +154,8 @@ entry_can_be_made(const CounterTable *table, const IndexEntry *entry,
 	PG_CATCH();
 	{
 		if (ERRCODE_TO_CATEGORY(geterrcode()) != ERRCODE_DATA_EXCEPTION &&
-			geterrcode() != ERRCODE_PROGRAM_LIMIT_EXCEEDED)
+			geterrcode() != ERRCODE_PROGRAM_LIMIT_EXCEEDED &&
+			geterrcode() != ERRCODE_FEATURE_NOT_SUPPORTED)
 			PG_RE_THROW();
 		MemoryContextSwitchTo(caller);
 		FlushErrorState();
