@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from support import concurrently, meanwhile, pgbench, raises_sqlstate
+from support import concurrently, meanwhile, notices, pgbench, raises_sqlstate
 from totals import indexed_rows
 
 COUNT = "SELECT k, count(*) AS n FROM t GROUP BY k"
@@ -413,6 +413,33 @@ def test_a_replacement_gets_no_default_privileges(db):
                       WHERE relname ~ '^_sc_retrack_' AND relkind <> 'i'""")
         == [(False,)] * 4
     )
+
+
+INDEXES = "SELECT indexname FROM pg_indexes WHERE tablename = 'v_buckets' ORDER BY 1"
+
+
+def test_indexes_that_were_made_by_hand(db):
+    track(db, "SELECT k, count(*) AS n, x AS total, -x AS gone FROM t GROUP BY k, x, -x")
+    db.execute("""CREATE INDEX "By k" ON v_buckets (k DESC) WITH (fillfactor = 50) WHERE k > 1;
+                  COMMENT ON INDEX "By k" IS 'mine'; CREATE INDEX by_total ON v_buckets (total);
+                  CREATE INDEX by_gone ON v_buckets (gone);
+                  CREATE UNIQUE INDEX once ON v_buckets (k, total, gone, bucket)""")
+    described = """SELECT pg_get_indexdef(oid), obj_description(oid)
+                   FROM pg_class WHERE relname = 'By k'"""
+    before = db.rows(described)
+    caller = db.connect()
+    said = notices(caller)
+    retrack(caller, WIDER)
+    assert db.rows(described) == before
+    assert db.rows(INDEXES) == [("By k",), ("v_buckets_k_total_gone_bucket_key",)]
+    assert said == [f'could not keep index "{name}"' for name in ("by_total", "by_gone", "once")]
+
+
+def test_an_index_made_by_hand_and_dropped_during_the_backfill(db):
+    track(db)
+    db.execute("CREATE INDEX mine ON v_buckets (k DESC)")
+    during_backfill(db, lambda _: db.execute("DROP INDEX mine"))
+    assert db.rows(INDEXES) == [("v_buckets_k_bucket_key",)]
 
 
 def test_an_index_that_is_dropped_during_the_backfill(db):

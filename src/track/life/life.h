@@ -48,6 +48,11 @@ extern void track_before_ddl(Node *statement);
 extern void track_before_table_drop(Oid relid);
 extern void track_after_ddl(const struct DdlCommand *command);
 
+/* hand_made.c */
+extern void copy_hand_made_indexes(const CounterTable *from, Oid to);
+extern void pair_hand_made_indexes(const CounterTable *old, const CounterTable *new,
+								   List **originals, List **copies);
+
 /* kind.c */
 extern const TrackedKind tracked_kind;
 extern bool has_tracked_form(const CounterTable *table);

@@ -63,6 +63,7 @@ copy_indexes(Oid view, Oid replacement)
 		build_index_now(replacement, index_column_list(table, lfirst_oid(cell)), NULL);
 		error_context_stack = context.previous;
 	}
+	copy_hand_made_indexes(table, bucket_table_of(replacement));
 }
 
 /* Once a count has no index, its next replacement does without them. */

@@ -331,7 +331,7 @@ check_same_indexes(const CounterTable *old, const CounterTable *new)
 				errhint("Call it again."));
 }
 
-/* The replacement has been given the same indexes on totals. */
+/* The two lists of indexes are in the same order. */
 static void
 switch_buckets(Oid old, List *old_indexes, Oid new, List *new_indexes)
 {
@@ -407,6 +407,7 @@ switch_to_replacement(Oid view)
 	check_same_indexes(old_table, new_table);
 	write_stale_states();
 	flush_table(new.buckets);
+	pair_hand_made_indexes(old_table, new_table, &old_indexes, &new_indexes);
 
 	/* Parsing a constant runs the checks of its domains. */
 	become_owner_for_ddl(owner_of(view), &saved);
