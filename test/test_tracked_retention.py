@@ -6,6 +6,7 @@ No worker recounts on these servers, so a count that reads right has followed by
 import pytest
 
 from support import concurrently, meanwhile, raises_sqlstate
+from totals import spread
 from tracked import unseen
 
 QUERIES = {
@@ -261,6 +262,13 @@ def test_readers_of_a_max_wait_for_an_attach(db, t):
 
     read = "SELECT count, min FROM extremes WHERE k = 1"
     assert concurrently(lambda: reader.rows(read), commit)[0] == [(46, -5)]
+
+
+def test_the_worker_settles_keys_beside_an_open_change(db, t):
+    t.execute("CALL sc_create_index('sums', 'count')")
+    t.execute("BEGIN; TRUNCATE first")
+    spread(db, "INSERT INTO mid_1 (day, k, x) VALUES (10, 1, 1)")
+    db.wait_until("SELECT NOT EXISTS (SELECT FROM sums_buckets WHERE bucket <> 0)")
 
 
 def test_a_recount_waits_for_an_attach(db):

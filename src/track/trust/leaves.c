@@ -34,7 +34,8 @@ lock_partitioning(Oid view, LOCKMODE lockmode)
 {
 	LOCKTAG tag;
 
-	SET_LOCKTAG_OBJECT(tag, MyDatabaseId, RelationRelationId, view, 0);
+	/* The object itself, 0, is taken by remove/compaction.c. */
+	SET_LOCKTAG_OBJECT(tag, MyDatabaseId, RelationRelationId, view, 1);
 	(void) lock_until_end(&tag, lockmode, true);
 	AcceptInvalidationMessages();
 }
