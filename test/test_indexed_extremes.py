@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support import notices, raises_sqlstate
+from support import concurrently, notices, raises_sqlstate
 from totals import WITH_INDEX, indexed_rows, spread, uses_index
 from tracked import unseen, with_auto_repair
 
@@ -12,6 +12,10 @@ QUERY = "SELECT k, count(*) AS n, max(x) AS last, min(x) AS first FROM t GROUP B
 TOP = "SELECT k, last FROM v ORDER BY last DESC LIMIT 3"
 INDEX = "CALL sc_create_index('v', 'last DESC')"
 UNSETTLED = "SELECT k FROM v_buckets WHERE bucket <> 0 ORDER BY k"
+PARTITIONED = """PARTITION BY RANGE (x);
+                 CREATE TABLE low PARTITION OF t FOR VALUES FROM (0) TO (981);
+                 CREATE TABLE high PARTITION OF t FOR VALUES FROM (981) TO (2000)"""
+ATTACH = "ALTER TABLE t ATTACH PARTITION loose FOR VALUES FROM (2000) TO (9000)"
 
 
 def create(db, layout=""):
@@ -28,6 +32,16 @@ def indexed(new_server):
     db = new_server({"max_worker_processes": 0})
     create(db)
     db.execute(INDEX)
+    return db
+
+
+@pytest.fixture
+def partitioned(new_server):
+    """The same, with group 100 in doubt, and a table that could be attached"""
+    db = new_server({"max_worker_processes": 0})
+    create(db, PARTITIONED)
+    db.execute(INDEX)
+    db.execute("DELETE FROM t WHERE x = 1002; CREATE TABLE loose (LIKE t)")
     return db
 
 
@@ -173,11 +187,7 @@ def test_none_is_renewed_beside_a_repair(indexed):
 
 
 def test_partitions_come_and_go(db):
-    create(
-        with_auto_repair(db),
-        """PARTITION BY RANGE (x); CREATE TABLE low PARTITION OF t FOR VALUES FROM (0) TO (981);
-           CREATE TABLE high PARTITION OF t FOR VALUES FROM (981) TO (2000)""",
-    )
+    create(with_auto_repair(db), PARTITIONED)
     db.execute(INDEX)
     for change, top in (
         ("ALTER TABLE t DETACH PARTITION high", (98, 980)),
@@ -189,6 +199,75 @@ def test_partitions_come_and_go(db):
         db.wait_until("SELECT NOT EXISTS (TABLE v_state)")
         assert indexed_rows(db, TOP)[0] == top
         assert_exact(db)
+
+
+def open_cursor(db):
+    """It has yet to reach the group that is in doubt."""
+    reader = db.connect()
+    reader.execute(f"{WITH_INDEX}; BEGIN; DECLARE c CURSOR FOR TABLE v ORDER BY k; FETCH c")
+    return reader
+
+
+@pytest.mark.parametrize("change", ["DROP TABLE high", "TRUNCATE t", ATTACH])
+def test_a_change_of_the_table_waits_for_a_reader(partitioned, change):
+    db = partitioned
+    db.execute("INSERT INTO loose VALUES (100, 5000)")
+    reader = open_cursor(db)
+    with raises_sqlstate("55P03"):
+        db.execute(f"SET LOCAL lock_timeout = 1; {change}")
+    assert reader.rows("FETCH ALL c")[-1] == (100, 2, 1001, 1000)
+
+
+def test_a_reader_looks_nothing_up_in_a_partition_that_was_emptied_since(partitioned):
+    reader = open_cursor(partitioned)
+    partitioned.execute("TRUNCATE high")
+    with raises_sqlstate("40001"):
+        reader.execute("FETCH ALL c")
+
+
+@pytest.mark.parametrize(
+    ("change", "waiter", "expected"),
+    [
+        ("DROP TABLE high", TOP, [(98, 980), (97, 972), (96, 962)]),
+        ("TRUNCATE high", "SELECT sc_verify('v')", []),
+        ("TRUNCATE high", "CALL sc_compact('v')", None),
+    ],
+)
+def test_waiting_for_a_change_fails_nobody(partitioned, change, waiter, expected):
+    db = partitioned
+    changer, other = db.connect(), db.connect()
+    changer.execute(f"BEGIN; {change}")
+
+    def commit():
+        db.wait_until_blocked(other.info.backend_pid)
+        changer.execute("COMMIT")
+
+    cursor = concurrently(lambda: other.execute(waiter), commit)[0]
+    assert (cursor.fetchall() if cursor.description else None) == expected
+    assert_exact(db)
+
+
+def test_rows_that_reach_a_partition_as_it_is_attached_lock_readers_out(partitioned):
+    db = partitioned
+    writer, attacher = db.connect(), db.connect()
+    writer.execute("BEGIN; LOCK loose IN ROW EXCLUSIVE MODE")
+
+    def write():
+        db.wait_until_blocked(attacher.info.backend_pid)
+        writer.execute("INSERT INTO loose VALUES (100, 5000); COMMIT")
+
+    concurrently(lambda: attacher.execute(f"BEGIN; {ATTACH}"), write)
+    with raises_sqlstate("55P03"):
+        db.execute(f"SET LOCAL lock_timeout = 1; {TOP}")
+
+
+def test_other_indexes_are_kept(db):
+    create(db)
+    db.execute("CREATE INDEX by_remainder ON v_buckets ((k % 7), k)")
+    db.execute(INDEX)
+    assert db.value("SELECT pg_get_indexdef('by_remainder'::regclass)") == (
+        "CREATE INDEX by_remainder ON public.v_buckets USING btree (((k % 7)), k)"
+    )
 
 
 def test_it_survives_a_dump_renames_and_a_new_query(indexed, new_database):

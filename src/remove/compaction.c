@@ -153,7 +153,7 @@ compact_local_batch(Compaction *compaction, CounterTable *table)
 		if (rows.busy > 0 && compaction->mode == TIDY_IN_BACKGROUND)
 			note_spare_rows(compaction->leaf);
 		if (renews_bounds && is_whole_key(&rows))
-			table->kind->finish_row(table, rows.fold.row, GetActiveSnapshot());
+			table->kind->finish_row(table, rows.fold.row, NULL);
 		if (!should_rewrite(compaction, table, &rows, key))
 			continue;
 		tids = list_concat(tids, rows.tids);

@@ -56,7 +56,7 @@ typedef struct CounterKind
 	void (*merge_rows)(const CounterTable *table, NullableDatum *merged,
 					   const NullableDatum *row);
 
-	/* Completes a row that the view has merged under this snapshot. */
+	/* Completes a row that the view has merged under this snapshot.  Compaction passes NULL. */
 	void (*finish_row)(CounterTable *table, NullableDatum *row, Snapshot snapshot);
 
 	/* May this transaction store what finish_row gives, from its next snapshot on? */

@@ -59,12 +59,15 @@ oid_of(const NewRelation *relation)
 char *
 view_sql(const TrackedQuery *query, const TrackedParts *parts, Oid buckets, List *names)
 {
-	return counts_sql(
-		query, buckets, names,
-		psprintf(
-			"%s._sc_track_ready('%u'::regclass, '%u'::regclass, '%u'::regclass, %s)",
-			extension_prefix(), parts->state, parts->query, parts->source,
-			parts->inserts_only ? "true" : "false"));
+	char *condition = psprintf(
+		"%s._sc_track_ready('%u'::regclass, '%u'::regclass, '%u'::regclass, %s)",
+		extension_prefix(), parts->state, parts->query, parts->source,
+		parts->inserts_only ? "true" : "false");
+
+	if (looks_up_extremes(query) &&
+		((Measure *) llast(query->measures))->kind == MEASURE_MERGE)
+		condition = psprintf("%s AND %s", condition, source_lock_sql(query));
+	return counts_sql(query, buckets, names, condition);
 }
 
 /* CREATE OR REPLACE VIEW by itself would drop the options, security_barrier among them. */

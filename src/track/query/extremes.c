@@ -265,6 +265,16 @@ store_extremes(TrackedQuery *query)
 	find_columns(query);
 }
 
+/*
+ * A condition that is always true, for a view that shows bounds.  Its readers then lock the
+ * source before they take their snapshots, as they do if each min and max is a subquery.
+ */
+char *
+source_lock_sql(const TrackedQuery *query)
+{
+	return psprintf("(true OR EXISTS (SELECT FROM %s))", qualified_name(query->source));
+}
+
 /* Selects the true value of each bound, for the group that these SQL expressions give. */
 char *
 bounds_sql(const TrackedQuery *query, List *keys)

@@ -132,6 +132,7 @@ extern Environment environment_for(Node *expression);
 extern bool looks_up_extremes(const TrackedQuery *query);
 extern char *extreme_sql(const TrackedQuery *query, const Aggref *call, List *keys);
 extern void store_extremes(TrackedQuery *query);
+extern char *source_lock_sql(const TrackedQuery *query);
 extern char *bounds_sql(const TrackedQuery *query, List *keys);
 extern void require_indexes_for_extremes(const TrackedQuery *query);
 extern void check_reader_of_extremes(Oid view, Oid source);

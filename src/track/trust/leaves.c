@@ -168,17 +168,21 @@ take_tables_out(List *tables)
  * plan without the partition, and counts with it.  So they wait, if it brings any rows.
  */
 static void
+lock_out_lookups(Oid view, Oid partition)
+{
+	if (view_reads_source(view) && !holds_no_rows(partition))
+		lock_relation_until_end(required_parts(view).source, AccessExclusiveLock);
+}
+
+static void
 before_attach(Oid parent, Oid partition)
 {
 	ListCell *cell;
 
 	foreach(cell, recountable_counts_of(parent))
 	{
-		Oid view = lfirst_oid(cell);
-
-		if (view_reads_source(view) && !holds_no_rows(partition))
-			lock_relation_until_end(required_parts(view).source, AccessExclusiveLock);
-		begin_quiet(view, partition, CurTransactionContext);
+		lock_out_lookups(lfirst_oid(cell), partition);
+		begin_quiet(lfirst_oid(cell), partition, CurTransactionContext);
 	}
 }
 
@@ -220,6 +224,8 @@ follow_attach(Oid view, Tracker *tracker, Oid top)
 	bool was_quiet = end_quiet(view, top);
 	ListCell *cell;
 
+	/* Its first rows may have come while the statement waited for it. */
+	lock_out_lookups(view, top);
 	foreach(cell, leaf_tables(top, NoLock))
 		if (is_watched(view, lfirst_oid(cell)) ||
 			(!holds_no_rows(lfirst_oid(cell)) &&

@@ -3,11 +3,13 @@
  *		Looking up, in the source, a stored min or max that is in doubt (table/bounds.h).
  *
  * Snapshot rules: a group's rows and its bounds change in one transaction.  So the lookup
- * is made in the snapshot in which the bounds were read.
+ * is made in the snapshot in which the bounds were read.  A partition that is emptied or leaves
+ * does so for older snapshots too, and a reader would get its old count with a new max.  It is
+ * refused.  Compaction may store such a max, since the partition's values are among the removed.
  *
- * Locking rules: a reader locks the source only once it has a lookup to make, and so after
- * the view.  Compaction does not wait for it.  A repair judges the bounds in one snapshot and
- * corrects them later, so none is renewed without the lock that repairs take.
+ * Locking rules: the view locks the source (source_lock_sql), but a partition is locked only by
+ * a lookup.  Compaction does not wait for the source.  A repair judges the bounds in one snapshot
+ * and corrects them later, so none is renewed without the lock that repairs take.
  */
 #include "postgres.h"
 
@@ -105,6 +107,19 @@ look_up(const Tracker *tracker, NullableDatum *row, Snapshot snapshot)
 	restore_role(&saved);
 }
 
+/* Call after a lookup, whose locks keep out any further change. */
+static void
+check_source_is_as_it_was(const Tracker *tracker, Snapshot snapshot)
+{
+	State state;
+
+	PushActiveSnapshot(snapshot);
+	state = read_state(tracker->parts.state);
+	PopActiveSnapshot();
+	if (state.is_repartitioned || state.is_newer)
+		refuse_old_snapshot(tracker->table->view);
+}
+
 /* The kind's finish_row, for all of a group's rows merged */
 void
 resolve_bounds(CounterTable *table, NullableDatum *row, Snapshot snapshot)
@@ -119,7 +134,9 @@ resolve_bounds(CounterTable *table, NullableDatum *row, Snapshot snapshot)
 		const Tracker *tracker = tracker_open(table->view, AccessShareLock);
 
 		check_same_layout(table, tracker->table);
-		look_up(tracker, row, snapshot);
+		look_up(tracker, row, snapshot != NULL ? snapshot : GetActiveSnapshot());
+		if (snapshot != NULL)
+			check_source_is_as_it_was(tracker, snapshot);
 	}
 }
 

@@ -337,14 +337,20 @@ compare(const Tracker *tracker, TupleDesc tupdesc)
 static Tuplestorestate *
 compare_like_with_like(const Tracker *tracker, TupleDesc tupdesc)
 {
-	Tuplestorestate *differences = compare(tracker, tupdesc);
+	Tuplestorestate *differences;
 
-	if (tuplestore_tuple_count(differences) == 0 ||
-		!read_state(tracker->parts.state).is_repartitioned)
-		return differences;
+	/* From here on, partitions can only be attached. */
+	(void) leaf_tables(tracker->parts.source, AccessShareLock);
+	if (!read_state(tracker->parts.state).is_repartitioned)
+	{
+		differences = compare(tracker, tupdesc);
+		if (tuplestore_tuple_count(differences) == 0 ||
+			!read_state(tracker->parts.state).is_repartitioned)
+			return differences;
+		tuplestore_end(differences);
+	}
 	if (IsolationUsesXactSnapshot())
 		refuse_old_snapshot(tracker->table->view);
-	tuplestore_end(differences);
 	check_stack_depth();
 	push_fresh_snapshot();
 	differences = compare_like_with_like(tracker, tupdesc);
