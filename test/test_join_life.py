@@ -463,6 +463,16 @@ def test_a_partition_comes_or_goes_with_nobodys_help(partitioned, table, change)
     assert_exact(db, TWO_HOPS)
 
 
+@pytest.mark.parametrize("read", ["TABLE v", "SELECT * FROM sc_verify('v')"])
+def test_a_snapshot_from_before_a_partition_left(partitioned, read):
+    track(partitioned, ONE_HOP)
+    old = partitioned.connect()
+    old.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
+    partitioned.execute("DROP TABLE comments_low")
+    with raises_sqlstate("40001", '"v"'):
+        old.execute(read)
+
+
 @pytest.mark.parametrize("tables", ["posts", "comments", "votes, users", ", ".join(TABLES)])
 def test_truncate(forum, tables):
     track_shapes(forum)

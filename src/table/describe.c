@@ -457,11 +457,22 @@ describe_table(CounterTable *table, bool missing_index_ok)
 	return found;
 }
 
-/* The view that messages name: a counter's own, unless it is a part of another */
+/* The view that messages name: a counter's own, unless it is a part of another.  Takes no lock. */
 Oid
 count_shown_for(Oid view)
 {
-	Oid whole = whole_of(bucket_table_of(view));
+	ListCell *trigger;
+	ListCell *table;
 
-	return OidIsValid(whole) ? whole : view;
+	foreach(trigger, dependents_of(RelationRelationId, view, TriggerRelationId, NULL))
+		foreach(table,
+				catalog_oids(TriggerRelationId, TriggerOidIndexId, Anum_pg_trigger_oid,
+							 lfirst_oid(trigger), Anum_pg_trigger_tgrelid, NULL))
+		{
+			Oid whole = whole_of(lfirst_oid(table));
+
+			if (OidIsValid(whole) && linked_view(lfirst_oid(table), NULL) == view)
+				return whole;
+		}
+	return view;
 }

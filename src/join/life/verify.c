@@ -108,6 +108,11 @@ compare(Oid view, Tuplestorestate *differences, TupleDesc tupdesc)
 		comparison_sql(view, ((ChainPart *) llast(chain->parts))->stage.query);
 	read_even_if_stale(run_comparison, &comparison);
 	restore_role(&saved);
+
+	/* Partitions that have changed since the snapshot show in the query, and not in the count. */
+	foreach(cell, tuplestore_tuple_count(differences) > 0 ? leaves_of(view) : NIL)
+		if (read_state(required_parts(lfirst_oid(cell)).state).is_repartitioned)
+			refuse_old_snapshot(view);
 }
 
 /* The result has been set up, and the caller may read the view. */
