@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import raises_sqlstate
+from support import notices, raises_sqlstate
 from totals import WITH_INDEX, indexed_rows, spread
 
 RATIO = "SELECT k FROM t WHERE down <> 0 ORDER BY up / down DESC LIMIT 2"
@@ -135,6 +135,20 @@ def test_it_follows_unsharding_and_sharding(db):
     db.execute("CREATE INDEX of_key ON t ((k % 2)); SELECT sc_shard('t')")
     assert indexed_rows(db, "SELECT k FROM t ORDER BY abs(yes - 100) LIMIT 2") == [(33,), (34,)]
     assert "WHERE" not in db.value("SELECT pg_get_indexdef('of_key'::regclass)")
+
+
+def test_a_superuser_who_shards_runs_no_check_of_the_owners(db, owner):
+    """The index is made again from its text, and parsing a constant checks its domain."""
+    owner.execute("""CREATE FUNCTION who() RETURNS boolean LANGUAGE plpgsql
+                     AS $$ BEGIN RAISE NOTICE '%', current_user; RETURN true; END $$;
+                     CREATE DOMAIN weight AS int CHECK (who());
+                     CREATE TABLE t (k int PRIMARY KEY, n sc_count);
+                     CREATE INDEX ON t ((n * ('{2}'::weight[])[k]))""")
+    db.execute("REVOKE CREATE ON SCHEMA public FROM owner, PUBLIC")
+    superuser = db.connect()
+    said = notices(superuser)
+    superuser.execute("SELECT sc_shard('t'); SELECT sc_unshard('t')")
+    assert said == ["owner", "owner"]
 
 
 def test_on_named_counters_it_survives_a_dump(db, new_database):

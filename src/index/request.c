@@ -87,12 +87,19 @@ refuse_columns(const char *what)
 			hint_at_columns());
 }
 
-/* Gives an expression Vars of the view, as CREATE INDEX would of a table. */
+/*
+ * Gives an expression Vars of the view, as CREATE INDEX would of a table.  Its text may be
+ * the owner's, as in sc_shard, and parsing a constant runs the checks of its domains.
+ */
 static void
-analyze_expression(ParseState *parser, IndexElem *column)
+analyze_expression(ParseState *parser, IndexElem *column, Oid owner)
 {
+	SavedRole saved;
+
 	column->indexcolname = FigureIndexColname(column->expr);
+	become_owner(owner, false, &saved);
 	column->expr = transformExpr(parser, column->expr, EXPR_KIND_INDEX_EXPRESSION);
+	restore_role(&saved);
 	assign_expr_collations(parser, column->expr);
 }
 
@@ -115,13 +122,13 @@ analyze_name(Relation view, IndexElem *column)
 
 /* Returns IndexElems that have only an order, and an expression over the view. */
 static List *
-parse_columns(Oid view_oid, const char *columns)
+parse_columns(const CounterTable *root, const char *columns)
 {
 	ErrorContextCallback context = {error_context_stack, locate_error_in_columns,
 									unconstify(char *, columns)};
 	/* The new line keeps a comment from hiding the parenthesis. */
 	char *statement = psprintf(BEFORE_COLUMNS "%s\n)", columns);
-	Relation view = relation_open(view_oid, NoLock);
+	Relation view = relation_open(root->view, NoLock);
 	ParseState *parser = make_parsestate(NULL);
 	List *statements;
 	IndexStmt *parsed;
@@ -152,7 +159,7 @@ parse_columns(Oid view_oid, const char *columns)
 		else
 		{
 			error_context_stack = &context;
-			analyze_expression(parser, column);
+			analyze_expression(parser, column, root->owner);
 			error_context_stack = context.previous;
 		}
 	}
@@ -287,7 +294,7 @@ make_index_request(const CounterTable *root, const char *columns, text *name)
 	ListCell *cell;
 
 	request->view = root->view;
-	request->columns = parse_columns(root->view, columns);
+	request->columns = parse_columns(root, columns);
 	initStringInfo(&label);
 	foreach(cell, request->columns)
 	{

@@ -9,14 +9,19 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "catalog/pg_class.h"
 #include "commands/comment.h"
+#include "commands/defrem.h"
 #include "commands/tablespace.h"
+#include "parser/parse_utilcmd.h"
+#include "parser/parser.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 
 #include "ddl/ddl.h"
 #include "index/index.h"
+#include "support/role.h"
 #include "support/sql.h"
 #include "table/totals_index.h"
 #include "typed/typed.h"
@@ -125,6 +130,21 @@ take_totals_indexes(const CounterTable *root)
 	return dropped;
 }
 
+/* Parsing a constant runs the owner's checks, but the right to create is the caller's. */
+static void
+create_index(Oid table, const char *sql)
+{
+	Node *parsed = linitial_node(RawStmt, raw_parser(sql, RAW_PARSE_DEFAULT))->stmt;
+	IndexStmt *statement;
+	SavedRole saved;
+
+	become_owner(owner_of(table), true, &saved);
+	statement = transformIndexStmt(table, castNode(IndexStmt, parsed), sql);
+	restore_role(&saved);
+	(void) define_checked_index(table, statement);
+	CommandCounterIncrement();
+}
+
 void
 give_plain_indexes(List *indexes, Oid table)
 {
@@ -134,8 +154,9 @@ give_plain_indexes(List *indexes, Oid table)
 	{
 		const DroppedIndex *dropped = lfirst(cell);
 
-		spi_run("CREATE INDEX %s ON %s (%s)", quote_identifier(dropped->name),
-				qualified_name(table), dropped->columns);
+		create_index(table, psprintf("CREATE INDEX %s ON %s (%s)",
+									 quote_identifier(dropped->name),
+									 qualified_name(table), dropped->columns));
 		restore_properties(dropped, table);
 	}
 }
