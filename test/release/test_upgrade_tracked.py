@@ -120,3 +120,11 @@ def test_a_data_only_restore_asks_for_the_update(old_db, new_library):
     db.execute("ALTER EXTENSION sharded_counter UPDATE; TRUNCATE v_buckets")
     db.run("psql", "-Xq", "-vON_ERROR_STOP=1", input=script)
     assert_exact(db)
+
+
+@pytest.mark.parametrize("change", ["TRUNCATE t1", "DROP TABLE t1"])
+def test_an_old_count_follows_its_partitions(old_db, upgrade, change):
+    track(old_db, "partitioned")
+    db = upgrade(old_db)
+    db.execute(change)
+    assert db.rows("TABLE v") == [(2, 1, 5)]
