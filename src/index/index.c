@@ -69,6 +69,7 @@ sc_create_index(PG_FUNCTION_ARGS)
 
 	check_can_write("sc_create_index()");
 	require_current_catalog();
+	refuse_hidden_part(view);
 	view = prepare_counter(fcinfo, view, columns, name, can_commit);
 	if (!can_commit)
 	{

@@ -19,6 +19,7 @@
 #include "catalog/pg_inherits.h"
 #include "catalog/pg_language.h"
 #include "catalog/pg_proc.h"
+#include "catalog/pg_trigger.h"
 #include "rewrite/rewriteHandler.h"
 #include "utils/builtins.h"
 #include "utils/fmgroids.h"
@@ -209,9 +210,9 @@ distinct_oids(List *oids)
 	return list_delete_oid(oids, InvalidOid);
 }
 
-/* The objects that keep this one from being dropped: those of one class, or of any. */
-List *
-dependents_of(Oid class, Oid object, Oid dependent_class, Snapshot snapshot)
+static List *
+dependents_by_type(Oid class, Oid object, Oid dependent_class, DependencyType type,
+				   Snapshot snapshot)
 {
 	Relation catalog = table_open(DependRelationId, AccessShareLock);
 	List *oids = NIL;
@@ -228,13 +229,29 @@ dependents_of(Oid class, Oid object, Oid dependent_class, Snapshot snapshot)
 	{
 		Form_pg_depend form = (Form_pg_depend) GETSTRUCT(tuple);
 
-		if (form->deptype == DEPENDENCY_NORMAL &&
+		if (form->deptype == (char) type &&
 			(form->classid == dependent_class || !OidIsValid(dependent_class)))
 			oids = lappend_oid(oids, form->objid);
 	}
 	systable_endscan(scan);
 	table_close(catalog, AccessShareLock);
 	return distinct_oids(oids);
+}
+
+/* The objects that keep this one from being dropped: those of one class, or of any. */
+List *
+dependents_of(Oid class, Oid object, Oid dependent_class, Snapshot snapshot)
+{
+	return dependents_by_type(class, object, dependent_class, DEPENDENCY_NORMAL,
+							  snapshot);
+}
+
+/* The triggers that go with a relation: its own, and those that name it after FROM */
+List *
+triggers_tied_to(Oid relid)
+{
+	return dependents_by_type(RelationRelationId, relid, TriggerRelationId,
+							  DEPENDENCY_AUTO, NULL);
 }
 
 /* The owner's views that read a table, oldest first */

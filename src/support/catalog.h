@@ -27,6 +27,7 @@ extern List *catalog_oids(Oid catalog, Oid index, AttrNumber by, Oid value,
 extern List *distinct_oids(List *oids);
 extern List *dependents_of(Oid class, Oid object, Oid dependent_class,
 						   Snapshot snapshot);
+extern List *triggers_tied_to(Oid relid);
 
 /* row_types.c */
 extern List *add_row_types(List *relids, Oid type);

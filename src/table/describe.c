@@ -464,7 +464,7 @@ count_shown_for(Oid view)
 	ListCell *trigger;
 	ListCell *table;
 
-	foreach(trigger, dependents_of(RelationRelationId, view, TriggerRelationId, NULL))
+	foreach(trigger, triggers_tied_to(view))
 		foreach(table,
 				catalog_oids(TriggerRelationId, TriggerOidIndexId, Anum_pg_trigger_oid,
 							 lfirst_oid(trigger), Anum_pg_trigger_tgrelid, NULL))
@@ -475,4 +475,15 @@ count_shown_for(Oid view)
 				return whole;
 		}
 	return view;
+}
+
+/* For a call that a user makes on a counter */
+void
+refuse_hidden_part(Oid view)
+{
+	if (count_shown_for(view) != view)
+		ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
+				errmsg("\"%s\" is a part of tracked count \"%s\"", get_rel_name(view),
+					   get_rel_name(count_shown_for(view))),
+				errhint("Name that count instead."));
 }

@@ -143,6 +143,7 @@ table_is_current(const CounterTable *table)
 extern Oid linked_view(Oid relid, char **kind);
 extern Oid whole_of(Oid relid);
 extern Oid count_shown_for(Oid view);
+extern void refuse_hidden_part(Oid view);
 extern Oid bucket_table_of(Oid view);
 extern bool describe_table(CounterTable *table, bool missing_index_ok);
 

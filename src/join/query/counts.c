@@ -116,6 +116,7 @@ query_of_count(Oid view)
 	Query *query = NULL;
 
 	counter_check_privilege(view, ACL_SELECT);
+	refuse_hidden_part(view);
 	if ((table = counter_try_open(view, AccessShareLock)) == NULL)
 		refuse_query(psprintf("view \"%s\", which is no tracked count", name),
 					 "Put its query in its place, as a subquery.");
@@ -129,8 +130,7 @@ query_of_count(Oid view)
 		refuse_if_suspended(view, record_of(view, parts.query));
 		query = query_of_view(parts.query);
 	}
-	else if (read_stage_call(view, &call) && call.inputs != NIL &&
-			 !OidIsValid(table->whole))
+	else if (read_stage_call(view, &call) && call.inputs != NIL)
 		query = query_of_view(call.query);
 	if (query == NULL)
 		refuse_query(

@@ -119,7 +119,6 @@ extern List *tracked_views(void);
 extern char *replacement_name(Oid view);
 extern Oid view_replaced_by(Oid view);
 extern Oid replacement_of(Oid view);
-extern void refuse_hidden_part(Oid view);
 
 /* record.c */
 extern List *recorded_values(List *record, const char *name);

@@ -267,14 +267,3 @@ replacement_of(Oid view)
 			   ? relid
 			   : InvalidOid;
 }
-
-/* For a call that a user makes on a count */
-void
-refuse_hidden_part(Oid view)
-{
-	if (count_shown_for(view) != view)
-		ereport(ERROR, errcode(ERRCODE_WRONG_OBJECT_TYPE),
-				errmsg("\"%s\" is a part of tracked count \"%s\"", get_rel_name(view),
-					   get_rel_name(count_shown_for(view))),
-				errhint("Name that count instead."));
-}
