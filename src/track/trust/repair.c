@@ -168,9 +168,12 @@ is_no_difference(const CounterTable *table, const NullableDatum *difference)
 	return row_is_zero(table, difference) && bounds_are_level(table, difference);
 }
 
-/* Returns the number of groups corrected.  The caller keeps out other repairs. */
+/*
+ * Returns the number of groups corrected.  The caller keeps out other repairs.  If wanted,
+ * *had_state says whether the count was stale or unverified until now.
+ */
 int64
-recount(Tracker *tracker)
+recount(Tracker *tracker, bool *had_state)
 {
 	CounterTable *table = tracker->table;
 	int64 corrected = 0;
@@ -183,6 +186,8 @@ recount(Tracker *tracker)
 	Assert(pending_store(table, NULL) == NULL);
 	lock_partitioning(table->view, ShareLock);
 	push_fresh_snapshot();
+	if (had_state != NULL)
+		*had_state = state_lasts(&tracker->parts) || is_unverified(&tracker->parts);
 	refuse_pending_detach(tracker);
 	subtract_stored_counts(tracker);
 	scan_source(tracker, tracker->parts.source, table->owner, NULL,
@@ -205,7 +210,7 @@ restore_and_recount(Tracker *tracker, const History *history)
 	Assert(history == NULL);
 	follow_unseen_partitions(tracker);
 	restore_triggers(tracker);
-	return recount(tracker);
+	return recount(tracker, NULL);
 }
 
 /* Locks and checks a count, and has its kind fill it.  Returns the number of groups written. */

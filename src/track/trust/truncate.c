@@ -53,19 +53,23 @@ follow_truncate(Tracker *tracker, Oid relid)
 		return;
 	}
 
-	/*
-	 * Readers of a min or max lock the counts before the source, so we cannot lock them out.
-	 * And the filed rows of a part must stay until the stages above have let go of them.
-	 */
-	if (looks_up_extremes(&tracker->query) || OidIsValid(tracker->table->whole))
+	if (OidIsValid(tracker->table->whole))
 	{
-		bool was_stale =
-			current_state(&tracker->parts) != NULL || is_unverified(&tracker->parts);
+		bool had_state;
 
-		mark_stale(tracker->table->view);
-		(void) recount(tracker);
-		if (was_stale && OidIsValid(tracker->table->whole))
+		/* The filed rows of a part must stay until the stages above have let go of them. */
+		note_repartitioning(&tracker->parts);
+		(void) recount(tracker, &had_state);
+
+		/* A stage may have been the reason. */
+		if (had_state)
 			compound_counts->refile(tracker->table->whole);
+	}
+	else if (looks_up_extremes(&tracker->query))
+	{
+		/* Its readers lock the counts before the source, so we cannot lock them out. */
+		mark_stale(tracker->table->view);
+		(void) recount(tracker, NULL);
 	}
 	else
 		truncate_counts(tracker);

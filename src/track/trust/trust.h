@@ -94,7 +94,7 @@ extern int64 write_differences(Tracker *tracker,
 							   bool (*is_needless)(const CounterTable *,
 												   const NullableDatum *));
 extern void refuse_for_history(Oid view, const char *verb);
-extern int64 recount(Tracker *tracker);
+extern int64 recount(Tracker *tracker, bool *had_state);
 extern int64 restore_and_recount(Tracker *tracker, const History *history);
 extern int64 repair(Oid view, const History *history);
 
