@@ -71,6 +71,7 @@ struct PendingStore
 	MemoryContext tree_context;
 	Size tree_bytes;  /* its size when it was last accounted for */
 	Size empty_bytes; /* and its size without a tree */
+	bool is_private;  /* see private.c; it is left out of that account */
 	RBTree *tree;
 	int64 tree_keys;
 	dlist_head versions; /* of the tree, oldest epoch first */

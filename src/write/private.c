@@ -36,12 +36,13 @@ private_deltas_begin(CounterTable *table, MemoryContext context)
 	*deltas = (PendingSnapshot){.epoch = EPOCH_NEVER,
 								.release = {release_deltas, deltas},
 								.own = store_create(table, TopTransactionContext)};
+	deltas->own->is_private = true;
 	MemoryContextRegisterResetCallback(context, &deltas->release);
 	dlist_push_head(&open_deltas, &deltas->link);
 	return deltas;
 }
 
-/* Other stores may be under a scan, so this one alone spills, and leaves them room. */
+/* Like a sort, each has a limit of its own: a writer could not make it spill, to get under theirs. */
 void
 private_deltas_add(PendingSnapshot *deltas, const NullableDatum *row)
 {

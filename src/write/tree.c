@@ -87,8 +87,11 @@ store_destroy(PendingStore *store)
 	foreach(cell, store->key_indexes)
 		if (((KeyIndex *) lfirst(cell))->keys != NULL)
 			store_destroy(((KeyIndex *) lfirst(cell))->keys);
-	Assert(all_tree_bytes >= store->tree_bytes - store->empty_bytes);
-	all_tree_bytes -= store->tree_bytes - store->empty_bytes;
+	if (!store->is_private)
+	{
+		Assert(all_tree_bytes >= store->tree_bytes - store->empty_bytes);
+		all_tree_bytes -= store->tree_bytes - store->empty_bytes;
+	}
 	MemoryContextDelete(store->context);
 }
 
@@ -138,7 +141,8 @@ tree_account(PendingStore *store)
 {
 	Size bytes = MemoryContextMemAllocated(store->tree_context, false);
 
-	all_tree_bytes += bytes - store->tree_bytes;
+	if (!store->is_private)
+		all_tree_bytes += bytes - store->tree_bytes;
 	store->tree_bytes = bytes;
 }
 
