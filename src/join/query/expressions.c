@@ -9,6 +9,7 @@
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
+#include "parser/parse_collate.h"
 #include "parser/parse_func.h"
 #include "parser/parsetree.h"
 #include "utils/lsyscache.h"
@@ -46,12 +47,20 @@ deparse_context_of(const JoinQuery *query)
 	return deparse_context_for_plan_tree(&statement, query->aliases);
 }
 
-/* Every cast is spelled out, so that it reads back the same. */
+/*
+ * It reads back the same, for every cast is spelled out.  But a COLLATE clause overrules other
+ * collations and a column does not, which can show where one has taken the other's place.
+ */
 char *
 expression_sql(const JoinQuery *query, const void *expression)
 {
-	return deparse_expression((Node *) expression, deparse_context_of(query), true,
-							  true);
+	Node *read_back = copyObject((Node *) expression);
+
+	assign_expr_collations(make_parsestate(NULL), read_back);
+	if (!equal(read_back, expression))
+		refuse_query("a COLLATE clause that meets another collation further out",
+					 "Put COLLATE on an operand of the expression where the two meet.");
+	return deparse_expression(read_back, deparse_context_of(query), true, true);
 }
 
 Relids
