@@ -35,6 +35,7 @@ typedef struct Joining
 
 	/* While looking through an expression: a condition keeps this part of it from running. */
 	bool is_guarded;
+	Node *done; /* that condition, which has been looked through */
 } Joining;
 
 /* A subquery's groups and a function's rows are what they are. */
@@ -45,11 +46,38 @@ takes_requests(const Side *side, const void *expression)
 		   reads_only(expression, side->from->relids);
 }
 
+/* PostgreSQL takes others for strict that are not, such as a cast to a domain. */
+static bool
+has_more_than_calls(Node *node, void *arg)
+{
+	if (node == NULL)
+		return false;
+	switch (nodeTag(node))
+	{
+		case T_BoolExpr:
+		case T_CoerceViaIO:
+		case T_CollateExpr:
+		case T_Const:
+		case T_FieldSelect:
+		case T_FuncExpr:
+		case T_NamedArgExpr:
+		case T_OpExpr:
+		case T_RelabelType:
+		case T_SubscriptingRef:
+		case T_Var:
+			return expression_tree_walker(node, has_more_than_calls, arg);
+		default:
+			return true;
+	}
+}
+
 /* Is it null for a row that a LEFT JOIN has filled with nulls? */
 static bool
 is_strict(const void *expression)
 {
-	return relids_of(expression) != NULL && !contain_nonstrict_functions((Node *) expression);
+	return relids_of(expression) != NULL &&
+		   !contain_nonstrict_functions((Node *) expression) &&
+		   !has_more_than_calls((Node *) expression, NULL);
 }
 
 static bool
@@ -89,14 +117,29 @@ can_be_key(Node *node)
 	}
 }
 
+/* The one that is evaluated for every row, or NULL if none depends on a condition */
+static Node *
+deciding_operand(Node *node)
+{
+	const CaseExpr *choice = (const CaseExpr *) node;
+
+	if (IsA(node, CoalesceExpr))
+		return linitial(((CoalesceExpr *) node)->args);
+	if (!IsA(node, CaseExpr))
+		return NULL;
+	return (Node *) (choice->arg != NULL ? choice->arg
+										 : linitial_node(CaseWhen, choice->args)->expr);
+}
+
 /* Makes keys of the largest parts of an expression that one side can work out. */
 static bool
 request_values(Node *node, void *arg)
 {
 	Joining *join = arg;
 	bool was_guarded = join->is_guarded;
+	Node *was_done = join->done;
 
-	if (node == NULL)
+	if (node == NULL || node == join->done)
 		return false;
 	for (Side *side = join->sides; side < join->sides + 2; side++)
 		if (takes_requests(side, node) &&
@@ -110,9 +153,15 @@ request_values(Node *node, void *arg)
 				side->spellings = lappend(side->spellings, spelling);
 			return false;
 		}
-	join->is_guarded |= IsA(node, CaseExpr) || IsA(node, CoalesceExpr);
+	if (deciding_operand(node) != NULL)
+	{
+		(void) request_values(deciding_operand(node), join);
+		join->done = deciding_operand(node);
+		join->is_guarded = true;
+	}
 	(void) expression_tree_walker(node, request_values, join);
 	join->is_guarded = was_guarded;
+	join->done = was_done;
 	return false;
 }
 
@@ -156,6 +205,7 @@ static void
 place_conditions(Joining *join, const From *from, List *conditions)
 {
 	Side *left = &join->sides[0];
+	Side *right = &join->sides[1];
 	ListCell *cell;
 
 	foreach(cell, from->on)
@@ -171,6 +221,12 @@ place_conditions(Joining *join, const From *from, List *conditions)
 			join->where = lappend(join->where, lfirst(cell));
 		else
 			place_pairing_condition(join, lfirst(cell));
+
+	/* A partner that such a condition rejects may as well be missing, which it rejects too. */
+	foreach(cell, from->keeps_left ? conditions : NIL)
+		if (takes_requests(right, lfirst(cell)) &&
+			find_nonnullable_rels(lfirst(cell)) != NULL)
+			right->conditions = lappend(right->conditions, lfirst(cell));
 }
 
 /* The equalities come first, so that each side's own index can serve the join. */
@@ -179,9 +235,10 @@ request_all(Joining *join, const From *from, Grouping grouping)
 {
 	ListCell *cell;
 
-	(void) request_values((Node *) list_make5(join->equalities, join->on, join->where,
-											  grouping.keys, from->right->functions),
-						  join);
+	(void) request_values(
+		(Node *) list_make4(join->equalities, join->on, join->where, grouping.keys), join);
+	foreach(cell, from->right->functions)
+		(void) request_values((Node *) lfirst_node(FuncExpr, cell)->args, join);
 	foreach(cell, grouping.measures)
 		request_measure(join, lfirst(cell));
 	for (Side *side = join->sides; side < join->sides + 2; side++)
@@ -219,7 +276,12 @@ function_join_sql(const Build *build, const Joining *join, List *parts)
 	initStringInfo(&calls);
 	initStringInfo(&columns);
 	foreach(cell, from->functions)
-		appendStringInfo(&calls, ", %s", sql_over_parts(build, lfirst(cell), parts));
+	{
+		FuncExpr call = *lfirst_node(FuncExpr, cell);
+
+		call.args = (List *) over_parts(call.args, parts);
+		appendStringInfo(&calls, ", %s", expression_sql(build->query, &call));
+	}
 	foreach(cell, rt_fetch(from->varno, build->query->rtable)->eref->colnames)
 		appendStringInfo(&columns, ", %s", strVal(lfirst(cell)));
 	return psprintf("%s JOIN LATERAL ROWS FROM (%s) %s %s (%s) ON %s",
