@@ -6,9 +6,11 @@
 
 #include "executor/tstoreReceiver.h"
 #include "miscadmin.h"
+#include "nodes/nodeFuncs.h"
 #include "rewrite/rewriteManip.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
+#include "utils/typcache.h"
 
 #include "join/life/life.h"
 #include "support/role.h"
@@ -21,13 +23,16 @@ typedef struct Comparison
 	DestReceiver *dest;
 } Comparison;
 
-/* Without GROUP BY or aggregates, a row is known by all but its subqueries. */
+/* Without GROUP BY or aggregates, a row is known by all that can be sorted, but its subqueries. */
 static bool
 is_key(const Query *query, const TargetEntry *target)
 {
 	if (query->hasAggs || query->groupClause != NIL)
 		return target->ressortgroupref != 0;
-	return !checkExprHasSubLink((Node *) target->expr);
+	return !checkExprHasSubLink((Node *) target->expr) &&
+		   OidIsValid(
+			   lookup_type_cache(exprType((Node *) target->expr), TYPECACHE_LT_OPR)
+				   ->lt_opr);
 }
 
 /* The columns are c1, c2, ... here.  This lists the keys or the others. */

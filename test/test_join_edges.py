@@ -1,0 +1,114 @@
+"""Counts through joins, where an expression, a snapshot or a size is out of the ordinary."""
+
+import pytest
+
+from joins import ONE_HOP, WRITES, assert_exact, create_forum, track
+from support import raises_sqlstate
+
+INNER = "FROM posts p JOIN comments c ON c.post_id = p.id"
+LEFT = "FROM posts p LEFT JOIN comments c ON c.post_id = p.id"
+QUERIES = {
+    "an empty array": f"SELECT c.score <> ALL ('{{}}') AS k, count(*) {LEFT} GROUP BY 1",
+    "a function of one value": f"SELECT k, count(*) {INNER}, abs(c.score) k GROUP BY 1",
+    "a function that is also a key": f"""SELECT abs(c.score), sum(k) {INNER}, abs(c.score) k
+                                         GROUP BY 1""",
+    "a domain that has no null": """SELECT p.id, n::int FROM posts p LEFT JOIN (
+                                        SELECT post_id, count(*)::known AS n FROM votes GROUP BY 1
+                                    ) x ON x.post_id = p.id""",
+    "a collation in an extreme": """SELECT hidden, max(name COLLATE "POSIX") < 'd' AS k
+                                    FROM communities m JOIN posts p ON p.community_id = m.id
+                                    GROUP BY 1""",
+}
+
+
+@pytest.fixture
+def forum(db):
+    create_forum(db)
+    db.execute("CREATE DOMAIN known AS int NOT NULL")
+    return db
+
+
+def assert_follows_writes(connection, query):
+    track(connection, query)
+    for write in WRITES:
+        connection.execute(write)
+        assert_exact(connection, query)
+
+
+@pytest.mark.parametrize("name", QUERIES)
+def test_an_unusual_expression(forum, name):
+    assert_follows_writes(forum, QUERIES[name])
+
+
+def test_a_json_path_has_a_value_for_a_missing_row(forum, need_version):
+    need_version(17)
+    exists = "JSON_EXISTS(jsonb '1', '$ ? ($x == null)' PASSING c.score AS x)"
+    assert_follows_writes(forum, f"SELECT p.id, count(*) FILTER (WHERE {exists}) {LEFT} GROUP BY 1")
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        """SELECT count(*) FROM (SELECT id, any_case COLLATE "default" AS word FROM words) x
+           JOIN words w USING (id) WHERE x.word = w.other""",
+        """SELECT w.id, max(x.any_case COLLATE "default") = w.other AS is_same
+           FROM words x JOIN words w USING (id) GROUP BY 1""",
+        """SELECT w.id, max(x.any_case COLLATE "C") = w.other AS is_same
+           FROM words x JOIN words w USING (id) GROUP BY 1""",
+    ],
+)
+def test_a_collation_that_would_win_or_lose_otherwise_is_refused(db, query):
+    db.execute("""CREATE COLLATION blind (provider = icu, locale = 'und-u-ks-level2',
+                                          deterministic = false);
+                  CREATE TABLE words (id int PRIMARY KEY, any_case text, other text COLLATE blind);
+                  INSERT INTO words VALUES (1, 'tea', 'TEA')""")
+    with raises_sqlstate("0A000", "COLLATE"):
+        track(db, query)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        f"SELECT p.id, sum(100 / c.score) {LEFT} WHERE c.score <> 0 GROUP BY 1",
+        f"SELECT p.id, sum(coalesce(length(c.body), 0)) {LEFT} GROUP BY 1",
+        f"SELECT p.id, sum(CASE WHEN length(c.body) > 9 THEN p.weight END) {INNER} GROUP BY 1",
+    ],
+)
+def test_a_writer_does_not_fail_for_what_the_query_never_needs(forum, query):
+    forum.execute("ALTER TABLE comments ADD body text; DELETE FROM comments WHERE score = 0")
+    track(forum, query)
+    forum.execute("INSERT INTO comments VALUES (11, 5, 1, NULL, 0, repeat('x', 5000))")
+    assert_exact(forum, query)
+
+
+def test_a_column_without_equality_can_be_verified(forum):
+    track(forum, "SELECT p.id, weight::text::json FROM posts p JOIN users u ON u.id = author_id")
+    assert forum.rows("SELECT * FROM sc_verify('v')") == []
+
+
+def test_truncating_does_not_hide_damage_that_is_newer_than_its_snapshot(forum):
+    track(forum, ONE_HOP)
+    truncator = forum.connect(level="repeatable read")
+    truncator.execute("BEGIN; SELECT 1")
+    forum.execute("UPDATE v_buckets SET sc_rows = sc_rows + 5")
+    truncator.execute("TRUNCATE comments; COMMIT")
+    assert forum.rows("TABLE v") == []
+
+
+def test_open_readers_do_not_make_each_write_spill(forum):
+    track(forum, f"SELECT c.id, count(*) {INNER} GROUP BY 1")
+    forum.execute("INSERT INTO comments (id, post_id) SELECT generate_series(11, 510), 1")
+    forum.execute("BEGIN; SET LOCAL maintenance_work_mem = '1MB'")
+    for number in range(10):
+        forum.execute(f"DECLARE reader{number} CURSOR FOR TABLE v")
+    forum.execute("INSERT INTO comments (id, post_id) SELECT generate_series(511, 520), 1")
+    assert forum.rows("SELECT * FROM pg_ls_tmpdir()") == []
+
+
+@pytest.mark.parametrize(
+    "call", ["sc_track('w', 'SELECT count(*) FROM v_1')", "sc_create_index('v_1', 'sc_total_0')"]
+)
+def test_nothing_is_built_on_a_part(forum, call):
+    track(forum, ONE_HOP)
+    with raises_sqlstate("42809", 'is a part of tracked count "v"'):
+        forum.execute(f"CALL {call}")
