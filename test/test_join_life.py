@@ -1,5 +1,6 @@
 """A count through joins lives as a count on one table does, and is one count to its user."""
 
+import contextlib
 import itertools
 
 import psycopg
@@ -699,6 +700,42 @@ def test_many_writers_of_one_parent_all_commit(forum, level):
         lambda: janitor.execute("CALL sc_compact()"),
     )
     check()
+
+
+@pytest.mark.parametrize("ending", ["COMMIT", "ROLLBACK"])
+@pytest.mark.parametrize("filing", ["CALL sc_compact()", "SELECT sc_repair('v')"])
+def test_nobody_waits_for_a_filing_or_files_it_again(forum, level, filing, ending):
+    track(forum, TWO_HOPS)
+    forum.execute(f"{WRITES[0]}; {WRITES[2]}")
+    forum.execute("BEGIN")
+    forum.execute(filing)
+    forum.execute("PREPARE TRANSACTION 'filing'; SET lock_timeout = '5s'")
+    writer = forum.connect(level=level, settings={"lock_timeout": "5s"})
+    writer.execute("INSERT INTO comments VALUES (20, 1); UPDATE posts SET community_id = 10")
+    forum.execute("CALL sc_compact()")
+    writer.execute(f"BEGIN; {WRITES[7]}")
+    assert_exact(writer, TWO_HOPS)
+    forum.execute(f"{ending} PREPARED 'filing'")
+    assert_exact(writer, TWO_HOPS)
+    writer.execute("COMMIT")
+    forum.execute("CALL sc_compact()")
+    assert_exact(forum, TWO_HOPS)
+
+
+def test_an_error_over_two_tables_lasts_until_the_row_is_corrected(forum):
+    query = ONE_HOP.replace("count(*)", "sum(100 / (p.weight - c.score))")
+    track(forum, query)
+    track(forum, TWO_HOPS, "w")
+    forum.execute("INSERT INTO comments VALUES (20, 1, 1, NULL, 2)")
+    with raises_sqlstate("22012"):
+        forum.execute("TABLE v")
+    with contextlib.suppress(psycopg.errors.DivisionByZero):
+        forum.execute("CALL sc_compact()")
+    assert_exact(forum, TWO_HOPS, "w")
+    forum.execute("UPDATE comments SET score = 3 WHERE id = 20")
+    assert_exact(forum, query)
+    forum.execute("CALL sc_compact()")
+    assert_exact(forum, query)
 
 
 def test_a_snapshot_that_sees_two_parents_with_one_key(forum):
