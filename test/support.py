@@ -74,7 +74,7 @@ class Database:
         return self.cluster.run(*command, dbname=self.name, **options)
 
     def wait_until(self, query, params=None):
-        deadline = time.monotonic() + 60
+        deadline = time.monotonic() + 180  # the worker rests 50 times as long as a slow round took
         while not self.value(query, params):
             assert time.monotonic() < deadline, f"never became true: {query}"
             time.sleep(0.005)
