@@ -11,7 +11,6 @@
 #include "funcapi.h"
 #include "miscadmin.h"
 #include "utils/builtins.h"
-#include "utils/datum.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/numeric.h"
@@ -27,7 +26,6 @@ PG_FUNCTION_INFO_V1(sc_join_stage);
 PG_FUNCTION_INFO_V1(sc_join_changes);
 PG_FUNCTION_INFO_V1(sc_join_kept);
 PG_FUNCTION_INFO_V1(sc_join_single);
-PG_FUNCTION_INFO_V1(sc_spelling);
 PG_FUNCTION_INFO_V1(sc_times);
 
 #define ROWS_BETWEEN_LOOKS 4096
@@ -236,17 +234,6 @@ sc_join_single(PG_FUNCTION_ARGS)
 				errmsg("a tracked count without GROUP BY has one row twice"),
 				errhint("Remove the duplicate, and restore the table's primary key."));
 	PG_RETURN_BOOL(true);
-}
-
-/* _sc_spelling(anyelement) returns integer, which differs between equal values that look unlike */
-Datum
-sc_spelling(PG_FUNCTION_ARGS)
-{
-	int16 length;
-	bool by_value;
-
-	get_typlenbyval(get_fn_expr_argtype(fcinfo->flinfo, 0), &length, &by_value);
-	PG_RETURN_UINT32(datum_image_hash(PG_GETARG_DATUM(0), by_value, length));
 }
 
 /* _sc_times(interval, bigint) */

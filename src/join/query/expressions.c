@@ -4,20 +4,16 @@
  */
 #include "postgres.h"
 
-#include "access/nbtree.h"
 #include "catalog/pg_type.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
 #include "parser/parse_collate.h"
-#include "parser/parse_func.h"
 #include "parser/parsetree.h"
 #include "utils/lsyscache.h"
 #include "utils/ruleutils.h"
-#include "utils/typcache.h"
 
 #include "join/query/query.h"
-#include "support/catalog.h"
 
 RangeTblEntry *
 entry_for_table(Oid relid)
@@ -132,38 +128,6 @@ is_not_null(Expr *value)
 	test->arg = value;
 	test->nulltesttype = IS_NOT_NULL;
 	return (Expr *) test;
-}
-
-static bool
-equal_values_are_alike(Oid type, Oid collation)
-{
-	const TypeCacheEntry *entry = lookup_type_cache(type, TYPECACHE_BTREE_OPFAMILY);
-	Oid input = entry->btree_opintype;
-	Oid function = get_opfamily_proc(entry->btree_opf, input, input, BTEQUALIMAGE_PROC);
-
-	/* bpchar's operator class overlooks trailing blanks. */
-	return OidIsValid(function) && input != BPCHAROID &&
-		   DatumGetBool(
-			   OidFunctionCall1Coll(function, collation, ObjectIdGetDatum(input)));
-}
-
-/*
- * Equal values fall in one group, though '1 mon' and '30 days' add differently to a date.
- * Grouping by this as well keeps them apart.  NULL if the type has no such values.
- */
-Expr *
-spelling_of(Expr *value)
-{
-	Oid collation = exprCollation((Node *) value);
-	Oid argument = ANYELEMENTOID;
-	List *name = list_make2(makeString(get_namespace_name(extension_schema())),
-							makeString("_sc_spelling"));
-
-	if (equal_values_are_alike(getBaseType(exprType((Node *) value)), collation))
-		return NULL;
-	return (Expr *) makeFuncExpr(LookupFuncName(name, 1, &argument, false), INT4OID,
-								 list_make1(value), InvalidOid, collation,
-								 COERCE_EXPLICIT_CALL);
 }
 
 /* Gives a subquery a column that the user did not ask for, and returns that. */

@@ -80,8 +80,10 @@ extern bool equates(Node *condition, Relids one, Relids other, Expr **of_one,
 					Expr **of_other);
 extern Expr *only_if(Expr *condition, Expr *value);
 extern Expr *is_not_null(Expr *value);
-extern Expr *spelling_of(Expr *value);
 extern Expr *add_output(JoinQuery *query, const From *subquery, Expr *value);
+
+/* spelling.c */
+extern Expr *spelling_of(Expr *value);
 
 /* shape.c */
 extern bool needs_stages(Query *query);
