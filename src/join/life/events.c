@@ -7,8 +7,9 @@
 #include "postgres.h"
 
 #include "catalog/namespace.h"
+#include "catalog/pg_rewrite.h"
+#include "commands/trigger.h"
 #include "miscadmin.h"
-#include "nodes/nodeFuncs.h"
 #include "replication/logicalworker.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
@@ -29,63 +30,50 @@
 /* The definition that the view had which a command is replacing, in TopMemoryContext */
 static char *former_definition;
 
-/* Adds the counts that a query reads, with their queries, and so on down. */
-static bool
-add_counts_read(Node *node, void *relids)
+/* Takes no lock unless the view has the trigger. */
+static Oid
+whole_of_view(Oid view)
 {
-	Oid view = node != NULL && IsA(node, RangeTblEntry) &&
-					   ((RangeTblEntry *) node)->rtekind == RTE_RELATION &&
-					   ((RangeTblEntry *) node)->inFromCl
-				   ? ((RangeTblEntry *) node)->relid
-				   : InvalidOid;
-	TrackedParts parts = {0};
-	StageCall call = {0};
-
-	if (node == NULL)
-		return false;
-	if (IsA(node, Query))
-		return query_tree_walker((Query *) node, add_counts_read, relids,
-								 QTW_EXAMINE_RTES_BEFORE);
-	if (!IsA(node, RangeTblEntry))
-		return expression_tree_walker(node, add_counts_read, relids);
-	if (OidIsValid(view) && !list_member_oid(*(List **) relids, view) &&
-		(read_parts(view, &parts) || read_stage_call(view, &call)))
-	{
-		Oid query = OidIsValid(parts.query) ? parts.query : call.query;
-
-		*(List **) relids = lappend_oid(lappend_oid(*(List **) relids, view), query);
-		(void) add_counts_read((Node *) query_of_view(query), relids);
-	}
-	return false;
+	return get_rel_relkind(view) == RELKIND_VIEW &&
+				   OidIsValid(get_trigger_oid(view, PART_TRIGGER, true))
+			   ? whole_named_on(view)
+			   : InvalidOid;
 }
 
-static List *
-counts_read_by(Oid view)
+/* One that has taken in this count's query, or InvalidOid */
+static Oid
+count_built_on(Oid view)
 {
-	List *relids = NIL;
-	StageCall call;
+	TrackedParts parts;
+	ListCell *rule;
+	ListCell *reader;
 
-	if (read_stage_call(view, &call))
-		(void) add_counts_read((Node *) query_of_view(call.query), &relids);
-	return relids;
+	if (!read_parts(view, &parts) && !is_joined_count(view))
+		return InvalidOid;
+	foreach(rule, dependents_of(RelationRelationId, view, RewriteRelationId, NULL))
+		foreach(reader,
+				catalog_oids(RewriteRelationId, RewriteOidIndexId, Anum_pg_rewrite_oid,
+							 lfirst_oid(rule), Anum_pg_rewrite_ev_class, NULL))
+			if (OidIsValid(whole_of_view(lfirst_oid(reader))))
+				return whole_of_view(lfirst_oid(reader));
+	return InvalidOid;
 }
 
-/* A count over another has taken in that one's query. */
 void
 refuse_if_built_on(Oid view, const char *verb)
 {
-	ListCell *cell;
+	Oid above = count_built_on(view);
 
-	foreach(cell, joined_counts())
-		if (list_member_oid(counts_read_by(lfirst_oid(cell)), view))
-			ereport(
-				ERROR, errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
-				errmsg("cannot %s \"%s\" because tracked count \"%s\" is built on it",
-					   verb, get_rel_name(view), get_rel_name(lfirst_oid(cell))),
-				errhint(
-					"Remove that count with sc_untrack(), and track it again afterwards."));
+	if (OidIsValid(above))
+		ereport(
+			ERROR, errcode(ERRCODE_DEPENDENT_OBJECTS_STILL_EXIST),
+			errmsg("cannot %s \"%s\" because tracked count \"%s\" is built on it", verb,
+				   get_rel_name(view), get_rel_name(above)),
+			errhint(
+				"Remove that count with sc_untrack(), and track it again afterwards."));
 }
 
+/* This locks what the view reads. */
 static char *
 definition_of(Oid view)
 {
@@ -114,7 +102,9 @@ join_before_ddl(Node *statement)
 	if (!replaces_view(statement))
 		return;
 	view = RangeVarGetRelid(((ViewStmt *) statement)->view, NoLock, true);
-	definition = OidIsValid(view) && owns_relation(view, GetUserId())
+	definition = OidIsValid(view) && owns_relation(view, GetUserId()) &&
+						 (OidIsValid(whole_of_view(view)) ||
+						  OidIsValid(count_built_on(count_claimed_by(view))))
 					 ? definition_of(view)
 					 : NULL;
 	if (former_definition != NULL)
@@ -128,7 +118,7 @@ join_before_ddl(Node *statement)
 static void
 refuse_new_definition(Oid view)
 {
-	Oid whole = whole_named_on(view);
+	Oid whole = whole_of_view(view);
 
 	if (former_definition == NULL ||
 		strcmp(former_definition, definition_of(view)) == 0)
@@ -139,24 +129,22 @@ refuse_new_definition(Oid view)
 			errmsg("cannot replace view \"%s\" because tracked count \"%s\" needs it",
 				   get_rel_name(view), get_rel_name(whole)),
 			errhint("Give the count a new query with sc_retrack()."));
-	refuse_if_built_on(view, "replace");
+	refuse_if_built_on(count_claimed_by(view), "replace");
 }
 
 /* The command may be a superuser's, so only relations that name each other follow. */
 static void
 follow_owner(Oid relid, Oid owner)
 {
-	ListCell *count;
+	Oid whole = OidIsValid(whole_of_view(relid))
+					? whole_of_view(relid)
+					: count_shown_for(count_claimed_by(relid));
+	List *relids = is_joined_count(whole) ? relations_of(whole) : NIL;
 	ListCell *cell;
 
-	foreach(count, joined_counts())
-	{
-		List *relids = relations_of(lfirst_oid(count));
-
-		foreach(cell, list_member_oid(relids, relid) ? relids : NIL)
-			if (owner_of(lfirst_oid(cell)) != owner)
-				set_owner(lfirst_oid(cell), owner);
-	}
+	foreach(cell, list_member_oid(relids, relid) ? relids : NIL)
+		if (owner_of(lfirst_oid(cell)) != owner)
+			set_owner(lfirst_oid(cell), owner);
 }
 
 void

@@ -10,7 +10,6 @@
 
 /* parts.c */
 extern bool is_joined_count(Oid view);
-extern List *joined_counts(void);
 extern List *relations_of_part(const ChainPart *part, Oid whole);
 extern List *relations_of(Oid view);
 extern List *sources_of(Oid view);

@@ -31,19 +31,6 @@ is_joined_count(Oid view)
 		   read_stage_call(view, &call);
 }
 
-/* Their views */
-List *
-joined_counts(void)
-{
-	List *counts = NIL;
-	ListCell *cell;
-
-	foreach(cell, views_calling("_sc_join_stage"))
-		if (count_shown_for(lfirst_oid(cell)) == lfirst_oid(cell))
-			counts = lappend_oid(counts, lfirst_oid(cell));
-	return counts;
-}
-
 /* The view first, and only those that name it or the whole count in turn */
 List *
 relations_of_part(const ChainPart *part, Oid whole)

@@ -114,7 +114,6 @@ extern Oid count_claimed_by(Oid relid);
 extern Oid count_stored_in(Oid relid, TrackedParts *parts);
 extern List *counters_tracking(Oid relid);
 extern List *recountable_counts_of(Oid relid);
-extern List *views_calling(const char *function);
 extern List *tracked_views(void);
 extern char *replacement_name(Oid view);
 extern Oid view_replaced_by(Oid view);

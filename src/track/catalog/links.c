@@ -205,11 +205,12 @@ recountable_counts_of(Oid relid)
 	return views;
 }
 
-/* One of ours, by name */
+/* Every view that calls _sc_track_ready */
 List *
-views_calling(const char *function)
+tracked_views(void)
 {
-	CatCList *named = SearchSysCacheList1(PROCNAMEARGSNSP, CStringGetDatum(function));
+	CatCList *named =
+		SearchSysCacheList1(PROCNAMEARGSNSP, CStringGetDatum("_sc_track_ready"));
 	List *rules = NIL;
 	List *views = NIL;
 	ListCell *cell;
@@ -228,13 +229,6 @@ views_calling(const char *function)
 												Anum_pg_rewrite_oid, lfirst_oid(cell),
 												Anum_pg_rewrite_ev_class, NULL));
 	return views;
-}
-
-/* Every view that calls _sc_track_ready */
-List *
-tracked_views(void)
-{
-	return views_calling("_sc_track_ready");
 }
 
 /* Of the view that sc_retrack fills beside this one */

@@ -249,6 +249,7 @@ finish(Oid view)
 	PushActiveSnapshot(GetTransactionSnapshot());
 	lock_for_switch(view, true);
 	(void) required_replacement(view);
+	compound_counts->refuse_if_built_on(view, "retrack");
 	guc_level = pin_session_settings();
 	switch_to_replacement(view);
 	AtEOXact_GUC(false, guc_level);
