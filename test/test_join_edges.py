@@ -3,7 +3,7 @@
 import pytest
 
 from joins import ONE_HOP, WRITES, assert_exact, create_forum, track
-from support import raises_sqlstate
+from support import concurrently, raises_sqlstate
 
 INNER = "FROM posts p JOIN comments c ON c.post_id = p.id"
 LEFT = "FROM posts p LEFT JOIN comments c ON c.post_id = p.id"
@@ -112,3 +112,103 @@ def test_nothing_is_built_on_a_part(forum, call):
     track(forum, ONE_HOP)
     with raises_sqlstate("42809", 'is a part of tracked count "v"'):
         forum.execute(f"CALL {call}")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "ARRAY['calm'::mood]",
+        "ROW('calm', 1.0)::feeling",
+        "ARRAY[ROW('calm', 1.0)::feeling]",
+        "moods('calm', 'wild')",
+        "moods_multirange(moods('calm', 'wild'))",
+        "'infinity'::float8 - 'infinity'",
+    ],
+)
+def test_a_value_whose_bytes_change_in_a_restore(forum, new_database, tmp_path, value):
+    forum.execute(f"""CREATE TYPE mood AS ENUM ('calm', 'wild');
+                      CREATE TYPE feeling AS (mood mood, strength numeric);
+                      CREATE TYPE moods AS RANGE (subtype = mood);
+                      CREATE TABLE t AS SELECT 1 AS id, {value} AS x;
+                      ALTER TABLE t ADD PRIMARY KEY (id)""")
+    track(forum, "SELECT id, x FROM t JOIN posts USING (id)")
+    forum.run("pg_dump", "--format=custom", "--file", tmp_path / "dump")
+    copy = new_database(extension=False)
+    copy.run("pg_restore", "--exit-on-error", "--dbname", copy.name, tmp_path / "dump")
+    copy.execute("DELETE FROM t")
+    assert copy.rows("TABLE v") == []
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "{}",
+        "ARRAY[NULL, {}]",
+        "ROW(1, {})::pair",
+        "numrange(0, {})",
+        "nummultirange(numrange({}, 2))",
+    ],
+)
+def test_equal_values_keep_their_spellings(forum, form):
+    forum.execute(f"""CREATE TYPE pair AS (a numeric, b numeric);
+                      CREATE TABLE t AS SELECT 1 AS id, {form.format("1.0")} AS x;
+                      ALTER TABLE t ADD PRIMARY KEY (id)""")
+    track(forum, "SELECT id, x FROM t JOIN posts USING (id)")
+    forum.execute(f"UPDATE t SET x = {form.format('1.00')}")
+    assert forum.rows("SELECT x::text FROM v") == forum.rows("SELECT x::text FROM t")
+
+
+@pytest.mark.parametrize(
+    "statement",
+    ["ALTER VIEW mine OWNER TO owner", "CREATE OR REPLACE VIEW mine AS SELECT 2 AS n"],
+)
+def test_ddl_on_another_view_waits_for_nothing_new(forum, owner, statement):
+    track(forum, ONE_HOP)
+    forum.execute("CREATE VIEW mine AS SELECT id AS n FROM users")
+    forum.connect().execute("BEGIN; SELECT sc_untrack('v'); LOCK users")
+    forum.execute(f"SET lock_timeout = '1s'; {statement}")
+    assert forum.rows("SELECT FROM pg_views WHERE viewname = 'mine'") == [()]
+
+
+def test_a_count_is_not_retracked_from_under_one_that_came_meanwhile(forum):
+    track(forum, "SELECT post_id, count(*) FROM votes GROUP BY 1")
+    forum.execute("""CREATE FUNCTION gate(int) RETURNS boolean IMMUTABLE LANGUAGE plpgsql
+                     AS 'BEGIN PERFORM pg_advisory_xact_lock_shared(1); RETURN $1 > 0; END';
+                     SELECT pg_advisory_lock(1)""")
+    retracker = forum.connect()
+
+    def retrack():
+        query = "SELECT post_id, count(*) FROM votes WHERE gate(score) GROUP BY 1"
+        with raises_sqlstate("2BP01", '"w" is built on it'):
+            retracker.execute("CALL sc_retrack('v', %s)", [query])
+
+    def build_on_it():
+        forum.wait_until_blocked(retracker.info.backend_pid)
+        try:
+            track(forum, "SELECT sum(count) FROM v", "w")
+        finally:
+            forum.execute("SELECT pg_advisory_unlock(1)")
+
+    concurrently(retrack, build_on_it)
+    assert_exact(forum, "SELECT sum(count) FROM v", "w")
+
+
+def test_a_count_cannot_be_built_on_itself(forum):
+    track(forum, "SELECT post_id, count(*) FROM votes GROUP BY 1")
+    with raises_sqlstate("2BP01"):
+        forum.execute("CALL sc_retrack('v', 'SELECT post_id, count(*) FROM v GROUP BY 1')")
+
+
+def test_a_backfill_does_not_compare_every_pair_of_rows(db):
+    """The planner expects two such conditions to leave one row."""
+    db.execute("""CREATE TABLE t AS SELECT generate_series(1, 300) AS id, 1 AS a, 1 AS b;
+                  ALTER TABLE t ADD PRIMARY KEY (id);
+                  CREATE FUNCTION same(int) RETURNS int IMMUTABLE LANGUAGE plpgsql COST 1
+                      AS 'BEGIN RETURN $1; END';
+                  SET track_functions = 'all'""")
+    query = """SELECT count(*) FROM (TABLE t) p JOIN (TABLE t) c ON p.id = same(c.id)
+               WHERE (p.a, p.b, c.a, c.b) = (1, 1, 1, 1)"""
+    db.execute("BEGIN")
+    track(db, query)
+    assert db.rows("TABLE v") == [(300,)]
+    assert 300 <= db.value("SELECT pg_stat_get_xact_function_calls('same'::regproc)") < 3000

@@ -146,6 +146,7 @@ run_stage(Evaluation *evaluation, ChainPart *stage, Changes *changes)
 	pin_setting("enable_bitmapscan", "off");
 	pin_setting("enable_indexscan", "on");
 	pin_setting("enable_hashjoin", "on");
+	pin_setting("enable_nestloop", "off"); /* but for LATERAL */
 	running = evaluation;
 	PG_TRY();
 	{
