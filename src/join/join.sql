@@ -1,7 +1,7 @@
-CREATE FUNCTION _sc_join_stage(query regclass, changes regclass, VARIADIC inputs regclass[])
-    RETURNS boolean
+CREATE FUNCTION _sc_join_stage(query regclass, changes regclass, shared_keys integer[],
+                               VARIADIC inputs regclass[]) RETURNS boolean
     AS 'MODULE_PATHNAME', 'sc_join_stage' LANGUAGE c IMMUTABLE STRICT PARALLEL SAFE;
-COMMENT ON FUNCTION _sc_join_stage(regclass, regclass, regclass[]) IS
+COMMENT ON FUNCTION _sc_join_stage(regclass, regclass, integer[], regclass[]) IS
     'internal: names the parts of a count through joins';
 
 CREATE FUNCTION _sc_join_changes(part anyelement, only_present boolean) RETURNS SETOF anyelement

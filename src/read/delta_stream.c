@@ -14,6 +14,7 @@
 
 #include "executor/executor.h"
 #include "miscadmin.h"
+#include "nodes/nodeFuncs.h"
 #include "utils/array.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
@@ -503,4 +504,32 @@ delta_stream_next(DeltaStream *stream)
 	return stream->next < list_length(stream->chunk)
 			   ? list_nth(stream->chunk, stream->next++)
 			   : NULL;
+}
+
+/* The value that every search asks of the first key column, if it is known before the query runs */
+WantedKey
+wanted_key_of(CustomScanState *node, const CounterTable *table)
+{
+	List *arms = merge_plan_item(node, MERGE_PLAN_ARMS);
+	List *steps = list_nth(linitial(linitial(arms)), SEARCH_STEPS);
+	WantedKey wanted = {0};
+	Oid order_proc;
+	Node *operand;
+	Expr *value;
+	bool isnull;
+
+	if (list_length(arms) > 1 || steps == NIL ||
+		list_nth_int(linitial(steps), STEP_KIND) != STEP_EQUAL)
+		return wanted;
+	value = list_nth(merge_plan_expressions(node, MERGE_SEARCH_VALUES),
+					 list_nth_int(linitial(steps), STEP_VALUE));
+	operand = IsA(value, RelabelType) ? (Node *) ((RelabelType *) value)->arg : (Node *) value;
+	if (!IsA(operand, Const) &&
+		!(IsA(operand, Param) && ((Param *) operand)->paramkind == PARAM_EXTERN))
+		return wanted;
+	wanted.value = ExecEvalExpr(ExecInitExpr(value, &node->ss.ps), node->ss.ps.ps_ExprContext, &isnull);
+	order_proc = (Oid) list_nth_int(linitial(steps), STEP_ORDER_PROC);
+	if (!isnull)
+		wanted.type = OidIsValid(order_proc) ? getBaseType(exprType((Node *) value)) : table->keys->opcintype;
+	return wanted;
 }

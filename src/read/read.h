@@ -8,6 +8,7 @@
 #include "nodes/extensible.h"
 #include "utils/snapshot.h"
 
+#include "table/kind.h"
 #include "table/merge.h"
 #include "write/pending.h"
 
@@ -94,6 +95,7 @@ extern void index_conditions_rewind(IndexConditions *conditions);
 extern const CustomScanMethods merge_scan_methods;
 
 /* delta_stream.c */
+extern WantedKey wanted_key_of(CustomScanState *node, const CounterTable *table);
 extern DeltaStream *delta_stream_begin(CustomScanState *node, CounterTable *table,
 									   const PendingSnapshot *snapshot,
 									   IndexConditions *operands,

@@ -23,6 +23,13 @@ struct DdlCommand;
 struct Diagnosis;
 struct PendingSnapshot;
 
+/* A query wants only the keys whose first column equals this. */
+typedef struct WantedKey
+{
+	Datum value;
+	Oid type; /* within that column's operator family; invalid if the query may want any key */
+} WantedKey;
+
 typedef struct CounterKind
 {
 	const char *name; /* the link trigger's argument, as sc_status shows it */
@@ -71,7 +78,7 @@ typedef struct CounterKind
 	 * long as the current memory context.  The parts are read under the two snapshots.
 	 */
 	const struct PendingSnapshot *(*unfiled_deltas)(
-		CounterTable *table, Snapshot rows, const struct PendingSnapshot *deltas);
+		CounterTable *table, Snapshot rows, const struct PendingSnapshot *deltas, WantedKey wanted);
 
 	/* Stores those deltas, unless that would have to wait. */
 	void (*file)(Oid view);

@@ -79,7 +79,7 @@ typedef struct Pairing
 /* relations.c */
 extern Part *create_leaf(Build *build, const From *table, Grouping grouping,
 						 List *conditions);
-extern Part *create_stage(Build *build, Grouping grouping, List *inputs,
+extern Part *create_stage(Build *build, Grouping grouping, List *inputs, List *equalities,
 						  const char *changes);
 extern void create_lookup_index(const Part *part, List *values);
 extern void link_stage(Oid view, Oid table);

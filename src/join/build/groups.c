@@ -211,7 +211,7 @@ regroup(Build *build, Grouping grouping, Part *input)
 {
 	Projection projection = project(build, grouping, NIL, list_make1(input), NULL);
 
-	return create_stage(build, grouping, list_make1(input),
+	return create_stage(build, grouping, list_make1(input), NIL,
 						regrouping_sql(&projection, input, ""));
 }
 
@@ -273,7 +273,7 @@ build_totals(Build *build, Grouping grouping, Part *detailed)
 		sql = psprintf("%s UNION ALL %s", sql, totals_sql(build, grouping, values, lfirst(cell)));
 		inputs = list_append_unique_ptr(inputs, values);
 	}
-	return create_stage(build, grouping, inputs, sql);
+	return create_stage(build, grouping, inputs, NIL, sql);
 }
 
 static Part *
@@ -300,7 +300,7 @@ build_extremes(const Groups *groups, Part *detailed)
 	}
 	return create_stage(
 		build, counting_rows_by(list_concat_copy(groups->grouping.keys, groups->extremes)),
-		list_make1(detailed), extremes_sql(build, detailed, nkeys, groups->extremes, arguments));
+		list_make1(detailed), NIL, extremes_sql(build, detailed, nkeys, groups->extremes, arguments));
 }
 
 /* Gives each group of the totals its extremes, as further keys. */
@@ -322,7 +322,7 @@ join_extremes(const Groups *groups, Part *totals, Part *extremes)
 	extremes->rows_count_once = true;
 	grouping.keys = extremes->grouping.keys;
 	projection = project(build, grouping, NIL, parts, extremes);
-	return create_stage(build, grouping, parts, join_sql(&projection, &pairing));
+	return create_stage(build, grouping, parts, NIL, join_sql(&projection, &pairing));
 }
 
 static Part *

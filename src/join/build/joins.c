@@ -333,8 +333,7 @@ build_join(Build *build, const From *from, Grouping grouping, List *conditions,
 	if (from->right->kind == FROM_FUNCTION)
 	{
 		projection = project(build, grouping, join.where, parts, NULL);
-		return create_stage(build, grouping, parts,
-							regrouping_sql(&projection, linitial(parts),
+		return create_stage(build, grouping, parts, NIL, regrouping_sql(&projection, linitial(parts),
 										   function_join_sql(build, &join, parts)));
 	}
 
@@ -347,7 +346,7 @@ build_join(Build *build, const From *from, Grouping grouping, List *conditions,
 	index_for_join(build, &join, 1, pairing.right);
 	projection =
 		project(build, grouping, join.where, parts, from->keeps_left ? pairing.right : NULL);
-	return create_stage(build, grouping, parts, join_sql(&projection, &pairing));
+	return create_stage(build, grouping, parts, join.equalities, join_sql(&projection, &pairing));
 }
 
 /* Makes a part that holds this grouping of those rows that meet the conditions. */
@@ -367,6 +366,5 @@ build_from(Build *build, const From *from, Grouping grouping, List *conditions,
 	Assert(from->kind == FROM_SUBQUERY);
 	parts = list_make1(build_subquery(build, from));
 	projection = project(build, grouping, conditions, parts, NULL);
-	return create_stage(build, grouping, parts,
-						regrouping_sql(&projection, linitial(parts), ""));
+	return create_stage(build, grouping, parts, NIL, regrouping_sql(&projection, linitial(parts), ""));
 }

@@ -182,9 +182,58 @@ create_leaf(Build *build, const From *table, Grouping grouping, List *conditions
 	return leaf;
 }
 
+static Node *
+without_relabeling(Node *value)
+{
+	return IsA(value, RelabelType) ? (Node *) ((RelabelType *) value)->arg : value;
+}
+
+/* The input's key that holds a value, from 1, or else 0 */
+static int
+key_holding(Part *input, Node *value)
+{
+	Node *column = without_relabeling((Node *) over_parts(value, list_make1(input)));
+
+	return list_member(input->key_columns, column) ? ((Var *) column)->varattno : 0;
+}
+
+/* The same, or one that the join equates with it */
+static int
+key_equal_to(Part *input, Expr *key, List *equalities)
+{
+	int position = key_holding(input, (Node *) key);
+	ListCell *cell;
+
+	foreach(cell, equalities)
+	{
+		const OpExpr *test = lfirst(cell);
+
+		for (int side = 0; side < 2 && position == 0; side++)
+			if (equal(without_relabeling(list_nth(test->args, side)), key) &&
+				matches_one_group(test, key))
+				position = key_holding(input, list_nth(test->args, 1 - side));
+	}
+	return position;
+}
+
+static char *
+shared_keys_sql(List *keys, List *inputs, List *equalities)
+{
+	StringInfoData sql;
+	ListCell *key;
+	ListCell *input;
+
+	initStringInfo(&sql);
+	foreach(key, keys)
+		foreach(input, inputs)
+			appendStringInfo(&sql, "%s%d", sql.len > 0 ? "," : "",
+							 key_equal_to(lfirst(input), lfirst(key), equalities));
+	return sql.data;
+}
+
 static char *
 stage_condition(const Build *build, const Part *stage, const char *bucket, Oid changes,
-				List *inputs)
+				List *inputs, List *equalities)
 {
 	List *aggregates = NIL;
 	StringInfoData views;
@@ -195,14 +244,14 @@ stage_condition(const Build *build, const Part *stage, const char *bucket, Oid c
 	initStringInfo(&views);
 	foreach(cell, inputs)
 		appendStringInfo(&views, ", '%u'::regclass", ((Part *) lfirst(cell))->view);
-	return psprintf("%s AND %s <> 0 AND %s._sc_join_stage('%u'::regclass, '%u'::regclass%s)",
+	return psprintf("%s AND %s <> 0 AND %s._sc_join_stage('%u'::regclass, '%u'::regclass, '{%s}'%s)",
 					per_key_condition(bucket, aggregates), measure_sql(build, stage, 0),
-					extension_prefix(), stage->grouping.outputs != NIL ? build->definition : changes, changes, views.data);
+					extension_prefix(), stage->grouping.outputs != NIL ? build->definition : changes, changes, shared_keys_sql(stage->grouping.keys, inputs, equalities), views.data);
 }
 
-/* If it is the count itself, its view is left to the caller. */
+/* The equalities are those of a join.  The view of the count itself is left to the caller. */
 Part *
-create_stage(Build *build, Grouping grouping, List *inputs, const char *changes)
+create_stage(Build *build, Grouping grouping, List *inputs, List *equalities, const char *changes)
 {
 	bool is_hidden = grouping.outputs == NIL;
 	NewRelation view = is_hidden ? name_next_part(build) : build->view;
@@ -230,7 +279,7 @@ create_stage(Build *build, Grouping grouping, List *inputs, const char *changes)
 		stage->measure_columns = lappend(
 			stage->measure_columns, column_of(stage, strVal(list_nth(names, nkeys + i))));
 	stage->condition =
-		stage_condition(build, stage, strVal(llast(names)), oid_of(&deltas), inputs);
+		stage_condition(build, stage, strVal(llast(names)), oid_of(&deltas), inputs, equalities);
 	if (!is_hidden)
 		return stage;
 

@@ -148,8 +148,7 @@ gather_leaf(Changes *changes, Oid source, Snapshot snapshot,
 
 	if (store != NULL)
 	{
-		PendingScan *own =
-			pending_scan_begin(store, pending, NULL, ForwardScanDirection);
+		PendingScan *own = scan_wanted(changes, store, pending);
 
 		while ((row = pending_scan_next(own)) != NULL)
 			gather_row(changes, row, scratch);
@@ -242,7 +241,7 @@ has_changed_input(const Evaluation *evaluation, const ChainPart *stage)
  * as the current memory context.  The snapshot is the active one.
  */
 Evaluation *
-evaluate_changes(CounterTable *count, Snapshot snapshot, const PendingSnapshot *pending,
+evaluate_changes(CounterTable *count, Snapshot snapshot, const PendingSnapshot *pending, WantedKey wanted,
 				 LOCKMODE lockmode)
 {
 	Chain *chain = chain_of(count);
@@ -253,6 +252,7 @@ evaluate_changes(CounterTable *count, Snapshot snapshot, const PendingSnapshot *
 
 	*evaluation = (Evaluation){count, chain, snapshot,
 							   palloc0(list_length(chain->parts) * sizeof(Changes))};
+	choose_wanted_columns(evaluation, wanted);
 	foreach(cell, chain->parts)
 	{
 		ChainPart *part = lfirst(cell);
@@ -262,6 +262,7 @@ evaluate_changes(CounterTable *count, Snapshot snapshot, const PendingSnapshot *
 			continue;
 		changes->table = open_part(count, part->view, lockmode);
 		changes->context = CurrentMemoryContext;
+		prepare_wanted(changes, count, wanted);
 		if (part->is_leaf)
 			gather_leaf(changes, part->leaf.source, snapshot, pending, scratch);
 		else
@@ -324,14 +325,14 @@ require_whole(CounterTable *count)
 
 /* The kind's unfiled_deltas */
 const PendingSnapshot *
-unfiled_deltas(CounterTable *count, Snapshot snapshot, const PendingSnapshot *pending)
+unfiled_deltas(CounterTable *count, Snapshot snapshot, const PendingSnapshot *pending, WantedKey wanted)
 {
 	Evaluation *evaluation;
 
 	PushActiveSnapshot(snapshot);
 	if (!reading_stale)
 		require_whole(count);
-	evaluation = evaluate_changes(count, snapshot, pending, AccessShareLock);
+	evaluation = evaluate_changes(count, snapshot, pending, wanted, AccessShareLock);
 	end_evaluation(evaluation);
 	PopActiveSnapshot();
 	return evaluation->changes[list_length(evaluation->chain->parts) - 1].deltas;

@@ -218,7 +218,7 @@ file_all(CounterTable *count)
 			flush_table(((ChainPart *) lfirst(cell))->leaf.source);
 	push_fresh_snapshot();
 	snapshot = RegisterSnapshot(GetActiveSnapshot());
-	evaluation = evaluate_changes(count, snapshot, NULL, RowExclusiveLock);
+	evaluation = evaluate_changes(count, snapshot, NULL, (WantedKey){0}, RowExclusiveLock);
 	end_evaluation(evaluation);
 	foreach(cell, evaluation->chain->parts)
 	{

@@ -31,12 +31,19 @@ typedef struct Chain
 	MemoryContextCallback release;
 } Chain;
 
+#define NO_COLUMN (-1)
+
 /* How one part differs from what is filed */
 typedef struct Changes
 {
 	CounterTable *table;	 /* NULL if it has not been needed */
 	PendingSnapshot *deltas; /* NULL if there are none */
 	MemoryContext context;	 /* that they are to last as long as */
+
+	/* If the column is valid, only the groups that have this value there are worked out. */
+	int wanted_column;
+	NullableDatum wanted;
+	FmgrInfo order; /* of that column and the value */
 
 	/* For the stages that read it: the changed groups as filed, and as they are now */
 	Tuplestorestate *replaced;
@@ -70,11 +77,17 @@ extern TupleTableSlot *find_filed_row(BucketScan *filed, const NullableDatum *ke
 extern NullableDatum *with_filed_row(const CounterTable *table, TupleTableSlot *filed,
 									 const NullableDatum *delta);
 extern Evaluation *evaluate_changes(CounterTable *count, Snapshot snapshot,
-									const PendingSnapshot *pending, LOCKMODE lockmode);
+									const PendingSnapshot *pending, WantedKey wanted, LOCKMODE lockmode);
 extern void end_evaluation(Evaluation *evaluation);
 extern const PendingSnapshot *unfiled_deltas(CounterTable *count, Snapshot snapshot,
-											 const PendingSnapshot *pending);
+											 const PendingSnapshot *pending, WantedKey wanted);
 extern void read_even_if_stale(void (*read)(void *arg), void *arg);
+
+/* wanted.c */
+extern void choose_wanted_columns(Evaluation *evaluation, WantedKey wanted);
+extern void prepare_wanted(Changes *changes, const CounterTable *count, WantedKey wanted);
+extern bool is_wanted(Changes *changes, const NullableDatum *key);
+extern PendingScan *scan_wanted(Changes *changes, PendingStore *store, const PendingSnapshot *snapshot);
 
 /* stage.c */
 extern void add_change(Changes *changes, const NullableDatum *delta);

@@ -48,6 +48,8 @@ void
 add_change(Changes *changes, const NullableDatum *delta)
 {
 	CHECK_FOR_INTERRUPTS();
+	if (!is_wanted(changes, delta))
+		return;
 	if (changes->deltas == NULL)
 		changes->deltas = private_deltas_begin(changes->table, changes->context);
 	private_deltas_add(changes->deltas, delta);

@@ -162,7 +162,7 @@ suspended_view_sql(Oid view)
 			List *arguments = lfirst_node(FuncExpr, cell)->args;
 
 			lsecond(arguments) = linitial(arguments);
-			lthird_node(ArrayExpr, arguments)->elements = NIL;
+			llast_node(ArrayExpr, arguments)->elements = NIL;
 		}
 	foreach(cell, select->targetList)
 		lfirst_node(TargetEntry, cell)->resname =

@@ -4,8 +4,10 @@
  */
 #include "postgres.h"
 
+#include "catalog/pg_type.h"
 #include "miscadmin.h"
 #include "nodes/makefuncs.h"
+#include "utils/array.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 
@@ -26,6 +28,23 @@ relation_in(const Node *argument)
 			   : InvalidOid;
 }
 
+/* NIL unless it is a constant */
+static List *
+integers_in(const Node *argument)
+{
+	const Const *array = (const Const *) argument;
+	List *integers = NIL;
+	Datum *elements;
+	int count = 0;
+
+	if (IsA(array, Const) && !array->constisnull)
+		deconstruct_array(DatumGetArrayTypeP(array->constvalue), INT4OID, sizeof(int32), true,
+						  TYPALIGN_INT, &elements, NULL, &count);
+	for (int i = 0; i < count; i++)
+		integers = lappend_int(integers, DatumGetInt32(elements[i]));
+	return integers;
+}
+
 /* False if this is not the view of a stage.  Keeps no lock. */
 bool
 read_stage_call(Oid view, StageCall *call)
@@ -40,12 +59,13 @@ read_stage_call(Oid view, StageCall *call)
 		const FuncExpr *function = lfirst(cell);
 
 		if (!is_call_of(lfirst(cell), "_sc_join_stage") ||
-			!IsA(lthird(function->args), ArrayExpr))
+			!IsA(llast(function->args), ArrayExpr))
 			continue;
 		*call = (StageCall){relation_in(linitial(function->args)),
 							relation_in(lsecond(function->args))};
-		foreach(input, lthird_node(ArrayExpr, function->args)->elements)
+		foreach(input, llast_node(ArrayExpr, function->args)->elements)
 			call->inputs = lappend_oid(call->inputs, relation_in(lfirst(input)));
+		call->shared_keys = integers_in(lthird(function->args));
 		return true;
 	}
 	return false;

@@ -98,6 +98,20 @@ equates(Node *condition, Relids one, Relids other, Expr **of_one, Expr **of_othe
 	return false;
 }
 
+/* Can one value of the outer side match only one group of the inner side? */
+bool
+matches_one_group(const OpExpr *test, Expr *inner)
+{
+	Oid collation = exprCollation((Node *) inner);
+	const TypeCacheEntry *type =
+		lookup_type_cache(exprType((Node *) inner), TYPECACHE_BTREE_OPFAMILY);
+
+	return op_in_opfamily(test->opno, type->btree_opf) &&
+		   (collation == test->inputcollid ||
+			(get_collation_isdeterministic(collation) &&
+			 get_collation_isdeterministic(test->inputcollid)));
+}
+
 /* The value, or null unless the condition holds.  There need be no condition. */
 Expr *
 only_if(Expr *condition, Expr *value)

@@ -63,6 +63,9 @@ typedef struct StageCall
 	Oid query;	  /* the view with the count's query; in a hidden stage, the next */
 	Oid changes;  /* the view that works out this stage's deltas */
 	List *inputs; /* the views of the parts that it reads; none if it is suspended */
+
+	/* For each key, and then each input: the input's key that equals it, from 1, or else 0 */
+	List *shared_keys;
 } StageCall;
 
 /* counts.c */
@@ -78,6 +81,7 @@ extern Relids relids_of(const void *expression);
 extern bool reads_only(const void *expression, Relids relids);
 extern bool equates(Node *condition, Relids one, Relids other, Expr **of_one,
 					Expr **of_other);
+extern bool matches_one_group(const OpExpr *test, Expr *inner);
 extern Expr *only_if(Expr *condition, Expr *value);
 extern Expr *is_not_null(Expr *value);
 extern Expr *add_output(JoinQuery *query, const From *subquery, Expr *value);

@@ -143,20 +143,6 @@ read_var(Level *level, const Var *var)
 	return (Node *) column;
 }
 
-/* Can one value of the outer side match only one group of the inner side? */
-static bool
-matches_one_group(const OpExpr *test, Expr *inner)
-{
-	Oid collation = exprCollation((Node *) inner);
-	const TypeCacheEntry *type =
-		lookup_type_cache(exprType((Node *) inner), TYPECACHE_BTREE_OPFAMILY);
-
-	return op_in_opfamily(test->opno, type->btree_opf) &&
-		   (collation == test->inputcollid ||
-			(get_collation_isdeterministic(collation) &&
-			 get_collation_isdeterministic(test->inputcollid)));
-}
-
 /* Groups a subquery by what it equates with the row around it, to be joined on that. */
 static void
 group_by_correlation(JoinQuery *whole, From *item)
