@@ -204,6 +204,32 @@ def test_one_row_in_health_and_status(forum):
     ]
 
 
+def test_status_has_the_bytes_of_all_parts(forum):
+    track(forum, TWO_HOPS)
+    assert forum.value("""
+        SELECT bytes = (SELECT sum(pg_total_relation_size(oid)) FROM pg_class
+                        WHERE relname ~ '^v_(._)?buckets$')
+        FROM sc_status WHERE counters = 'v'::regclass""")
+
+
+def test_health_shows_that_filing_fails(db):
+    db.execute("CREATE TABLE p (id int PRIMARY KEY, k int); CREATE TABLE c (pid int, n int)")
+    track(db, "SELECT sum(6 / (k - n)) FROM p JOIN c ON pid = id")
+    db.execute("INSERT INTO p VALUES (1, 1); INSERT INTO c VALUES (1, 1)")
+    db.wait_until(f"SELECT EXISTS ({PROBLEMS})")
+    assert db.rows(PROBLEMS) == [("v", "filing its changes failed: division by zero")]
+    db.execute("UPDATE c SET n = 3")
+    db.wait_until(f"SELECT NOT EXISTS ({PROBLEMS})")
+    assert db.value("TABLE v") == -3
+
+
+def test_a_count_that_another_is_built_on_stays(forum):
+    track(forum, ONE_HOP)
+    track(forum, "SELECT max(count) FROM v", "w")
+    with raises_sqlstate("2BP01", '"w" is built on it'):
+        forum.execute("SELECT sc_untrack('v')")
+
+
 @pytest.mark.parametrize(
     "removal", ["SELECT sc_untrack('v')", "DROP VIEW v CASCADE", "DROP OWNED BY owner CASCADE"]
 )

@@ -498,3 +498,16 @@ def test_the_view_cannot_be_written(forum, write):
     track(forum, ONE_HOP)
     with raises_sqlstate("0A000", "cannot write"):
         forum.execute(write)
+
+
+def test_a_read_of_one_parent_works_out_no_other(db):
+    db.execute("""CREATE TABLE p (id bigint PRIMARY KEY, k int); CREATE TABLE c (pid int, n int);
+                  INSERT INTO p VALUES (1, 1), (2, 1)""")
+    query = "SELECT id, sum(6 / (k - n)) FROM p LEFT JOIN c ON pid = id GROUP BY id"
+    track(db, query)
+    db.execute("BEGIN; INSERT INTO c VALUES (1, 3), (2, 1); SAVEPOINT s")
+    assert db.rows("SELECT * FROM v WHERE id = 1") == [(1, -3)]
+    assert db.rows("SELECT * FROM v WHERE id = %s", [1]) == [(1, -3)]
+    with raises_sqlstate("22012"):
+        db.execute("SELECT * FROM v WHERE id = 2")
+    db.execute("ROLLBACK")

@@ -20,8 +20,10 @@ SELECT counters,
        (SELECT sum(pg_total_relation_size(part)) FROM unnest(parts) part)::bigint AS bytes
 FROM (SELECT tgconstrrelid::regclass AS counters,
              split_part(encode(tgargs, 'escape'), E'\\000', 1) AS kind,
-             ARRAY(SELECT tgrelid UNION SELECT relid::oid FROM pg_partition_tree(tgrelid)) AS parts
-      FROM pg_trigger
+             ARRAY(SELECT tgrelid UNION SELECT relid::oid FROM pg_partition_tree(tgrelid)
+                   UNION SELECT tgrelid FROM pg_trigger
+                   WHERE tgname = 'sc_part' AND tgconstrrelid = link.tgconstrrelid) AS parts
+      FROM pg_trigger link
       WHERE tgname = 'sc_counter' AND tgparentid = 0 AND tgconstrrelid <> 0
         AND tgrelid NOT IN (SELECT tgrelid FROM pg_trigger WHERE tgname = 'sc_part')) links
 WHERE kind = ANY (@extschema@._sc_kinds())

@@ -523,13 +523,16 @@ wanted_key_of(CustomScanState *node, const CounterTable *table)
 		return wanted;
 	value = list_nth(merge_plan_expressions(node, MERGE_SEARCH_VALUES),
 					 list_nth_int(linitial(steps), STEP_VALUE));
-	operand = IsA(value, RelabelType) ? (Node *) ((RelabelType *) value)->arg : (Node *) value;
+	operand = IsA(value, RelabelType) ? (Node *) ((RelabelType *) value)->arg
+									  : (Node *) value;
 	if (!IsA(operand, Const) &&
 		!(IsA(operand, Param) && ((Param *) operand)->paramkind == PARAM_EXTERN))
 		return wanted;
-	wanted.value = ExecEvalExpr(ExecInitExpr(value, &node->ss.ps), node->ss.ps.ps_ExprContext, &isnull);
+	wanted.value = ExecEvalExpr(ExecInitExpr(value, &node->ss.ps),
+								node->ss.ps.ps_ExprContext, &isnull);
 	order_proc = (Oid) list_nth_int(linitial(steps), STEP_ORDER_PROC);
 	if (!isnull)
-		wanted.type = OidIsValid(order_proc) ? getBaseType(exprType((Node *) value)) : table->keys->opcintype;
+		wanted.type = OidIsValid(order_proc) ? getBaseType(exprType((Node *) value))
+											 : table->keys->opcintype;
 	return wanted;
 }

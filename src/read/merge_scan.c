@@ -179,7 +179,8 @@ begin_merge(CustomScanState *node, EState *estate, int flags)
 	refuse_distributed(state->table, "a local scan");
 	if (state->table->kind->unfiled_deltas != NULL && estate->es_epq_active == NULL)
 		state->deltas_snapshot = state->table->kind->unfiled_deltas(
-			state->table, state->rows_snapshot, state->deltas_snapshot, wanted_key_of(node, state->table));
+			state->table, state->rows_snapshot, state->deltas_snapshot,
+			wanted_key_of(node, state->table));
 	/* The planner sees no merges, and policies late.  Any Gather then runs without workers. */
 	if (estate->es_plannedstmt->parallelModeNeeded &&
 		!(boolVal(merge_plan_item(node, MERGE_PLAN_PARALLEL_OK)) &&

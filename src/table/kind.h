@@ -78,7 +78,8 @@ typedef struct CounterKind
 	 * long as the current memory context.  The parts are read under the two snapshots.
 	 */
 	const struct PendingSnapshot *(*unfiled_deltas)(
-		CounterTable *table, Snapshot rows, const struct PendingSnapshot *deltas, WantedKey wanted);
+		CounterTable *table, Snapshot rows, const struct PendingSnapshot *deltas,
+		WantedKey wanted);
 
 	/* Stores those deltas, unless that would have to wait. */
 	void (*file)(Oid view);

@@ -40,6 +40,5 @@ extern void upkeep_note_mended(int64 began, int64 retry_at);
 /* failures.c */
 extern int64 mend_retry_time(Oid view);
 extern void note_mend_failure(Oid view, const ErrorData *error, int64 began);
-extern void forget_mend_failure(Oid view);
 
 #endif /* SC_CHORES_H */

@@ -63,7 +63,6 @@ typedef struct Round
 	CompactMode mode;
 	Tidying tidying;
 	const char *listing; /* one of the queries above */
-	bool only_files;
 	MemoryContext context;
 	List *leaves;
 	List *views;
@@ -129,15 +128,6 @@ list_tables(void *argument)
 }
 
 static void
-file_counter(Oid view)
-{
-	const CounterTable *table = counter_try_open(view, AccessShareLock);
-
-	if (table != NULL && table->kind->file != NULL)
-		table->kind->file(view);
-}
-
-static void
 compact_next_table(void *argument)
 {
 	Round *round = argument;
@@ -147,9 +137,7 @@ compact_next_table(void *argument)
 	SetCurrentStatementStartTimestamp();
 	StartTransactionCommand();
 	MemoryContextSwitchTo(round->context);
-	if (round->only_files)
-		file_counter(view);
-	else if (round->mode == TIDY_IN_BACKGROUND)
+	if (round->mode == TIDY_IN_BACKGROUND)
 		tidy_table(view, leaf, &round->tidying, &round->progress);
 	else
 		compact_table(view, leaf, round->mode, &round->progress);
@@ -326,20 +314,38 @@ mend_next_counter(void *argument)
 		forget_mend_failure(view);
 }
 
-/* Returns when to try again, or 0. */
+static void
+file_next_counter(void *argument)
+{
+	const Round *round = argument;
+	Oid view = list_nth_oid(round->views, round->position);
+	const CounterTable *table;
+
+	if (mend_retry_time(view) > monotonic_time())
+		return;
+	SetCurrentStatementStartTimestamp();
+	StartTransactionCommand();
+	if ((table = counter_try_open(view, AccessShareLock)) != NULL &&
+		table->kind->file != NULL)
+		table->kind->file(view);
+	CommitTransactionCommand();
+}
+
+/* Runs one of those two, and keeps its failure for sc_health.  Returns when to try again, or 0. */
 static int64
-try_mending(Round *round)
+try_mending(Round *round, void (*job)(void *round))
 {
 	Oid view = list_nth_oid(round->views, round->position);
 	int64 began = monotonic_time();
-	const ErrorData *error = worker_try_job(mend_next_counter, round);
+	const ErrorData *error = worker_try_job(job, round);
 
 	if (error != NULL && is_interruption(error))
 		return monotonic_time() + RETRY_USECS;
 	if (error != NULL && mend_retry_time(view) <= began)
 	{
 		ereport(WARNING, errcode(error->sqlerrcode),
-				errmsg("could not repair the counter with OID %u: %s", view,
+				errmsg("could not %s the counter with OID %u: %s",
+					   job == file_next_counter ? "file" : "repair", view,
 					   error->message));
 		note_mend_failure(view, error, began);
 	}
@@ -357,7 +363,7 @@ mend(void)
 	for (begin_round(&round, "repairing counts"); has_next_table(&round);
 		 round.position++)
 	{
-		int64 retry = try_mending(&round);
+		int64 retry = try_mending(&round, mend_next_counter);
 
 		if (retry != 0 && (first_retry == 0 || retry < first_retry))
 			first_retry = retry;
@@ -370,7 +376,7 @@ mend(void)
 static bool
 pause_between_rounds(bool files)
 {
-	Round round = {.listing = FILED_COUNTS_SQL, .only_files = true};
+	Round round = {.listing = FILED_COUNTS_SQL};
 	int64 end = monotonic_time() + PAUSE_MS * INT64CONST(1000);
 	bool is_wanted;
 
@@ -380,7 +386,7 @@ pause_between_rounds(bool files)
 	{
 		for (round.position = 0; round.position < list_length(round.views);
 			 round.position++)
-			(void) try_next_table(&round);
+			(void) try_mending(&round, file_next_counter);
 		worker_nap(round.views != NIL ? FILING_PAUSE_MS : WORKER_POLL_MS);
 	}
 	if (files)

@@ -24,6 +24,7 @@ extern void request_mending(void);
 
 /* failures.c */
 extern bool find_mend_failure(Oid view, MendFailure *failure);
+extern void forget_mend_failure(Oid view);
 
 /* worker.c */
 extern void upkeep_give_way(void);

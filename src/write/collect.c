@@ -10,6 +10,7 @@
 #include "access/detoast.h"
 #include "utils/lsyscache.h"
 
+#include "table/kind.h"
 #include "table/node.h"
 #include "table/storage.h"
 #include "write/pending.h"
@@ -58,12 +59,16 @@ check_key(const CounterTable *table, const NullableDatum *key)
 
 	check_not_null(table, key, 0, table->nkeys);
 	if (unlikely(bytes > MAX_KEY_BYTES))
-		ereport(ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
-				errmsg("key is too long for counter \"%s\"",
-					   get_rel_name(count_shown_for(table->view))),
-				errdetail("The key has %zu bytes, and the limit is %d.", bytes,
-						  MAX_KEY_BYTES),
-				errhint("Count under a hash of the key, such as md5()."));
+		ereport(
+			ERROR, errcode(ERRCODE_PROGRAM_LIMIT_EXCEEDED),
+			errmsg("key is too long for counter \"%s\"",
+				   get_rel_name(count_shown_for(table->view))),
+			errdetail("The key has %zu bytes, and the limit is %d.", bytes,
+					  MAX_KEY_BYTES),
+			OidIsValid(table->whole) || table->kind->file != NULL
+				? errhint(
+					  "A count through joins makes a key of the values that it reads from a row. Leave long ones out of its query, and join them when you read it.")
+				: errhint("Count under a hash of the key, such as md5()."));
 }
 
 static void

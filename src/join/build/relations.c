@@ -7,6 +7,7 @@
  */
 #include "postgres.h"
 
+#include "catalog/pg_type.h"
 #include "nodes/makefuncs.h"
 #include "nodes/nodeFuncs.h"
 #include "parser/parsetree.h"
@@ -46,7 +47,7 @@ refuse_unordered_keys(const Build *build, List *keys)
 			refuse_query(psprintf("%s, whose type %s has no order",
 								  expression_sql(build->query, lfirst(cell)),
 								  format_type_be(type)),
-						 "Cast it to a type that has one, or join it when you read the count.");
+						 type == RECORDOID ? "Count the rows of a subquery that groups by its fields." : "Cast it to a type that has one, or join it when you read the count.");
 	}
 }
 

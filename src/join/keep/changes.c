@@ -241,8 +241,8 @@ has_changed_input(const Evaluation *evaluation, const ChainPart *stage)
  * as the current memory context.  The snapshot is the active one.
  */
 Evaluation *
-evaluate_changes(CounterTable *count, Snapshot snapshot, const PendingSnapshot *pending, WantedKey wanted,
-				 LOCKMODE lockmode)
+evaluate_changes(CounterTable *count, Snapshot snapshot, const PendingSnapshot *pending,
+				 WantedKey wanted, LOCKMODE lockmode)
 {
 	Chain *chain = chain_of(count);
 	Evaluation *evaluation = palloc(sizeof(Evaluation));
@@ -325,7 +325,8 @@ require_whole(CounterTable *count)
 
 /* The kind's unfiled_deltas */
 const PendingSnapshot *
-unfiled_deltas(CounterTable *count, Snapshot snapshot, const PendingSnapshot *pending, WantedKey wanted)
+unfiled_deltas(CounterTable *count, Snapshot snapshot, const PendingSnapshot *pending,
+			   WantedKey wanted)
 {
 	Evaluation *evaluation;
 

@@ -218,7 +218,8 @@ file_all(CounterTable *count)
 			flush_table(((ChainPart *) lfirst(cell))->leaf.source);
 	push_fresh_snapshot();
 	snapshot = RegisterSnapshot(GetActiveSnapshot());
-	evaluation = evaluate_changes(count, snapshot, NULL, (WantedKey){0}, RowExclusiveLock);
+	evaluation =
+		evaluate_changes(count, snapshot, NULL, (WantedKey){0}, RowExclusiveLock);
 	end_evaluation(evaluation);
 	foreach(cell, evaluation->chain->parts)
 	{
@@ -237,6 +238,7 @@ file_all(CounterTable *count)
 	/* Its readers have the unfiled deltas in place of its own. */
 	flush_table(count->relid);
 	CommandCounterIncrement();
+	forget_mend_failure(count->view);
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(context);
 }

@@ -77,17 +77,21 @@ extern TupleTableSlot *find_filed_row(BucketScan *filed, const NullableDatum *ke
 extern NullableDatum *with_filed_row(const CounterTable *table, TupleTableSlot *filed,
 									 const NullableDatum *delta);
 extern Evaluation *evaluate_changes(CounterTable *count, Snapshot snapshot,
-									const PendingSnapshot *pending, WantedKey wanted, LOCKMODE lockmode);
+									const PendingSnapshot *pending, WantedKey wanted,
+									LOCKMODE lockmode);
 extern void end_evaluation(Evaluation *evaluation);
 extern const PendingSnapshot *unfiled_deltas(CounterTable *count, Snapshot snapshot,
-											 const PendingSnapshot *pending, WantedKey wanted);
+											 const PendingSnapshot *pending,
+											 WantedKey wanted);
 extern void read_even_if_stale(void (*read)(void *arg), void *arg);
 
 /* wanted.c */
 extern void choose_wanted_columns(Evaluation *evaluation, WantedKey wanted);
-extern void prepare_wanted(Changes *changes, const CounterTable *count, WantedKey wanted);
+extern void prepare_wanted(Changes *changes, const CounterTable *count,
+						   WantedKey wanted);
 extern bool is_wanted(Changes *changes, const NullableDatum *key);
-extern PendingScan *scan_wanted(Changes *changes, PendingStore *store, const PendingSnapshot *snapshot);
+extern PendingScan *scan_wanted(Changes *changes, PendingStore *store,
+								const PendingSnapshot *snapshot);
 
 /* stage.c */
 extern void add_change(Changes *changes, const NullableDatum *delta);

@@ -47,8 +47,9 @@ choose_wanted_columns(Evaluation *evaluation, WantedKey wanted)
 		foreach(cell, stage->inputs)
 		{
 			int *chosen = &evaluation->changes[lfirst_int(cell)].wanted_column;
-			int column = shared_column(stage, Max(evaluation->changes[i].wanted_column, NO_COLUMN),
-									   foreach_current_index(cell));
+			int column = shared_column(
+				stage, Max(evaluation->changes[i].wanted_column, NO_COLUMN),
+				foreach_current_index(cell));
 
 			*chosen = *chosen == NOT_CHOSEN || *chosen == column ? column : NO_COLUMN;
 		}
@@ -66,7 +67,8 @@ prepare_wanted(Changes *changes, const CounterTable *count, WantedKey wanted)
 	if (column >= 0 && column < table->nkeys && !table->keys[column].runs_user_code &&
 		table->keys[column].opfamily == count->keys->opfamily &&
 		table->keys[column].collation == count->keys->collation &&
-		(!IsPolymorphicType(wanted.type) || table->columns[column].type == count->columns->type))
+		(!IsPolymorphicType(wanted.type) ||
+		 table->columns[column].type == count->columns->type))
 		order = get_opfamily_proc(count->keys->opfamily, table->keys[column].opcintype,
 								  wanted.type, BTORDER_PROC);
 	if (OidIsValid(order))
@@ -83,8 +85,9 @@ is_wanted(Changes *changes, const NullableDatum *key)
 
 	return column == NO_COLUMN ||
 		   (!key[column].isnull &&
-			DatumGetInt32(FunctionCall2Coll(&changes->order, changes->table->keys[column].collation,
-											key[column].value, changes->wanted.value)) == 0);
+			DatumGetInt32(FunctionCall2Coll(
+				&changes->order, changes->table->keys[column].collation,
+				key[column].value, changes->wanted.value)) == 0);
 }
 
 /* The part's pending deltas, or at least the wanted ones among them */

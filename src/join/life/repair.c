@@ -17,6 +17,7 @@
 #include "support/sql.h"
 #include "support/subtransaction.h"
 #include "table/node.h"
+#include "write/changes.h"
 
 static void
 lock_for_recount(Oid view)
@@ -106,6 +107,7 @@ recount_leaves(Oid view)
 void
 diagnose_joined_count(const CounterTable *count, Diagnosis *diagnosis)
 {
+	const char *failure = failure_of_worker(count->view);
 	ListCell *cell;
 
 	if (OidIsValid(view_replaced_by(count->view)) &&
@@ -134,5 +136,11 @@ diagnose_joined_count(const CounterTable *count, Diagnosis *diagnosis)
 			diagnosis->state = of_leaf.state;
 		if (of_leaf.problem != NULL)
 			note_problem(diagnosis, of_leaf.state, of_leaf.problem, of_leaf.remedy);
+	}
+	if (failure != NULL)
+	{
+		note_unsettled_key();
+		note_problem(diagnosis, STATE_READY,
+					 psprintf("filing its changes failed%s", failure), NULL);
 	}
 }

@@ -38,8 +38,8 @@ integers_in(const Node *argument)
 	int count = 0;
 
 	if (IsA(array, Const) && !array->constisnull)
-		deconstruct_array(DatumGetArrayTypeP(array->constvalue), INT4OID, sizeof(int32), true,
-						  TYPALIGN_INT, &elements, NULL, &count);
+		deconstruct_array(DatumGetArrayTypeP(array->constvalue), INT4OID, sizeof(int32),
+						  true, TYPALIGN_INT, &elements, NULL, &count);
 	for (int i = 0; i < count; i++)
 		integers = lappend_int(integers, DatumGetInt32(elements[i]));
 	return integers;

@@ -261,7 +261,8 @@ read_sublink(Level *level, SubLink *link)
 	if (!query->hasAggs || query->groupClause != NIL)
 		refuse_query(
 			"a subquery in an expression that has no aggregate, or has GROUP BY",
-			"Write it as a LEFT JOIN.");
+			"Write it as a LEFT JOIN, or track a min() or max() and look its row up when you "
+			"read the count.");
 	item = read_subquery(level, query, add_range(level->whole, entry, "subquery"));
 	output = linitial(item->select->outputs);
 	level->subqueries = lappend(level->subqueries, item);

@@ -180,6 +180,7 @@ sc_untrack(PG_FUNCTION_ARGS)
 	check_owner(view);
 	spi_connect();
 	refuse_hidden_part(view);
+	compound_counts->refuse_if_built_on(view, "untrack");
 	if (!compound_counts->is_one(view))
 		refuse_dependents_of_count(view);
 	untrack(view);

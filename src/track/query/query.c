@@ -35,7 +35,7 @@ refuse_clauses(const Query *query)
 	} clauses[] = {
 		{query->setOperations != NULL, "UNION, INTERSECT or EXCEPT",
 		 "Track each part, and combine the counters when you read them."},
-		{query->cteList != NIL, "WITH", "Select from the table itself."},
+		{query->cteList != NIL, "WITH", "Write it as a subquery in FROM."},
 		{query->hasSubLinks, "a subquery", ONE_TABLE_ONLY},
 		{query->distinctClause != NIL, "DISTINCT", "Use GROUP BY instead."},
 		{query->hasWindowFuncs, "a window function", APPLY_ON_READ},

@@ -107,6 +107,7 @@ extern void follow_truncate(Tracker *tracker, Oid relid);
 /* upkeep.c */
 extern bool needs_recount(Oid view);
 extern void recount_as_owner(Oid view);
+extern const char *failure_of_worker(Oid view);
 extern const char *with_recount_failure(Oid view, const char *problem);
 
 #endif /* SC_TRACK_TRUST_H */

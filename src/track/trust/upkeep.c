@@ -78,17 +78,27 @@ recount_as_owner(Oid view)
 	restore_role(&saved);
 }
 
+/* For sc_health: why the worker last failed on a count, to follow "failed".  NULL if it did not. */
+const char *
+failure_of_worker(Oid view)
+{
+	MendFailure failure;
+
+	if (!find_mend_failure(view, &failure))
+		return NULL;
+	return owns_relation(view, GetUserId())
+			   ? psprintf(": %s", failure.message)
+			   : psprintf(" with SQLSTATE %s", unpack_sql_state(failure.sqlerrcode));
+}
+
 /* A problem for sc_health, with why the worker has not cured it.  This also asks it to. */
 const char *
 with_recount_failure(Oid view, const char *problem)
 {
-	MendFailure failure;
+	const char *failure = failure_of_worker(count_shown_for(view));
 
 	request_mending();
-	if (!find_mend_failure(view, &failure))
-		return problem;
-	if (owns_relation(view, GetUserId()))
-		return psprintf("%s, and recounting it failed: %s", problem, failure.message);
-	return psprintf("%s, and recounting it failed with SQLSTATE %s", problem,
-					unpack_sql_state(failure.sqlerrcode));
+	return failure != NULL
+			   ? psprintf("%s, and recounting it failed%s", problem, failure)
+			   : problem;
 }
