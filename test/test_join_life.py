@@ -212,6 +212,22 @@ def test_status_has_the_bytes_of_all_parts(forum):
         FROM sc_status WHERE counters = 'v'::regclass""")
 
 
+def test_sc_compact_leaves_nothing_unfiled_beside_the_worker(db):
+    db.execute("""CREATE TABLE p (id int PRIMARY KEY, k int); CREATE TABLE c (pid int, n int);
+                  CREATE FUNCTION slow(int) RETURNS int IMMUTABLE LANGUAGE sql
+                  AS 'SELECT $1 FROM pg_sleep($1)'; INSERT INTO p VALUES (1, 1)""")
+    track(db, "SELECT sum(slow(k * n)) FROM p JOIN c ON pid = id")
+    worker_sleeps = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'"
+    unfiled = "SELECT count(*) FROM v_2_buckets WHERE bucket <> -1"
+    db.execute("INSERT INTO c VALUES (1, 1)")
+    db.wait_until(
+        f"SELECT ({worker_sleeps} AND datname = current_database()) > 0 OR ({unfiled}) = 0"
+    )
+    db.execute("INSERT INTO c VALUES (1, 0)")
+    db.execute("CALL sc_compact('v')")
+    assert db.value(unfiled) == 0
+
+
 def test_health_shows_that_filing_fails(db):
     db.execute("CREATE TABLE p (id int PRIMARY KEY, k int); CREATE TABLE c (pid int, n int)")
     track(db, "SELECT sum(6 / (k - n)) FROM p JOIN c ON pid = id")

@@ -81,7 +81,7 @@ typedef struct CounterKind
 		CounterTable *table, Snapshot rows, const struct PendingSnapshot *deltas,
 		WantedKey wanted);
 
-	/* Stores those deltas, unless that would have to wait. */
+	/* Stores those deltas, unless that would have to wait for another session. */
 	void (*file)(Oid view);
 
 	/* Is this merged row one that readers must take for absent? */

@@ -339,7 +339,8 @@ try_mending(Round *round, void (*job)(void *round))
 	int64 began = monotonic_time();
 	const ErrorData *error = worker_try_job(job, round);
 
-	if (error != NULL && is_interruption(error))
+	if (error != NULL && (is_interruption(error) || (job == file_next_counter &&
+													 lacks_a_part(error->sqlerrcode))))
 		return monotonic_time() + RETRY_USECS;
 	if (error != NULL && mend_retry_time(view) <= began)
 	{

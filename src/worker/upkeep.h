@@ -17,6 +17,14 @@ typedef struct MendFailure
 	char message[200]; /* it can quote a row, so show it only to the counter's owner */
 } MendFailure;
 
+/* As in a restore.  sc_health finds that out for itself. */
+static inline bool
+lacks_a_part(int sqlerrcode)
+{
+	return sqlerrcode == ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE ||
+		   sqlerrcode == ERRCODE_WRONG_OBJECT_TYPE;
+}
+
 /* requests.c */
 extern void upkeep_init(void);
 extern void upkeep_before_commit(void);

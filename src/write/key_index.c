@@ -107,8 +107,7 @@ build(PendingStore *store, KeyIndex *index)
 		index->keys = store_create(describe_index(store, index->order), store->context);
 
 	/* The store's own tree cannot spill under the scan, so make room beforehand. */
-	if (trees_exceed(50))
-		spill_all_trees();
+	pending_make_room();
 	scan = entry_scan_begin(store, 0, true, NULL, ForwardScanDirection);
 	while ((entry = entry_scan_next(scan)) != NULL)
 	{

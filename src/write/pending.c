@@ -177,12 +177,20 @@ spill_all_trees(void)
 	}
 }
 
+/* Before work that fills some stores while others cannot spill.  No scan may be open. */
+void
+pending_make_room(void)
+{
+	if (trees_exceed(50))
+		spill_all_trees();
+}
+
 /* Call it with NULL afterwards, after an error too. */
 void
 pending_pin(const PendingStore *store)
 {
-	if (store != NULL && trees_exceed(50))
-		spill_all_trees();
+	if (store != NULL)
+		pending_make_room();
 	pinned = store;
 }
 

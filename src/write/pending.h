@@ -47,6 +47,7 @@ extern void pending_erase(CounterTable *table, const NullableDatum *key,
 extern void pending_discard(Oid relid);
 extern List *pending_tables(void);
 extern List *ever_pending_tables(void);
+extern void pending_make_room(void);
 extern void pending_pin(const PendingStore *store);
 extern bool pending_keys_hold(Oid row_type);
 extern void pending_close(void);

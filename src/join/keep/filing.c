@@ -29,6 +29,12 @@
 
 #define BATCH_ROWS 500
 
+typedef enum FilingLock
+{
+	FILER_LOCK,
+	WORKER_LOCK /* a worker that files holds this one too */
+} FilingLock;
+
 /* Changes to one table that are yet to be made */
 typedef struct Batch
 {
@@ -40,13 +46,29 @@ typedef struct Batch
 	int rows_seen;
 } Batch;
 
-bool
-lock_filing(Oid view, bool wait)
+static LOCKTAG
+lock_on(Oid view, FilingLock which)
 {
 	LOCKTAG tag;
 
-	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, view, 0, KIND_LOCK_CLASS);
-	return lock_until_end(&tag, ExclusiveLock, wait);
+	SET_LOCKTAG_ADVISORY(tag, MyDatabaseId, view, which, KIND_LOCK_CLASS);
+	return tag;
+}
+
+/* Even without waiting, a user's session waits for the worker, which itself waits for nobody. */
+bool
+lock_filing(Oid view, bool wait)
+{
+	LOCKTAG filer = lock_on(view, FILER_LOCK);
+	LOCKTAG worker = lock_on(view, WORKER_LOCK);
+	bool locked;
+
+	if (!lock_until_end(&worker, ExclusiveLock, !IsBackgroundWorker) && !wait)
+		return false;
+	locked = lock_until_end(&filer, ExclusiveLock, false);
+	if (!IsBackgroundWorker)
+		unlock_before_end(&worker, ExclusiveLock);
+	return locked || (wait && lock_until_end(&filer, ExclusiveLock, true));
 }
 
 static Batch *
@@ -216,6 +238,7 @@ file_all(CounterTable *count)
 	foreach(cell, chain_of(count)->parts)
 		if (((ChainPart *) lfirst(cell))->is_leaf)
 			flush_table(((ChainPart *) lfirst(cell))->leaf.source);
+	pending_make_room();
 	push_fresh_snapshot();
 	snapshot = RegisterSnapshot(GetActiveSnapshot());
 	evaluation =

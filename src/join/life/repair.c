@@ -17,6 +17,7 @@
 #include "support/sql.h"
 #include "support/subtransaction.h"
 #include "table/node.h"
+#include "worker/upkeep.h"
 #include "write/changes.h"
 
 static void
@@ -107,7 +108,7 @@ recount_leaves(Oid view)
 void
 diagnose_joined_count(const CounterTable *count, Diagnosis *diagnosis)
 {
-	const char *failure = failure_of_worker(count->view);
+	MendFailure failure;
 	ListCell *cell;
 
 	if (OidIsValid(view_replaced_by(count->view)) &&
@@ -137,10 +138,12 @@ diagnose_joined_count(const CounterTable *count, Diagnosis *diagnosis)
 		if (of_leaf.problem != NULL)
 			note_problem(diagnosis, of_leaf.state, of_leaf.problem, of_leaf.remedy);
 	}
-	if (failure != NULL)
+	if (find_mend_failure(count->view, &failure) && !lacks_a_part(failure.sqlerrcode))
 	{
 		note_unsettled_key();
-		note_problem(diagnosis, STATE_READY,
-					 psprintf("filing its changes failed%s", failure), NULL);
+		note_problem(
+			diagnosis, STATE_READY,
+			psprintf("filing its changes failed%s", cause_of(count->view, &failure)),
+			NULL);
 	}
 }

@@ -6,6 +6,7 @@
 #define SC_TRACK_TRUST_H
 
 #include "track/capture/capture.h"
+#include "worker/upkeep.h"
 
 /*
  * A count that is built over hidden tracked counts, its leaves; see join/.  The calls that
@@ -107,7 +108,7 @@ extern void follow_truncate(Tracker *tracker, Oid relid);
 /* upkeep.c */
 extern bool needs_recount(Oid view);
 extern void recount_as_owner(Oid view);
-extern const char *failure_of_worker(Oid view);
+extern const char *cause_of(Oid view, const MendFailure *failure);
 extern const char *with_recount_failure(Oid view, const char *problem);
 
 #endif /* SC_TRACK_TRUST_H */

@@ -78,27 +78,24 @@ recount_as_owner(Oid view)
 	restore_role(&saved);
 }
 
-/* For sc_health: why the worker last failed on a count, to follow "failed".  NULL if it did not. */
+/* For sc_health, to follow "failed" */
 const char *
-failure_of_worker(Oid view)
+cause_of(Oid view, const MendFailure *failure)
 {
-	MendFailure failure;
-
-	if (!find_mend_failure(view, &failure))
-		return NULL;
 	return owns_relation(view, GetUserId())
-			   ? psprintf(": %s", failure.message)
-			   : psprintf(" with SQLSTATE %s", unpack_sql_state(failure.sqlerrcode));
+			   ? psprintf(": %s", failure->message)
+			   : psprintf(" with SQLSTATE %s", unpack_sql_state(failure->sqlerrcode));
 }
 
 /* A problem for sc_health, with why the worker has not cured it.  This also asks it to. */
 const char *
 with_recount_failure(Oid view, const char *problem)
 {
-	const char *failure = failure_of_worker(count_shown_for(view));
+	MendFailure failure;
 
 	request_mending();
-	return failure != NULL
-			   ? psprintf("%s, and recounting it failed%s", problem, failure)
-			   : problem;
+	if (!find_mend_failure(count_shown_for(view), &failure))
+		return problem;
+	return psprintf("%s, and recounting it failed%s", problem,
+					cause_of(view, &failure));
 }
