@@ -149,7 +149,7 @@ CURES = {
     "only a key, called n": ("CREATE TABLE {t} (n int PRIMARY KEY)", SHARD, 1),
     "text": (TABLE + '; ALTER TABLE {t} ADD "Note" text', SHARD, 1),
     "check": (TABLE + '; ALTER TABLE {t} ADD CHECK ("N" > 0)', SHARD, 1),
-    "index": (TABLE + '; CREATE INDEX ON {t} ((-"N"))', SHARD, 1),
+    "index": (TABLE + '; CREATE INDEX ON {t} ("K") WHERE "N" > 0', SHARD, 1),
     "rule": (TABLE + '; CREATE RULE "R" AS ON DELETE TO {t} DO INSTEAD NOTHING', SHARD, 1),
     "trigger": (
         TABLE + '; CREATE TRIGGER "T" BEFORE UPDATE ON {t} FOR EACH ROW'

@@ -59,8 +59,9 @@ choose_item(const JoinQuery *query, const From *joined, List *items, List *condi
 		if (!follows_rows(lfirst(cell)))
 			return lfirst(cell);
 	if (joined == NULL)
-		refuse_query("no table to start from",
-					 "Begin FROM with a table, or with a subquery that has GROUP BY.");
+		refuse_query(
+			"no table to start from, only a function or a subquery without GROUP BY",
+			"Begin FROM with a table, or with a subquery that has GROUP BY.");
 	refuse_query(psprintf("\"%s\", which refers to a table outside its own join",
 						  (char *) list_nth(query->aliases,
 											((From *) linitial(items))->varno - 1)),
