@@ -212,3 +212,11 @@ def test_a_backfill_does_not_compare_every_pair_of_rows(db):
     track(db, query)
     assert db.rows("TABLE v") == [(300,)]
     assert 300 <= db.value("SELECT pg_stat_get_xact_function_calls('same'::regproc)") < 3000
+
+
+def test_a_table_is_no_part_for_the_name_of_a_trigger(forum):
+    forum.execute("""CREATE FUNCTION f() RETURNS trigger LANGUAGE plpgsql
+                         AS 'BEGIN RETURN NEW; END';
+                     CREATE TRIGGER sc_part AFTER INSERT ON users EXECUTE FUNCTION f()""")
+    forum.execute("DROP FUNCTION f CASCADE")
+    assert forum.value("SELECT count(*) FROM users") == 4

@@ -165,7 +165,10 @@ join_after_ddl(const DdlCommand *command)
 		follow_owner(command->reowned, command->new_owner);
 }
 
-/* A count's view has gone, and the parts that did not take it along go after it. */
+/*
+ * A count's view has gone, and the parts that did not take it along go after it.  A table
+ * without a link is not ours to drop here, whatever its trigger was called.
+ */
 void
 join_after_drop(void)
 {
@@ -185,7 +188,8 @@ join_after_drop(void)
 
 		if (OidIsValid(leaf.view) && read_parts(leaf.view, &leaf.leaf))
 			relids = list_concat(relids, relations_of_part(&leaf, InvalidOid));
-		else if (OidIsValid(lfirst_oid(cell)))
+		else if (OidIsValid(leaf.view) ||
+				 get_rel_relkind(lfirst_oid(cell)) == RELKIND_VIEW)
 			relids = lappend_oid(relids, lfirst_oid(cell));
 	}
 	if (relids != NIL)
