@@ -2,6 +2,10 @@
 
 from collections import Counter
 
+import psycopg
+
+from tracked import follow_hint
+
 TABLES = ("communities", "users", "posts", "comments", "votes")
 SCHEMA = """
     CREATE TABLE communities (id int PRIMARY KEY, name text, hidden boolean);
@@ -107,3 +111,35 @@ def assert_exact(connection, query, name="v", where="true"):
 def assert_shapes_exact(connection):
     for name, query in SHAPES.items():
         assert_exact(connection, query, name)
+
+
+PROBLEMS = "SELECT counters, problem FROM sc_health WHERE problem IS NOT NULL"
+OBJECTS = """
+    SELECT relname::text, relowner::regrole::text FROM pg_class WHERE oid >= 16384
+        AND relnamespace <> 'pg_toast'::regnamespace
+    UNION ALL SELECT tgname || ' on ' || tgrelid::regclass, NULL FROM pg_trigger
+    UNION ALL SELECT proname, proowner::regrole::text FROM pg_proc WHERE oid >= 16384
+    UNION ALL SELECT nspname, nspowner::regrole::text FROM pg_namespace"""
+
+
+def objects(db):
+    return set(db.rows(OBJECTS))
+
+
+def follow_writes(connection, query, name="v"):
+    for write in WRITES[:-1]:
+        connection.execute(write)
+        assert_exact(connection, query, name)
+
+
+def wait_until_readable(db, view="v"):
+    db.wait_until("SELECT state = 'ready' FROM sc_health WHERE counters = %s", [view])
+
+
+def assert_exact_or_stale(db, query):
+    """A change that is not followed fails reads, and their hint mends that."""
+    try:
+        assert_exact(db, query)
+    except psycopg.errors.ObjectNotInPrerequisiteState:
+        follow_hint(db, "TABLE v")
+        assert_exact(db, query)
