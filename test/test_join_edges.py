@@ -220,3 +220,15 @@ def test_a_table_is_no_part_for_the_name_of_a_trigger(forum):
                      CREATE TRIGGER sc_part AFTER INSERT ON users EXECUTE FUNCTION f()""")
     forum.execute("DROP FUNCTION f CASCADE")
     assert forum.value("SELECT count(*) FROM users") == 4
+
+
+def test_an_error_quotes_no_group_that_a_policy_hides(db):
+    db.execute("""CREATE TABLE p (id int PRIMARY KEY, s text); CREATE TABLE c (pid int, s text);
+                  INSERT INTO p VALUES (1, '1'), (2, 'secret'); CREATE ROLE tenant LOGIN""")
+    track(db, "SELECT id, sum((p.s || c.s)::int) FROM p JOIN c ON pid = id GROUP BY id")
+    db.execute("""ALTER TABLE v_buckets ENABLE ROW LEVEL SECURITY; GRANT SELECT ON v TO tenant;
+                  CREATE POLICY own ON v_buckets USING (id < 2); INSERT INTO c VALUES (2, '0')""")
+    with raises_sqlstate("22P02", "secret"):
+        db.execute("TABLE v")
+    with raises_sqlstate("22000", "^could not run the query of a tracked count"):
+        db.connect(user="tenant").execute("TABLE v")

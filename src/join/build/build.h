@@ -1,6 +1,6 @@
 /*
  * build.h
- *		Turning a join query into parts: a leaf for each table, and stages above them.
+ *		Turning a join query into parts: a base for each table, and stages above them.
  *
  * Callers are connected to SPI, and have pinned the session's settings.
  */
@@ -20,7 +20,7 @@ typedef struct Build
 	List *settings;
 	List *parts;	/* the hidden ones so far */
 	List *changes;	/* the stages' views for those */
-	List *leaves;	/* the views of those that count a table */
+	List *bases;	/* the views of those that count a table */
 } Build;
 
 /* What a part is to hold.  Its first measure counts the rows of each group. */
@@ -77,7 +77,7 @@ typedef struct Pairing
 } Pairing;
 
 /* relations.c */
-extern Part *create_leaf(Build *build, const From *table, Grouping grouping,
+extern Part *create_base(Build *build, const From *table, Grouping grouping,
 						 List *conditions);
 extern Part *create_stage(Build *build, Grouping grouping, List *inputs, List *equalities,
 						  const char *changes);

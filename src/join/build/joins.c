@@ -359,7 +359,7 @@ build_from(Build *build, const From *from, Grouping grouping, List *conditions,
 
 	conditions = list_concat_copy(from->conditions, conditions);
 	if (from->kind == FROM_TABLE)
-		return create_leaf(build, from, grouping, conditions);
+		return create_base(build, from, grouping, conditions);
 	if (from->kind == FROM_JOIN)
 		return build_join(build, from, grouping, conditions, build_subquery);
 

@@ -2,7 +2,7 @@
  * relations.c
  *		Creating the relations of one part.
  *
- * A leaf is a tracked count like any other.  A stage is a counter whose view names a second
+ * A base is a tracked count like any other.  A stage is a counter whose view names a second
  * view, which works out its deltas.  Parts hold the tables' values, so nobody gets a grant.
  */
 #include "postgres.h"
@@ -88,7 +88,7 @@ aggregate_sql(const Build *build, const Measure *measure)
 }
 
 static char *
-leaf_sql(const Build *build, const From *table, Grouping grouping, List *conditions)
+base_sql(const Build *build, const From *table, Grouping grouping, List *conditions)
 {
 	StringInfoData columns;
 	StringInfoData keys;
@@ -113,74 +113,74 @@ leaf_sql(const Build *build, const From *table, Grouping grouping, List *conditi
 					conjunction_sql(build, conditions, NIL), keys.data);
 }
 
-/* The leaf may have put keys together that read back the same, and has counts of its own. */
+/* The base may have put keys together that read back the same, and has counts of its own. */
 static void
-find_leaf_columns(Part *leaf, const Tracker *tracker)
+find_base_columns(Part *base, const Tracker *tracker)
 {
 	const TrackedQuery *query = &tracker->query;
 	const Column *columns = tracker->table->columns;
 	ListCell *cell;
 
-	for (int i = 0; i < list_length(leaf->grouping.keys); i++)
+	for (int i = 0; i < list_length(base->grouping.keys); i++)
 	{
 		int key = position_in(query->keys, list_nth_node(TargetEntry, query->targets, i)->expr);
 
-		leaf->key_columns = lappend(leaf->key_columns, column_of(leaf, columns[key].name));
+		base->key_columns = lappend(base->key_columns, column_of(base, columns[key].name));
 	}
-	Assert(list_length(query->values) == list_length(leaf->grouping.measures));
+	Assert(list_length(query->values) == list_length(base->grouping.measures));
 	foreach(cell, query->values)
 	{
 		int column = tracker->table->nkeys + ((AggregateValue *) lfirst(cell))->measure;
 
-		leaf->measure_columns =
-			lappend(leaf->measure_columns, column_of(leaf, columns[column].name));
+		base->measure_columns =
+			lappend(base->measure_columns, column_of(base, columns[column].name));
 	}
 }
 
 /* Every read scans this index, so VACUUM must not leave it many dead entries. */
 static void
-index_unfiled_rows(const Part *leaf, const CounterTable *table)
+index_unfiled_rows(const Part *base, const CounterTable *table)
 {
 	StringInfoData keys;
 
 	initStringInfo(&keys);
 	for (int i = 0; i < table->nkeys; i++)
 		appendStringInfo(&keys, ", %s", quote_identifier(table->columns[i].name));
-	spi_run("CREATE INDEX ON %s (%s) WHERE %s <> %d", qualified_name(leaf->table),
-			keys.data + 1, leaf->bucket, FILED_BUCKET);
+	spi_run("CREATE INDEX ON %s (%s) WHERE %s <> %d", qualified_name(base->table),
+			keys.data + 1, base->bucket, FILED_BUCKET);
 	spi_run("ALTER TABLE %s SET (autovacuum_vacuum_scale_factor = 0.01,"
 			" autovacuum_vacuum_threshold = 5000, vacuum_index_cleanup = on)",
-			qualified_name(leaf->table));
+			qualified_name(base->table));
 }
 
 /* It gets its triggers later, from start_counting. */
 Part *
-create_leaf(Build *build, const From *table, Grouping grouping, List *conditions)
+create_base(Build *build, const From *table, Grouping grouping, List *conditions)
 {
 	NewCount count = {.view = name_next_part(build), .is_part = true, .settings = build->settings};
 	Oid schema = count.view.schema;
 	const Tracker *tracker;
-	Part *leaf;
+	Part *base;
 	ListCell *cell;
 
 	refuse_unordered_keys(build, grouping.keys);
-	count.parsed = parse_query(leaf_sql(build, table, grouping, conditions));
+	count.parsed = parse_query(base_sql(build, table, grouping, conditions));
 	count.query = analyze_query(count.parsed, false);
 	count.definition = named_after(&count.view, schema, "query");
 	count.buckets = named_after(&count.view, schema, "buckets");
 	count.state = named_after(&count.view, schema, "state");
 	tracker = tracker_open(create_count(&count), RowExclusiveLock);
 
-	leaf = new_part(build, grouping, tracker->table->relid, tracker->table->bucket.name);
-	leaf->view = tracker->table->view;
-	find_leaf_columns(leaf, tracker);
-	index_unfiled_rows(leaf, tracker->table);
-	foreach(cell, list_make4_oid(leaf->view, leaf->table, tracker->parts.query,
+	base = new_part(build, grouping, tracker->table->relid, tracker->table->bucket.name);
+	base->view = tracker->table->view;
+	find_base_columns(base, tracker);
+	index_unfiled_rows(base, tracker->table);
+	foreach(cell, list_make4_oid(base->view, base->table, tracker->parts.query,
 								 tracker->parts.state))
 		clear_grants(lfirst_oid(cell));
-	build->parts = lappend(build->parts, leaf);
-	build->leaves = lappend_oid(build->leaves, leaf->view);
-	return leaf;
+	build->parts = lappend(build->parts, base);
+	build->bases = lappend_oid(build->bases, base->view);
+	return base;
 }
 
 static Node *

@@ -83,9 +83,9 @@ add_part(List **parts, Oid view, Oid whole, List *above)
 		if (((ChainPart *) lfirst(cell))->view == view)
 			return foreach_current_index(cell);
 	part->view = view;
-	part->is_leaf = read_parts(view, &part->leaf);
+	part->is_base = read_parts(view, &part->base);
 	if (list_member_oid(above, view) ||
-		!(part->is_leaf || read_stage_call(view, &part->stage)) ||
+		!(part->is_base || read_stage_call(view, &part->stage)) ||
 		(view != whole && whole_of(bucket_table_of(view)) != whole))
 		return -1;
 	foreach(cell, part->stage.inputs)
@@ -109,15 +109,15 @@ parts_of(Oid view)
 
 /* Their views */
 List *
-leaves_of(Oid view)
+bases_of(Oid view)
 {
-	List *leaves = NIL;
+	List *bases = NIL;
 	ListCell *cell;
 
 	foreach(cell, parts_of(view))
-		if (((ChainPart *) lfirst(cell))->is_leaf)
-			leaves = lappend_oid(leaves, ((ChainPart *) lfirst(cell))->view);
-	return leaves;
+		if (((ChainPart *) lfirst(cell))->is_base)
+			bases = lappend_oid(bases, ((ChainPart *) lfirst(cell))->view);
+	return bases;
 }
 
 static void
@@ -178,19 +178,19 @@ chain_of(CounterTable *count)
 	caller = MemoryContextSwitchTo(context);
 	chain = palloc0(sizeof(Chain));
 	if ((chain->parts = parts_of(count->view)) == NIL ||
-		((ChainPart *) llast(chain->parts))->is_leaf)
+		((ChainPart *) llast(chain->parts))->is_base)
 		report_lost_part(count);
 	foreach(cell, chain->parts)
 	{
 		const ChainPart *part = lfirst(cell);
 
 		table_watch(count, part->view);
-		if (!part->is_leaf)
+		if (!part->is_base)
 			check_stage(count, part);
 	}
 	first = linitial(chain->parts);
-	Assert(first->is_leaf);
-	chain->settings = resolve_settings(record_of(first->view, first->leaf.query));
+	Assert(first->is_base);
+	chain->settings = resolve_settings(record_of(first->view, first->base.query));
 	MemoryContextSwitchTo(caller);
 
 	chain->release = (MemoryContextCallback){release_plans, chain};

@@ -2,8 +2,8 @@
  * changes.c
  *		Working out how a count differs from what is filed.
  *
- * A leaf's rows in FILED_BUCKET are its table as some snapshot once saw it.  Every stage,
- * and the count itself, stores its query over those rows.  The leaf's other rows and its
+ * A base's rows in FILED_BUCKET are its table as some snapshot once saw it.  Every stage,
+ * and the count itself, stores its query over those rows.  The base's other rows and its
  * pending deltas are all that has changed since, and are passed up from stage to stage.
  *
  * Snapshot rules: a filing commits all its parts at once, and a writer's deltas commit with
@@ -27,11 +27,11 @@
 static bool reading_stale;
 
 void
-begin_unfiled_scan(BucketScan *scan, CounterTable *leaf, Snapshot snapshot)
+begin_unfiled_scan(BucketScan *scan, CounterTable *base, Snapshot snapshot)
 {
-	bucket_scan_begin(scan, leaf, snapshot, SCAN_TABLE);
-	if (OidIsValid(leaf->unsettled_index) && leaf->settled_bucket == FILED_BUCKET)
-		scan->index_oid = leaf->unsettled_index;
+	bucket_scan_begin(scan, base, snapshot, SCAN_TABLE);
+	if (OidIsValid(base->unsettled_index) && base->settled_bucket == FILED_BUCKET)
+		scan->index_oid = base->unsettled_index;
 	bucket_scan_seek(scan, NULL, 0);
 }
 
@@ -79,7 +79,7 @@ column_of_row(const CounterTable *table, const NullableDatum *row, AttrNumber at
 
 /* The caller's memory context is short-lived. */
 static void
-add_delta_of_leaf(Tracker *tracker, NullableDatum *delta, const void *arg)
+add_delta_of_base(Tracker *tracker, NullableDatum *delta, const void *arg)
 {
 	add_change(unconstify(void *, arg), delta);
 }
@@ -107,7 +107,7 @@ gather_source(Changes *changes, CounterTable *source, const PendingSnapshot *pen
 		foreach(cell, tracker->query.columns)
 			columns[foreach_current_index(cell)] =
 				column_of_row(source->root, row, lfirst_int(cell));
-		for_each_delta(tracker, columns, add_delta_of_leaf, changes);
+		for_each_delta(tracker, columns, add_delta_of_base, changes);
 		MemoryContextSwitchTo(caller);
 		MemoryContextReset(scratch);
 	}
@@ -125,23 +125,23 @@ gather_row(Changes *changes, NullableDatum *delta, MemoryContext scratch)
 }
 
 static void
-gather_leaf(Changes *changes, Oid source, Snapshot snapshot,
+gather_base(Changes *changes, Oid source, Snapshot snapshot,
 			const PendingSnapshot *pending, MemoryContext scratch)
 {
-	CounterTable *leaf = changes->table;
-	PendingStore *store = pending_store(leaf, pending);
-	NullableDatum *row = row_alloc(leaf);
+	CounterTable *base = changes->table;
+	PendingStore *store = pending_store(base, pending);
+	NullableDatum *row = row_alloc(base);
 	BucketScan scan;
 	ListCell *cell;
 
-	begin_unfiled_scan(&scan, leaf, snapshot);
+	begin_unfiled_scan(&scan, base, snapshot);
 
 	/* A change to any key could reach any group. */
 	PredicateLockRelation(scan.heap, snapshot);
 	while (next_unfiled_row(&scan, row))
 	{
 		note_unsettled_key();
-		serializable_note_read(leaf, row, snapshot);
+		serializable_note_read(base, row, snapshot);
 		gather_row(changes, row, scratch);
 	}
 	bucket_scan_end(&scan);
@@ -258,13 +258,13 @@ evaluate_changes(CounterTable *count, Snapshot snapshot, const PendingSnapshot *
 		ChainPart *part = lfirst(cell);
 		Changes *changes = &evaluation->changes[foreach_current_index(cell)];
 
-		if (!part->is_leaf && !has_changed_input(evaluation, part))
+		if (!part->is_base && !has_changed_input(evaluation, part))
 			continue;
 		changes->table = open_part(count, part->view, lockmode);
 		changes->context = CurrentMemoryContext;
 		prepare_wanted(changes, count, wanted);
-		if (part->is_leaf)
-			gather_leaf(changes, part->leaf.source, snapshot, pending, scratch);
+		if (part->is_base)
+			gather_base(changes, part->base.source, snapshot, pending, scratch);
 		else
 			run_stage(evaluation, part, changes);
 		if (changes->deltas != NULL && part->view != count->view)
@@ -287,7 +287,7 @@ end_evaluation(Evaluation *evaluation)
 		}
 }
 
-/* The stages would otherwise be filed from other rows than the leaves have. */
+/* The stages would otherwise be filed from other rows than the bases have. */
 static void
 refuse_partial_copy(const CounterTable *count, const Chain *chain)
 {
@@ -317,8 +317,8 @@ require_whole(CounterTable *count)
 	ListCell *cell;
 
 	foreach(cell, chain->parts)
-		if (((ChainPart *) lfirst(cell))->is_leaf)
-			require_ready(&((ChainPart *) lfirst(cell))->leaf);
+		if (((ChainPart *) lfirst(cell))->is_base)
+			require_ready(&((ChainPart *) lfirst(cell))->base);
 	if (database_has_subscriptions())
 		refuse_partial_copy(count, chain);
 }

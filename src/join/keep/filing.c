@@ -6,7 +6,7 @@
  *
  * Locking rules: a count has one filer at a time, who holds the filing lock until its
  * transaction ends and takes its snapshot after that.  Nobody else writes a filed row.  It
- * deletes a leaf's unfiled row only if it can lock that at once, and otherwise cancels it
+ * deletes a base's unfiled row only if it can lock that at once, and otherwise cancels it
  * with an increment.  So it waits for no writer, and writers step around its rows.
  */
 #include "postgres.h"
@@ -15,6 +15,7 @@
 #include "access/xact.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
+#include "postmaster/bgworker.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
@@ -61,12 +62,13 @@ lock_filing(Oid view, bool wait)
 {
 	LOCKTAG filer = lock_on(view, FILER_LOCK);
 	LOCKTAG worker = lock_on(view, WORKER_LOCK);
+	bool is_worker = MyBgworkerEntry != NULL;
 	bool locked;
 
-	if (!lock_until_end(&worker, ExclusiveLock, !IsBackgroundWorker) && !wait)
+	if (!lock_until_end(&worker, ExclusiveLock, !is_worker) && !wait)
 		return false;
 	locked = lock_until_end(&filer, ExclusiveLock, false);
-	if (!IsBackgroundWorker)
+	if (!is_worker)
 		unlock_before_end(&worker, ExclusiveLock);
 	return locked || (wait && lock_until_end(&filer, ExclusiveLock, true));
 }
@@ -140,29 +142,29 @@ negated(const CounterTable *table, const NullableDatum *row)
 
 /* What writers have added to a row since the snapshot stays unfiled. */
 static void
-remove_unfiled_rows(CounterTable *leaf, Snapshot snapshot)
+remove_unfiled_rows(CounterTable *base, Snapshot snapshot)
 {
-	Batch *batch = begin_batches(leaf);
-	NullableDatum *row = row_alloc(leaf);
+	Batch *batch = begin_batches(base);
+	NullableDatum *row = row_alloc(base);
 	TupleTableSlot *locked;
 	BucketScan scan;
 
-	pending_discard(leaf->relid);
-	begin_unfiled_scan(&scan, leaf, snapshot);
+	pending_discard(base->relid);
+	begin_unfiled_scan(&scan, base, snapshot);
 	locked = table_slot_create(scan.heap, NULL);
 	while (next_unfiled_row(&scan, row))
 	{
 		MemoryContext caller = enter_batch(batch);
-		NullableDatum *remainder = negated(leaf, row);
+		NullableDatum *remainder = negated(base, row);
 
-		if (lock_scanned_row(&scan, key_hash(leaf, remainder), false, locked) == TM_Ok)
+		if (lock_scanned_row(&scan, key_hash(base, remainder), false, locked) == TM_Ok)
 		{
 			delete_later(batch, locked);
-			(void) read_stored_row(leaf, locked, row);
-			row_merge(leaf, remainder, row);
+			(void) read_stored_row(base, locked, row);
+			row_merge(base, remainder, row);
 		}
-		if (!row_is_zero(leaf, remainder))
-			collect(leaf, remainder);
+		if (!row_is_zero(base, remainder))
+			collect(base, remainder);
 		MemoryContextSwitchTo(caller);
 	}
 	ExecDropSingleTupleTableSlot(locked);
@@ -234,10 +236,10 @@ file_all(CounterTable *count)
 	Snapshot snapshot;
 	ListCell *cell;
 
-	/* A sharded table's pending deltas would reach its leaf a second time when they are written. */
+	/* A sharded table's pending deltas would reach its base a second time when they are written. */
 	foreach(cell, chain_of(count)->parts)
-		if (((ChainPart *) lfirst(cell))->is_leaf)
-			flush_table(((ChainPart *) lfirst(cell))->leaf.source);
+		if (((ChainPart *) lfirst(cell))->is_base)
+			flush_table(((ChainPart *) lfirst(cell))->base.source);
 	pending_make_room();
 	push_fresh_snapshot();
 	snapshot = RegisterSnapshot(GetActiveSnapshot());
@@ -251,7 +253,7 @@ file_all(CounterTable *count)
 
 		if (changes->deltas == NULL)
 			continue;
-		if (part->is_leaf)
+		if (part->is_base)
 			remove_unfiled_rows(changes->table, snapshot);
 		file_part(changes, snapshot, part->view == count->view);
 	}
@@ -266,12 +268,12 @@ file_all(CounterTable *count)
 	MemoryContextDelete(context);
 }
 
-/* A stale leaf may hold rows that never stood together, and a restore may be half way. */
+/* A stale base may hold rows that never stood together, and a restore may be half way. */
 static bool
 may_file(CounterTable *count)
 {
 	bool is_sound = !OidIsValid(count->whole) &&
-					(count->kind_cache != NULL || leaves_of(count->view) != NIL);
+					(count->kind_cache != NULL || bases_of(count->view) != NIL);
 	ListCell *cell;
 
 	push_fresh_snapshot();
@@ -279,9 +281,9 @@ may_file(CounterTable *count)
 	{
 		const ChainPart *part = lfirst(cell);
 
-		if (part->is_leaf)
+		if (part->is_base)
 			is_sound &=
-				current_state(&part->leaf) == NULL && !is_unverified(&part->leaf);
+				current_state(&part->base) == NULL && !is_unverified(&part->base);
 		if (database_has_subscriptions())
 			is_sound &= !is_within_subscription(bucket_table_of(part->view));
 	}
@@ -299,7 +301,7 @@ file_changes(Oid view)
 		file_all(count);
 }
 
-/* Turns a leaf's filed rows into pending deltas, or the count's rows into their opposite. */
+/* Turns a base's filed rows into pending deltas, or the count's rows into their opposite. */
 static void
 unfile(CounterTable *table, bool is_count)
 {
@@ -329,7 +331,7 @@ unfile(CounterTable *table, bool is_count)
 	end_batches(batch);
 }
 
-/* Works every stage out anew from the leaves, whatever it holds. */
+/* Works every stage out anew from the bases, whatever it holds. */
 void
 file_afresh(Oid view)
 {
@@ -344,8 +346,8 @@ file_afresh(Oid view)
 		const ChainPart *part = lfirst(cell);
 		CounterTable *table = open_part(count, part->view, RowExclusiveLock);
 
-		if (part->is_leaf || part->view == view)
-			unfile(table, !part->is_leaf);
+		if (part->is_base || part->view == view)
+			unfile(table, !part->is_base);
 		else
 			delete_visible_rows(table->relid);
 	}
@@ -355,7 +357,7 @@ file_afresh(Oid view)
 	/* A state row, even a deleted one, gives the rest of this transaction its 40001. */
 	if (IsolationUsesXactSnapshot())
 	{
-		Oid state = ((ChainPart *) linitial(chain->parts))->leaf.state;
+		Oid state = ((ChainPart *) linitial(chain->parts))->base.state;
 
 		insert_state(state, STATE_STALE);
 		push_fresh_snapshot();

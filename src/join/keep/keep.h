@@ -12,12 +12,12 @@
 #include "track/trust/trust.h"
 #include "write/pending.h"
 
-/* A leaf or a stage */
+/* A base or a stage */
 typedef struct ChainPart
 {
 	Oid view;
-	bool is_leaf;
-	TrackedParts leaf;
+	bool is_base;
+	TrackedParts base;
 	StageCall stage;
 	List *inputs;	 /* their positions in the chain */
 	SPIPlanPtr plan; /* of the stage's changes; NULL until it is first run */
@@ -66,12 +66,12 @@ extern bool has_additive_form(const CounterTable *table);
 extern Oid whole_named_on(Oid relid);
 extern List *part_trigger_arguments(Oid relid);
 extern List *parts_of(Oid view);
-extern List *leaves_of(Oid view);
+extern List *bases_of(Oid view);
 extern Chain *chain_of(CounterTable *count);
 extern CounterTable *open_part(const CounterTable *count, Oid view, LOCKMODE lockmode);
 
 /* changes.c */
-extern void begin_unfiled_scan(BucketScan *scan, CounterTable *leaf, Snapshot snapshot);
+extern void begin_unfiled_scan(BucketScan *scan, CounterTable *base, Snapshot snapshot);
 extern bool next_unfiled_row(BucketScan *scan, NullableDatum *row);
 extern TupleTableSlot *find_filed_row(BucketScan *filed, const NullableDatum *key);
 extern NullableDatum *with_filed_row(const CounterTable *table, TupleTableSlot *filed,
@@ -89,7 +89,7 @@ extern void read_even_if_stale(void (*read)(void *arg), void *arg);
 extern void choose_wanted_columns(Evaluation *evaluation, WantedKey wanted);
 extern void prepare_wanted(Changes *changes, const CounterTable *count,
 						   WantedKey wanted);
-extern bool is_wanted(Changes *changes, const NullableDatum *key);
+extern bool has_wanted_value(Changes *changes, const NullableDatum *key);
 extern PendingScan *scan_wanted(Changes *changes, PendingStore *store,
 								const PendingSnapshot *snapshot);
 

@@ -20,6 +20,7 @@
 #include "support/pinning.h"
 #include "support/role.h"
 #include "support/sql.h"
+#include "table/policy.h"
 #include "worker/upkeep.h"
 
 PG_FUNCTION_INFO_V1(sc_join_stage);
@@ -48,7 +49,7 @@ void
 add_change(Changes *changes, const NullableDatum *delta)
 {
 	CHECK_FOR_INTERRUPTS();
-	if (!is_wanted(changes, delta))
+	if (!has_wanted_value(changes, delta))
 		return;
 	if (changes->deltas == NULL)
 		changes->deltas = private_deltas_begin(changes->table, changes->context);
@@ -128,6 +129,7 @@ run_stage(Evaluation *evaluation, ChainPart *stage, Changes *changes)
 {
 	const CounterTable *table = changes->table;
 	const Evaluation *outer = running;
+	bool hides_groups = policies_bind_caller(evaluation->count);
 	DeltaReceiver deltas = {.receiver = {receive_delta, start_receiving, stop_receiving,
 										 stop_receiving, DestTuplestore},
 							.count = evaluation->count,
@@ -149,16 +151,24 @@ run_stage(Evaluation *evaluation, ChainPart *stage, Changes *changes)
 	pin_setting("enable_indexscan", "on");
 	pin_setting("enable_hashjoin", "on");
 	pin_setting("enable_nestloop", "off"); /* but for LATERAL */
+
+	/* It reads every group, and its errors and notices can quote what it reads. */
+	if (hides_groups)
+		pin_setting("client_min_messages", "error");
 	running = evaluation;
 	PG_TRY();
 	{
 		execute_stage(stage, &deltas);
 	}
-	PG_FINALLY();
+	PG_CATCH();
 	{
 		running = outer;
+		if (hides_groups)
+			raise_discreetly(changes->context);
+		PG_RE_THROW();
 	}
 	PG_END_TRY();
+	running = outer;
 	restore_role(&saved);
 	MemoryContextDelete(deltas.scratch);
 }

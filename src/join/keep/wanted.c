@@ -79,7 +79,7 @@ prepare_wanted(Changes *changes, const CounterTable *count, WantedKey wanted)
 }
 
 bool
-is_wanted(Changes *changes, const NullableDatum *key)
+has_wanted_value(Changes *changes, const NullableDatum *key)
 {
 	int column = changes->wanted_column;
 

@@ -2,7 +2,7 @@
  * events.c
  *		Keeping a count through joins whole under DDL, and under writes to its tables.
  *
- * Its leaves follow what happens to their own tables, as any tracked count does.
+ * Its bases follow what happens to their own tables, as any tracked count does.
  */
 #include "postgres.h"
 
@@ -184,11 +184,11 @@ join_after_drop(void)
 			get_relname_relid(spi_text(i, 2), get_namespace_oid(spi_text(i, 1), true)));
 	foreach(cell, orphans)
 	{
-		ChainPart leaf = {.view = linked_view(lfirst_oid(cell), NULL), .is_leaf = true};
+		ChainPart base = {.view = linked_view(lfirst_oid(cell), NULL), .is_base = true};
 
-		if (OidIsValid(leaf.view) && read_parts(leaf.view, &leaf.leaf))
-			relids = list_concat(relids, relations_of_part(&leaf, InvalidOid));
-		else if (OidIsValid(leaf.view) ||
+		if (OidIsValid(base.view) && read_parts(base.view, &base.base))
+			relids = list_concat(relids, relations_of_part(&base, InvalidOid));
+		else if (OidIsValid(base.view) ||
 				 get_rel_relkind(lfirst_oid(cell)) == RELKIND_VIEW)
 			relids = lappend_oid(relids, lfirst_oid(cell));
 	}
@@ -203,13 +203,13 @@ void
 follow_write_to_stage(Oid stage, Oid table, bool inserting)
 {
 	Oid whole = count_shown_for(stage);
-	List *leaves = owner_of(whole) == owner_of(table) ? leaves_of(whole) : NIL;
+	List *bases = owner_of(whole) == owner_of(table) ? bases_of(whole) : NIL;
 
-	if (leaves == NIL)
+	if (bases == NIL)
 		return;
 	(void) lock_filing(whole, true);
 	if (inserting && (IsLogicalWorker() || session_is_restoring()))
 		empty_part(table);
 	if (!IsLogicalWorker())
-		mark_stale(linitial_oid(leaves));
+		mark_stale(linitial_oid(bases));
 }

@@ -20,8 +20,8 @@ extern void untrack_joined_count(Oid view);
 /* repair.c */
 extern void fill_joined_count(Oid view);
 extern int64 repair_joined_count(Oid view);
-extern bool has_leaf_to_recount(Oid view);
-extern void recount_leaves(Oid view);
+extern bool has_base_to_recount(Oid view);
+extern void recount_bases(Oid view);
 extern void diagnose_joined_count(const CounterTable *count,
 								  struct Diagnosis *diagnosis);
 

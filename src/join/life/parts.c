@@ -39,7 +39,7 @@ relations_of_part(const ChainPart *part, Oid whole)
 
 	if (linked_view(bucket_table_of(part->view), NULL) == part->view)
 		relids = lappend_oid(relids, bucket_table_of(part->view));
-	if (!part->is_leaf)
+	if (!part->is_base)
 	{
 		if (part->view == whole && whole_named_on(part->stage.query) == whole)
 			relids = lappend_oid(relids, part->stage.query);
@@ -47,10 +47,10 @@ relations_of_part(const ChainPart *part, Oid whole)
 			relids = lappend_oid(relids, part->stage.changes);
 		return relids;
 	}
-	if (find_count_trigger(part->view, part->leaf.query, LINKS_QUERY) != NULL)
-		relids = lappend_oid(relids, part->leaf.query);
-	if (is_state_of(part->view, part->leaf.state))
-		relids = lappend_oid(relids, part->leaf.state);
+	if (find_count_trigger(part->view, part->base.query, LINKS_QUERY) != NULL)
+		relids = lappend_oid(relids, part->base.query);
+	if (is_state_of(part->view, part->base.state))
+		relids = lappend_oid(relids, part->base.state);
 	return relids;
 }
 
@@ -71,11 +71,11 @@ List *
 sources_of(Oid view)
 {
 	List *sources = NIL;
-	ListCell *leaf;
+	ListCell *base;
 	ListCell *cell;
 
-	foreach(leaf, leaves_of(view))
-		foreach(cell, triggers_of_count(lfirst_oid(leaf), NULL))
+	foreach(base, bases_of(view))
+		foreach(cell, triggers_of_count(lfirst_oid(base), NULL))
 			if (((CountTrigger *) lfirst(cell))->job != LINKS_QUERY)
 				sources = lappend_oid(sources, ((CountTrigger *) lfirst(cell))->relid);
 	return distinct_oids(sources);
@@ -86,7 +86,7 @@ warn_of_source_policies(const Build *build, Oid view)
 {
 	ListCell *cell;
 
-	foreach(cell, build->leaves)
+	foreach(cell, build->bases)
 	{
 		Oid source = required_parts(lfirst_oid(cell)).source;
 
@@ -127,7 +127,7 @@ create_joined_count(const NewCount *count)
 	return view;
 }
 
-/* With the leaves' triggers.  It is an error if anything else depends on them. */
+/* With the bases' triggers.  It is an error if anything else depends on them. */
 void
 drop_hidden_parts(List *relids)
 {

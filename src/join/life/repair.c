@@ -2,8 +2,8 @@
  * repair.c
  *		Filling and repairing a count through joins, and what is wrong with one.
  *
- * It has no state of its own: it is readable when all its leaves are.  Whatever may have
- * spoiled a stage makes a leaf stale, and so no leaf is recounted without filing afresh.
+ * It has no state of its own: it is readable when all its bases are.  Whatever may have
+ * spoiled a stage makes a base stale, and so no base is recounted without filing afresh.
  */
 #include "postgres.h"
 
@@ -26,7 +26,7 @@ lock_for_recount(Oid view)
 	ListCell *cell;
 
 	lock_relation_until_end(view, ShareUpdateExclusiveLock);
-	foreach(cell, leaves_of(view))
+	foreach(cell, bases_of(view))
 		(void) lock_for_refill(lfirst_oid(cell));
 	(void) chain_of(counter_open(view, RowExclusiveLock));
 	(void) lock_filing(view, true);
@@ -44,7 +44,7 @@ fill_joined_count(Oid view)
 	ListCell *cell;
 
 	lock_for_recount(view);
-	foreach(cell, leaves_of(view))
+	foreach(cell, bases_of(view))
 		(void) repair(lfirst_oid(cell), NULL);
 	if (!is_copy(view))
 		file_afresh(view);
@@ -77,11 +77,11 @@ repair_joined_count(Oid view)
 
 /* The kind's needs_mending */
 bool
-has_leaf_to_recount(Oid view)
+has_base_to_recount(Oid view)
 {
 	ListCell *cell;
 
-	foreach(cell, OidIsValid(view_replaced_by(view)) ? NIL : leaves_of(view))
+	foreach(cell, OidIsValid(view_replaced_by(view)) ? NIL : bases_of(view))
 		if (needs_recount(lfirst_oid(cell)))
 			return true;
 	return false;
@@ -89,14 +89,14 @@ has_leaf_to_recount(Oid view)
 
 /* The kind's mend */
 void
-recount_leaves(Oid view)
+recount_bases(Oid view)
 {
 	SavedRole saved;
 	ListCell *cell;
 
 	become_owner_for_ddl(owner_of(view), &saved);
 	lock_for_recount(view);
-	foreach(cell, leaves_of(view))
+	foreach(cell, bases_of(view))
 		if (needs_recount(lfirst_oid(cell)))
 			recount_as_owner(lfirst_oid(cell));
 	if (!is_copy(view))
@@ -104,7 +104,7 @@ recount_leaves(Oid view)
 	restore_role(&saved);
 }
 
-/* The worst that is wrong with a leaf.  The source is that leaf's, or else the first one's. */
+/* The worst that is wrong with a base.  The source is that base's, or else the first one's. */
 void
 diagnose_joined_count(const CounterTable *count, Diagnosis *diagnosis)
 {
@@ -115,7 +115,7 @@ diagnose_joined_count(const CounterTable *count, Diagnosis *diagnosis)
 		!may_be_filling(view_replaced_by(count->view)))
 		note_problem(diagnosis, STATE_READY, "an interrupted sc_retrack left it behind",
 					 call_sql("SELECT", "sc_untrack", count->view));
-	if (leaves_of(count->view) == NIL)
+	if (bases_of(count->view) == NIL)
 	{
 		note_problem(diagnosis, STATE_STALE, "it is suspended",
 					 call_sql("CALL", "sc_retrack", count->view));
@@ -125,18 +125,18 @@ diagnose_joined_count(const CounterTable *count, Diagnosis *diagnosis)
 	{
 		const ChainPart *part = lfirst(cell);
 		const CounterTable *table = open_part(count, part->view, AccessShareLock);
-		Diagnosis of_leaf = {.state = STATE_READY};
+		Diagnosis of_base = {.state = STATE_READY};
 
-		if (!part->is_leaf)
+		if (!part->is_base)
 			continue;
-		diagnose_count(table, &of_leaf);
+		diagnose_count(table, &of_base);
 		if (!OidIsValid(diagnosis->source) ||
-			(diagnosis->problem == NULL && of_leaf.problem != NULL))
-			diagnosis->source = of_leaf.source;
+			(diagnosis->problem == NULL && of_base.problem != NULL))
+			diagnosis->source = of_base.source;
 		if (strcmp(diagnosis->state, STATE_READY) == 0)
-			diagnosis->state = of_leaf.state;
-		if (of_leaf.problem != NULL)
-			note_problem(diagnosis, of_leaf.state, of_leaf.problem, of_leaf.remedy);
+			diagnosis->state = of_base.state;
+		if (of_base.problem != NULL)
+			note_problem(diagnosis, of_base.state, of_base.problem, of_base.remedy);
 	}
 	if (find_mend_failure(count->view, &failure) && !lacks_a_part(failure.sqlerrcode))
 	{

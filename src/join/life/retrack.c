@@ -40,11 +40,11 @@ names_have_moved(Oid view)
 {
 	ListCell *cell;
 
-	foreach(cell, leaves_of(view))
+	foreach(cell, bases_of(view))
 	{
-		const Tracker *leaf = tracker_try_open(lfirst_oid(cell), AccessShareLock);
+		const Tracker *base = tracker_try_open(lfirst_oid(cell), AccessShareLock);
 
-		if (leaf != NULL && name_with_new_meaning(leaf) != NULL)
+		if (base != NULL && name_with_new_meaning(base) != NULL)
 			return true;
 	}
 	return false;
@@ -135,8 +135,8 @@ relink_joined_count(Oid view, List *marked, List *record, const char *replacemen
 			name_after_count(lfirst_oid(each), replacement, view);
 	}
 
-	/* A leaf's triggers are named after it. */
-	foreach(cell, leaves_of(view))
+	/* A base's triggers are named after it. */
+	foreach(cell, bases_of(view))
 	{
 		foreach(each, triggers_of_count(lfirst_oid(cell), NULL))
 		{

@@ -100,7 +100,7 @@ compare(Oid view, Tuplestorestate *differences, TupleDesc tupdesc)
 	SavedRole saved;
 	ListCell *cell;
 
-	foreach(cell, leaves_of(view))
+	foreach(cell, bases_of(view))
 		check_row_security(lock_source_first(lfirst_oid(cell), AccessShareLock).source,
 						   owner_of(view));
 	count = counter_open(view, AccessShareLock);
@@ -115,7 +115,7 @@ compare(Oid view, Tuplestorestate *differences, TupleDesc tupdesc)
 	restore_role(&saved);
 
 	/* Partitions that have changed since the snapshot show in the query, and not in the count. */
-	foreach(cell, tuplestore_tuple_count(differences) > 0 ? leaves_of(view) : NIL)
+	foreach(cell, tuplestore_tuple_count(differences) > 0 ? bases_of(view) : NIL)
 		if (read_state(required_parts(lfirst_oid(cell)).state).is_repartitioned)
 			refuse_old_snapshot(view);
 }

@@ -72,7 +72,7 @@ create_any_count(text *name, char *query_text, bool inserts_only)
 void
 start_counting_all(Oid view, bool can_commit)
 {
-	List *counts = compound_counts->is_one(view) ? compound_counts->leaves(view)
+	List *counts = compound_counts->is_one(view) ? compound_counts->bases(view)
 												 : list_make1_oid(view);
 	ListCell *cell;
 

@@ -194,7 +194,7 @@ recount(Tracker *tracker, bool *had_state)
 				is_copy_of_publisher(table->relid) ? count_for_comparison : add_delta,
 				NULL);
 
-	/* A leaf's differences are about to be filed, and need not be stored twice. */
+	/* A base's differences are about to be filed, and need not be stored twice. */
 	if (!OidIsValid(table->whole) || is_within_subscription(table->relid))
 		corrected = write_differences(tracker, is_no_difference);
 	delete_visible_rows(tracker->parts.state);

@@ -9,7 +9,7 @@
 #include "worker/upkeep.h"
 
 /*
- * A count that is built over hidden tracked counts, its leaves; see join/.  The calls that
+ * A count that is built over hidden tracked counts, its bases; see join/.  The calls that
  * users make on any tracked count pass such a one on to these.
  */
 typedef struct CompoundCounts
@@ -17,7 +17,7 @@ typedef struct CompoundCounts
 	bool (*is_needed_for)(Query *query);
 	bool (*is_one)(Oid view);
 	Oid (*create)(const struct NewCount *count);
-	List *(*leaves)(Oid view);
+	List *(*bases)(Oid view);
 	void (*fill)(Oid view);
 	int64 (*repair)(Oid view);
 	void (*verify)(Oid view, ReturnSetInfo *result);
@@ -36,7 +36,7 @@ typedef struct CompoundCounts
 	/* A statement that is not ours is about to write the table of one of its stages. */
 	void (*follow_outside_write)(Oid stage, Oid table, bool inserting);
 
-	/* Call when a leaf that was stale has been recounted by itself. */
+	/* Call when a base that was stale has been recounted by itself. */
 	void (*refile)(Oid view);
 
 	/* For a count of any sort that is about to get another query */
@@ -110,5 +110,8 @@ extern bool needs_recount(Oid view);
 extern void recount_as_owner(Oid view);
 extern const char *cause_of(Oid view, const MendFailure *failure);
 extern const char *with_recount_failure(Oid view, const char *problem);
+
+/* verify.c */
+extern void raise_discreetly(MemoryContext context);
 
 #endif /* SC_TRACK_TRUST_H */

@@ -287,6 +287,20 @@ describe_comparison(TupleDesc result, const CounterTable *table)
 	return tupdesc;
 }
 
+/* In PG_CATCH, for a role that policies bind: raises the error again, without what it quotes. */
+void
+raise_discreetly(MemoryContext context)
+{
+	MemoryContextSwitchTo(context);
+	if (!error_is_lasting(CopyErrorData()))
+		PG_RE_THROW();
+	FlushErrorState();
+	ereport(ERROR, errcode(ERRCODE_DATA_EXCEPTION),
+			errmsg("could not run the query of a tracked count"),
+			errdetail("The cause may lie in a row that row security hides."),
+			errhint("Call sc_verify as a role that bypasses row security."));
+}
+
 /* The query reads every group, and its errors and notices can quote what it reads. */
 static void
 read_discreetly(const Tracker *tracker, DestReceiver *dest)
@@ -300,14 +314,7 @@ read_discreetly(const Tracker *tracker, DestReceiver *dest)
 	}
 	PG_CATCH();
 	{
-		MemoryContextSwitchTo(caller);
-		if (!error_is_lasting(CopyErrorData()))
-			PG_RE_THROW();
-		FlushErrorState();
-		ereport(ERROR, errcode(ERRCODE_DATA_EXCEPTION),
-				errmsg("could not run the query of a tracked count"),
-				errdetail("The cause may lie in a row that row security hides."),
-				errhint("Call sc_verify as a role that bypasses row security."));
+		raise_discreetly(caller);
 	}
 	PG_END_TRY();
 }
