@@ -98,7 +98,7 @@ def test_truncating_does_not_hide_damage_that_is_newer_than_its_snapshot(forum):
 def test_open_readers_do_not_make_each_write_spill(forum):
     track(forum, f"SELECT c.id, count(*) {INNER} GROUP BY 1")
     forum.execute("INSERT INTO comments (id, post_id) SELECT generate_series(11, 510), 1")
-    forum.execute("BEGIN; SET LOCAL maintenance_work_mem = '1MB'")
+    forum.execute("BEGIN; SET LOCAL maintenance_work_mem = '1MB'; SET LOCAL work_mem = '4MB'")
     for number in range(10):
         forum.execute(f"DECLARE reader{number} CURSOR FOR TABLE v")
     forum.execute("INSERT INTO comments (id, post_id) SELECT generate_series(511, 520), 1")

@@ -154,7 +154,7 @@ is_capture(const Trigger *trigger)
 
 	if (is_extension_function(trigger->tgfoid, "_sc_track_truncate"))
 		return trigger->tgtype & TRIGGER_TYPE_TRUNCATE;
-	if (!is_extension_function(trigger->tgfoid, "_sc_link") ||
+	if (when == NULL || !is_extension_function(trigger->tgfoid, "_sc_link") ||
 		!is_call_of(when, "_sc_track_row") || !TRIGGER_FOR_AFTER(trigger->tgtype))
 		return false;
 	foreach(cell, ((const FuncExpr *) when)->args)

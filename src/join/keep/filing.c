@@ -33,7 +33,7 @@
 typedef enum FilingLock
 {
 	FILER_LOCK,
-	WORKER_LOCK /* a worker that files holds this one too */
+	SESSION_LOCK /* any filer but a worker takes this one first */
 } FilingLock;
 
 /* Changes to one table that are yet to be made */
@@ -61,16 +61,12 @@ bool
 lock_filing(Oid view, bool wait)
 {
 	LOCKTAG filer = lock_on(view, FILER_LOCK);
-	LOCKTAG worker = lock_on(view, WORKER_LOCK);
-	bool is_worker = MyBgworkerEntry != NULL;
-	bool locked;
+	LOCKTAG session = lock_on(view, SESSION_LOCK);
 
-	if (!lock_until_end(&worker, ExclusiveLock, !is_worker) && !wait)
-		return false;
-	locked = lock_until_end(&filer, ExclusiveLock, false);
-	if (!is_worker)
-		unlock_before_end(&worker, ExclusiveLock);
-	return locked || (wait && lock_until_end(&filer, ExclusiveLock, true));
+	if (MyBgworkerEntry != NULL)
+		return lock_until_end(&filer, ExclusiveLock, wait);
+	return lock_until_end(&session, ExclusiveLock, wait) &&
+		   lock_until_end(&filer, ExclusiveLock, true);
 }
 
 static Batch *

@@ -137,9 +137,10 @@ query_of_count(Oid view)
 
 	counter_check_privilege(view, ACL_SELECT);
 	refuse_hidden_part(view);
-	if ((table = counter_try_open(view, AccessShareLock)) == NULL)
+	if (counter_try_open(view, AccessShareLock) == NULL)
 		refuse_query(psprintf("view \"%s\", which is no tracked count", name),
 					 "Put its query in its place, as a subquery.");
+	table = counter_open(view, AccessShareLock);
 	if (policies_bind_caller(table))
 		refuse_query(psprintf("\"%s\", whose policies hide groups from you", name),
 					 "Track it as a role that they do not bind.");

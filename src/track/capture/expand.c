@@ -97,8 +97,8 @@ expander_create(const Expansion *expansion, List *calls, TupleDesc input,
 					   function->funccolcount};
 		if (call->ncolumns > call->result->natts)
 			elog(ERROR, "function in FROM has fewer columns than it had");
-		for (AttrNumber column = 1; column <= call->ncolumns; column++)
-			TupleDescCopyEntry(input, ++attnum, call->result, column);
+		for (int column = 1; column <= call->ncolumns; column++)
+			TupleDescCopyEntry(input, ++attnum, call->result, (AttrNumber) column);
 	}
 	if (expander->has_ordinality)
 		TupleDescInitEntry(input, ++attnum, NULL, INT8OID, -1, 0);
