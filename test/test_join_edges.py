@@ -58,6 +58,8 @@ def test_a_json_path_has_a_value_for_a_missing_row(forum, need_version):
     ],
 )
 def test_a_collation_that_would_win_or_lose_otherwise_is_refused(db, query):
+    if not db.rows("SELECT FROM pg_collation WHERE collname = 'und-x-icu'"):
+        pytest.skip("this PostgreSQL was built without ICU")
     db.execute("""CREATE COLLATION blind (provider = icu, locale = 'und-u-ks-level2',
                                           deterministic = false);
                   CREATE TABLE words (id int PRIMARY KEY, any_case text, other text COLLATE blind);
