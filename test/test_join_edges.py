@@ -104,7 +104,10 @@ def test_open_readers_do_not_make_each_write_spill(forum):
     for number in range(10):
         forum.execute(f"DECLARE reader{number} CURSOR FOR TABLE v")
     forum.execute("INSERT INTO comments (id, post_id) SELECT generate_series(511, 520), 1")
-    assert forum.rows("SELECT * FROM pg_ls_tmpdir()") == []
+    own_files = (
+        "SELECT * FROM pg_ls_tmpdir() WHERE name ^@ format('pgsql_tmp%s.', pg_backend_pid())"
+    )
+    assert forum.rows(own_files) == []
 
 
 @pytest.mark.parametrize(
