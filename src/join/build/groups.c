@@ -440,7 +440,7 @@ build_count(Build *build)
 	groups.part = build_groups(&groups);
 
 	spi_run("CREATE VIEW %s AS %s", build->view.qualified, select_sql(&groups));
-	view = get_relname_relid(build->view.name, build->view.schema);
+	view = oid_of(&build->view);
 	create_view_triggers(view);
 	link_stage(view, groups.part->table);
 	mark_part(build->definition, view, with_query_text(build->settings, build->text));

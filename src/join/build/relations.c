@@ -20,12 +20,6 @@
 #include "support/sql.h"
 #include "table/node.h"
 
-static Oid
-oid_of(const NewRelation *relation)
-{
-	return get_relname_relid(relation->name, relation->schema);
-}
-
 static NewRelation
 name_next_part(const Build *build)
 {

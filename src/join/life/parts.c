@@ -117,8 +117,7 @@ create_joined_count(const NewCount *count)
 	build.query = analyze_join_query(count->parsed);
 	spi_run("CREATE VIEW %s WITH (security_invoker) AS %s", count->definition.qualified,
 			text);
-	build.definition =
-		get_relname_relid(count->definition.name, count->definition.schema);
+	build.definition = oid_of(&count->definition);
 	refuse_other_operators((Node *) count->parsed,
 						   (Node *) query_of_view(build.definition));
 	view = build_count(&build);

@@ -62,6 +62,7 @@ extern bool warn_of_negative_group(const CounterTable *table, const NullableDatu
 /* parts.c */
 extern void require_read_committed(const char *procedure);
 extern NewRelation new_relation(Oid schema, char *name);
+extern Oid oid_of(const NewRelation *relation);
 extern NewRelation named_after(const NewRelation *view, Oid schema, const char *suffix);
 extern char *view_sql(const TrackedQuery *query, const TrackedParts *parts, Oid buckets,
 					  List *names);

@@ -49,7 +49,7 @@ named_after(const NewRelation *view, Oid schema, const char *suffix)
 						ChooseRelationName(view->name, NULL, suffix, schema, false));
 }
 
-static Oid
+Oid
 oid_of(const NewRelation *relation)
 {
 	return get_relname_relid(relation->name, relation->schema);
