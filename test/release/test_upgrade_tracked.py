@@ -128,3 +128,18 @@ def test_an_old_count_follows_its_partitions(old_db, upgrade, change):
     db = upgrade(old_db)
     db.execute(change)
     assert db.rows("TABLE v") == [(2, 1, 5)]
+
+
+def test_a_count_through_joins_over_old_counters(old_db, upgrade):
+    old_db.execute("""CREATE TABLE pages (id int PRIMARY KEY, site int);
+                      CREATE TABLE hits (page int PRIMARY KEY, n sc_count); SELECT sc_shard('hits');
+                      INSERT INTO pages VALUES (1, 7), (2, 7); INSERT INTO hits VALUES (1, 5)""")
+    old_db.execute("CALL sc_track('sites', 'SELECT site, count(*) FROM pages GROUP BY 1')")
+    db = upgrade(old_db)
+    query = """SELECT site, count, sum(n) FROM hits JOIN pages ON id = page JOIN sites USING (site)
+               GROUP BY 1, 2"""
+    db.execute("CALL sc_track('joined', %s)", [query])
+    db.execute("INSERT INTO pages VALUES (3, 7); INSERT INTO hits VALUES (1, 1), (3, 2)")
+    assert db.rows("TABLE joined") == [(7, 3, 8)]
+    db.execute("CALL sc_compact()")
+    assert db.rows("TABLE joined") == [(7, 3, 8)]
