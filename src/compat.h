@@ -29,6 +29,7 @@
 #define define_checked_index(relid, statement) \
 	DefineIndex(relid, statement, InvalidOid, InvalidOid, InvalidOid, -1, false, true, \
 				true, false, false)
+#define holds_no_predicate_lock(xact) dlist_is_empty(&(xact)->predicateLocks)
 #define VIEW_KEEPS_ITS_ENTRY true
 #define permissions_of(query, entry) getRTEPermissionInfo((query)->rteperminfos, entry)
 #define permissions_in(estate, entry) \
@@ -49,6 +50,7 @@
 #define define_checked_index(relid, statement) \
 	DefineIndex(relid, statement, InvalidOid, InvalidOid, InvalidOid, false, true, \
 				true, false, false)
+#define holds_no_predicate_lock(xact) SHMQueueEmpty(&(xact)->predicateLocks)
 #define VIEW_KEEPS_ITS_ENTRY false
 #define permissions_of(query, entry) (entry)
 #define permissions_in(estate, entry) (entry)
@@ -61,6 +63,8 @@
 #define search_path_is_current(path) SearchPathMatchesCurrentEnvironment(path)
 #define holds_lock(tag, lockmode) LockHeldByMe(tag, lockmode, false)
 #else
+#define SearchPathMatcher OverrideSearchPath
+#define GetSearchPathMatcher(context) GetOverrideSearchPath(context)
 #define search_path_is_current(path) OverrideSearchPathMatchesCurrent(path)
 #define holds_lock(tag, lockmode) LockHeldByMe(tag, lockmode)
 #endif
@@ -148,6 +152,8 @@
 			  (input)->rows, (input)->pathtarget->width, 0.0, work_mem, -1.0)
 #define copy_disabled_nodes(to, from) ((to)->disabled_nodes = (from)->disabled_nodes)
 #define check_is_enforced(check) ((check)->ccenforced)
+#define has_virtual_columns(tupdesc) \
+	((tupdesc)->constr != NULL && (tupdesc)->constr->has_generated_virtual)
 #define run_executor(query) ExecutorRun(query, ForwardScanDirection, 0)
 #define EXECUTOR_RUN_PARAMETERS QueryDesc *query, ScanDirection direction, uint64 count
 #define EXECUTOR_RUN_ARGUMENTS query, direction, count
@@ -162,6 +168,7 @@
 			  (input)->pathtarget->width, 0.0, work_mem, -1.0)
 #define copy_disabled_nodes(to, from) ((void) 0)
 #define check_is_enforced(check) true
+#define has_virtual_columns(tupdesc) false
 #define run_executor(query) ExecutorRun(query, ForwardScanDirection, 0, true)
 #define EXECUTOR_RUN_PARAMETERS \
 	QueryDesc *query, ScanDirection direction, uint64 count, bool once

@@ -41,6 +41,17 @@ def test_first_temporary_table_of_a_session(closed):
         app = closed.connect(user="app")
 
 
+def test_a_search_path_that_changes_between_writes(closed):
+    """The statements that are kept could not be parsed again as the tables' owner."""
+    closed.execute("GRANT USAGE ON SCHEMA ext TO app; CREATE SCHEMA open")
+    closed.execute("GRANT USAGE ON SCHEMA open TO PUBLIC")
+    app = closed.connect(user="app")
+    for path in ("public", "open", "ext, open, public", "''") * 2:
+        app.execute(f"SET search_path = {path}")
+        app.execute("SELECT ext.sc_increment('old'), ext.sc_increment(gen_random_uuid()::text)")
+    assert closed.rows("SELECT count(*), max(total) FROM ext.sc_counters") == [(9, 8)]
+
+
 def test_table_analyzed_between_preparing_and_running_a_statement(closed):
     """A session's first write as the owner reads pg_namespace there, and so takes in news."""
     closed.execute("SELECT ext.sc_increment('a')")

@@ -16,29 +16,37 @@
 #include "utils/plancache.h"
 #include "utils/snapmgr.h"
 
-#include "support/pinning.h"
+#include "compat.h"
 #include "support/role.h"
 #include "support/sql.h"
 
-static bool
-search_path_still_fits(SPIPlanPtr plan)
+/*
+ * PostgreSQL would parse a statement again under another search_path.  Ours qualify their
+ * names or were parsed under the pinned one, so we tell it that they had the present path.
+ */
+static void
+adopt_search_path(SPIPlanPtr plan)
 {
 	CachedPlanSource *source = linitial(SPI_plan_get_plan_sources(plan));
+	SearchPathMatcher *former = source->search_path;
 
-	return strcmp(namespace_search_path, PINNED_SEARCH_PATH) != 0 ||
-		   search_path_is_current(source->search_path);
+	if (search_path_is_current(former))
+		return;
+	source->search_path = GetSearchPathMatcher(source->query_context);
+	list_free(former->schemas);
+	pfree(former);
 }
 
-/*
- * False if PostgreSQL would parse the statement again, which is for keep_plan
- * to do.  Even a pinned search_path changes, with the first temporary table,
- * and working it out can take in an invalidation.
- */
+/* False if PostgreSQL would parse the statement again, which is for keep_plan to do. */
 bool
 kept_plan_is_usable(SPIPlanPtr plan)
 {
-	return plan != NULL && SPI_plan_is_valid(plan) && search_path_still_fits(plan) &&
-		   SPI_plan_is_valid(plan);
+	if (plan == NULL || !SPI_plan_is_valid(plan))
+		return false;
+
+	/* Working out the search_path can take in an invalidation. */
+	adopt_search_path(plan);
+	return SPI_plan_is_valid(plan);
 }
 
 /* Prepares a statement in place of *plan, and keeps it. */
@@ -60,7 +68,7 @@ keep_plan(SPIPlanPtr *plan, const char *sql, int nargs, Oid *types)
 		false;
 
 	/* Work out the owner's search_path while invalidations still pass the plan by. */
-	(void) search_path_still_fits(prepared);
+	adopt_search_path(prepared);
 	SPI_keepplan(prepared);
 	if (*plan != NULL)
 		SPI_freeplan(*plan);

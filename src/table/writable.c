@@ -12,7 +12,6 @@
 #include "access/htup_details.h"
 #include "access/table.h"
 #include "catalog/pg_am.h"
-#include "catalog/pg_namespace.h"
 #include "miscadmin.h"
 #include "optimizer/optimizer.h"
 #include "utils/builtins.h"
@@ -165,11 +164,7 @@ table_prepare_for_writes(CounterTable *table)
 	table->indexes = RelationGetIndexList(rel);
 	MemoryContextSwitchTo(caller);
 
-	/*
-	 * Constraints, statistics and the owner's indexes can hold the owner's
-	 * expressions.  And without USAGE the owner could not parse our statements
-	 * again, as PostgreSQL would whenever the caller's search_path changed.
-	 */
+	/* Constraints, statistics and the owner's indexes can hold the owner's expressions. */
 	has_expressions = table->checks != NULL || RelationGetStatExtList(rel) != NIL;
 	table->has_row_triggers =
 		rel->trigdesc != NULL &&
@@ -178,9 +173,7 @@ table_prepare_for_writes(CounterTable *table)
 		table->has_row_triggers ||
 		(rel->trigdesc != NULL && (rel->trigdesc->trig_insert_before_statement ||
 								   rel->trigdesc->trig_update_before_statement));
-	table->pin_settings = has_expressions || table->has_row_triggers ||
-						  schema_aclcheck(RelationGetNamespace(rel), table->owner,
-										  ACL_USAGE) != ACLCHECK_OK;
+	table->pin_settings = has_expressions || table->has_row_triggers;
 	table->has_plain_writes =
 		!has_expressions && !table->has_row_triggers && !table->keys_run_user_code &&
 		merges_without_user_code(table) && !has_bounded_values(table);
