@@ -54,9 +54,10 @@ def stopped(commit):
 class Lane(ExitStack):
     """Holds enough commits open, at the gate AHEAD, that the next one has to lead a group."""
 
-    def __init__(self, db):
+    def __init__(self, db, level=None):
         super().__init__()
         self.db = db
+        self.level = level
         self.hook = build_commit_hook(db.cluster.installation)
         self.keeper = db.connect()
         self.crowd = []
@@ -67,7 +68,7 @@ class Lane(ExitStack):
     def connect(self, *, gate=0, settings=None, **options):
         libraries = {"session_preload_libraries": f"{self.hook},sharded_counter"}
         settings = {**libraries, **PATIENT, "commit_hook.gate": gate, **(settings or {})}
-        connection = self.db.connect(settings=settings, **options)
+        connection = self.db.connect(settings=settings, **{"level": self.level, **options})
         # Nothing is known of the transaction in which a library is loaded.
         connection.execute("SELECT")
         return connection

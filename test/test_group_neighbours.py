@@ -3,7 +3,7 @@
 import pytest
 
 from groups import LEADER, Lane, stopped
-from support import notices, raises_sqlstate
+from support import LEVELS, notices, raises_sqlstate
 
 BIGINT_MAX = 2**63 - 1
 IMPATIENT = {"deadlock_timeout": "1s"}
@@ -23,9 +23,9 @@ def totals(db):
     return dict(db.rows("SELECT key, total FROM sc_counters WHERE key <> 'crowd'"))
 
 
-def lead_as_far_as_the_write(lane, statement, **options):
+def lead_as_far_as_the_write(lane, statement):
     """A leader that will stop between probing its group's rows and writing them."""
-    connection = lane.connect(settings={"commit_hook.write_gate": LEADER}, **options)
+    connection = lane.connect(settings={"commit_hook.write_gate": LEADER})
     lane.close_gate(LEADER)
     return lane.join(statement, connection)
 
@@ -44,7 +44,7 @@ def test_a_row_too_big_for_a_page_fails_nobody_else(db, lane):
     assert db.rows("SELECT * FROM t WHERE k > 0 ORDER BY k") == [(1, 1), (2, 1)]
 
 
-@pytest.mark.parametrize("level", ["read committed", "repeatable read"])
+@pytest.mark.parametrize("level", LEVELS)
 @pytest.mark.parametrize("others", [1, 5], ids=["singly", "in a batch"])
 @pytest.mark.parametrize(
     ("key", "by_hand"),
@@ -59,8 +59,9 @@ def test_a_members_row_that_is_changed_by_hand_fails_nobody_else(
 ):
     many = f"FROM generate_series(1, {others}) i"
     db.execute(f"{add('secret', 5)}; SELECT sc_increment('old' || i, 5) {many}")
+    lane.level = level
     lane.fill()
-    leader = lead_as_far_as_the_write(lane, add("old1", 100), level=level)
+    leader = lead_as_far_as_the_write(lane, add("old1", 100))
     innocent = lane.join(f"SELECT sc_increment('old' || i), sc_increment('new' || i) {many}")
     culprit = lane.join(add(key))
     lane.let_write(leader)

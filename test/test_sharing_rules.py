@@ -155,7 +155,6 @@ def test_sessions_that_write_alone(db, lane):
     replaying.execute("SELECT pg_replication_origin_session_setup('elsewhere')")
     connections = [
         replaying,
-        lane.connect(level="serializable"),
         lane.connect(settings={"sharded_counter.share_commits": "off"}),
         lane.connect(settings={"synchronous_commit": "off"}),
     ]

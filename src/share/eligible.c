@@ -26,6 +26,8 @@
 #include "miscadmin.h"
 #include "replication/origin.h"
 #include "replication/syncrep.h"
+#include "storage/predicate.h"
+#include "storage/predicate_internals.h"
 #include "tcop/utility.h"
 #include "utils/lsyscache.h"
 
@@ -142,6 +144,24 @@ on_object_access(ObjectAccessType access, Oid class, Oid object, int subobject,
 					func_volatile(object) != PROVOLATILE_VOLATILE;
 }
 
+/*
+ * A SERIALIZABLE transaction that has read nothing conflicts only with the readers of what
+ * it writes, and a SERIALIZABLE leader gets those conflicts in its place.  With no read
+ * and no write of its own, the member cannot fail to serialize.
+ */
+static bool
+has_read_nothing(void)
+{
+	SERIALIZABLEXACT *transaction = ShareSerializableXact();
+	bool no_locks;
+
+	/* A split of an index page moves other transactions' locks. */
+	LWLockAcquire(SerializablePredicateListLock, LW_SHARED);
+	no_locks = transaction != NULL && holds_no_predicate_lock(transaction);
+	LWLockRelease(SerializablePredicateListLock);
+	return no_locks;
+}
+
 /* Ask once, at its commit. */
 bool
 transaction_may_share(void)
@@ -149,8 +169,7 @@ transaction_may_share(void)
 	bool may_share =
 		only_adds && settings_allow_sharing() &&
 		!TransactionIdIsValid(GetTopTransactionIdIfAny()) &&
-		/* It has to be checked for conflicts under its own name. */
-		!IsolationIsSerializable() &&
+		(!IsolationIsSerializable() || has_read_nothing()) &&
 		/* ON COMMIT DELETE ROWS is due even if a statement was only parsed. */
 		(MyXactFlags & XACT_FLAGS_ACCESSEDTEMPNAMESPACE) == 0 &&
 		/* Its commit record has to name the origin, and advance it. */

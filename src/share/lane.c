@@ -2,12 +2,12 @@
  * lane.c
  *		Forming groups of committing transactions, in shared memory.
  *
- * Those that commit to one leaf table, as one node, meet in its lane.  While few
- * do so at once, each writes alone, since a group would gain less than its
- * waiting costs.  A crowded lane has one commit in flight.  The next to come
- * opens a group and leads it, and later ones join that as members.  When the
- * commit in flight ends, the leader closes its group and takes that place.  (A
- * second in flight would only queue behind the first one's flush.)
+ * Those that commit to one leaf table, as one node, meet in its lane; SERIALIZABLE
+ * ones have a lane of their own.  While few commit at once, each writes alone, since
+ * a group would gain less than its waiting costs.  A crowded lane has one commit in
+ * flight.  The next to come opens a group and leads it, and later ones join that as
+ * members.  When the commit in flight ends, the leader closes its group and takes
+ * that place.  (A second in flight would only queue behind the first one's flush.)
  *
  * The invariant: a member sleeps until its leader gives it an outcome, and a
  * leader gives every member exactly one before its own transaction is over.
@@ -28,6 +28,7 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "common/hashfn.h"
 #include "miscadmin.h"
 #include "pgstat.h"
@@ -72,6 +73,7 @@ typedef struct Lane
 	Oid database;
 	Oid relid;
 	int32 first_bucket;
+	bool serializable;
 	int leader; /* of the open group */
 	int64 last_crowded;
 	int in_flight;
@@ -190,10 +192,11 @@ wake(int seat)
 GroupRole
 lane_enter(Oid relid, int32 first_bucket)
 {
+	bool serializable = IsolationIsSerializable();
 	/* Tables that were made at about the same time never meet in one lane. */
-	Lane *lane =
-		&shared->lanes[(relid + murmurhash32(MyDatabaseId + first_bucket)) % NUM_LANES]
-			 .lane;
+	uint32 offset =
+		murmurhash32(MyDatabaseId + first_bucket) + serializable * NUM_LANES / 2;
+	Lane *lane = &shared->lanes[(relid + offset) % NUM_LANES].lane;
 	int64 now = monotonic_time();
 	GroupRole role = WRITES_ALONE;
 	int hurried = NOBODY;
@@ -202,12 +205,13 @@ lane_enter(Oid relid, int32 first_bucket)
 	Assert(my_lane == NULL && !has_group);
 	SpinLockAcquire(&lane->mutex);
 	is_ours = lane->database == MyDatabaseId && lane->relid == relid &&
-			  lane->first_bucket == first_bucket;
+			  lane->first_bucket == first_bucket && lane->serializable == serializable;
 	if (!is_ours && lane->committing == 0)
 	{
 		lane->database = MyDatabaseId;
 		lane->relid = relid;
 		lane->first_bucket = first_bucket;
+		lane->serializable = serializable;
 		lane->last_crowded = 0;
 		is_ours = true;
 	}

@@ -54,10 +54,14 @@ upsert_at_read_committed(const TentativeWrite *tentative)
 	int level = XactIsoLevel;
 	bool written;
 
-	Assert(!IsolationIsSerializable());
 	XactIsoLevel = XACT_READ_COMMITTED;
 	written = try_upsert_buckets(tentative->table, tentative->writes, tentative->count);
 	XactIsoLevel = level;
+
+	/* The upsert does this only at SERIALIZABLE. */
+	for (int i = 0; written && i < tentative->count; i++)
+		if (tentative->writes[i].claim.has_row)
+			serializable_note_write(tentative->table, tentative->writes[i].row);
 	return written;
 }
 
@@ -98,7 +102,9 @@ undo_tentative_write(const TentativeWrite *tentative)
 
 	CommandCounterIncrement();
 	PushActiveSnapshot(GetLatestSnapshot());
-	bucket_scan_begin(&scan, tentative->table, GetActiveSnapshot(), SCAN_BUCKET);
+
+	/* An MVCC snapshot would take predicate locks. */
+	bucket_scan_begin(&scan, tentative->table, SnapshotSelf, SCAN_BUCKET);
 	for (int i = 0; i < tentative->count; i++)
 	{
 		BucketWrite *write = &tentative->writes[i];
