@@ -73,6 +73,7 @@ _PG_init(void)
 	view_hooks_init();
 	unmerged_init();
 	remote_read_init();
+	track_init();
 	async_init();
 	share_init();
 	upkeep_init();

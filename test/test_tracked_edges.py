@@ -185,3 +185,16 @@ def test_an_insert_that_reads_a_moves_returning(db):
     db.execute("CALL sc_track('v', 'SELECT g, count(*) FROM p GROUP BY g', inserts_only => true)")
     db.execute("WITH moved AS (UPDATE p SET g = 2 RETURNING g) INSERT INTO p SELECT 3 FROM moved")
     assert db.rows("TABLE v ORDER BY g") == [(1, 2), (3, 2)]
+
+
+def test_more_counts_on_a_table_than_a_session_keeps_conditions_for(db):
+    counts = range(130)
+    db.execute("CREATE TABLE t (a integer, b integer)")
+    for n in counts:
+        db.execute(f"CALL sc_track('v{n}', 'SELECT sum({'ab'[n % 2]} + {n}) FROM t')")
+    for _ in range(2):
+        db.execute("INSERT INTO t VALUES (1, 10), (2, 20)")
+        db.execute("UPDATE t SET a = 3, b = 30 WHERE a = 1")
+        db.execute("DELETE FROM t WHERE a = 2")
+    sums = [db.value(f"TABLE v{n}") for n in counts]
+    assert sums == [2 * ((30 if n % 2 else 3) + n) for n in counts]

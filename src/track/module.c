@@ -14,6 +14,12 @@ register_tracked_kinds(void)
 	register_tracked_kind(&inserts_only_kind, true);
 }
 
+void
+track_init(void)
+{
+	conditions_init();
+}
+
 /* Returns whether a user's function may have run. */
 bool
 track_before_commit(void)

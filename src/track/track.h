@@ -15,6 +15,7 @@
 #define SC_TRACK_H
 
 extern void register_tracked_kinds(void);
+extern void track_init(void);
 extern bool track_before_commit(void);
 extern void track_at_xact_end(void);
 extern void track_at_subxact_end(bool committed, SubTransactionId subxact,

@@ -99,6 +99,9 @@ extern void add_delta(Tracker *tracker, NullableDatum *delta, const void *arg);
 extern void subtract_delta(Tracker *tracker, NullableDatum *delta, const void *arg);
 extern uint64 count_row(Tracker *tracker, const NullableDatum *columns, bool removed);
 
+/* conditions.c */
+extern void conditions_init(void);
+
 /* virtual.c */
 extern bool reads_virtual_column(Oid source, List *columns);
 extern VirtualArguments *prepare_virtual_arguments(List *arguments, bool has_old,
