@@ -18,6 +18,7 @@ SQL_PARTS = \
 	src/track/track.sql \
 	src/join/join.sql \
 	src/stock/stock.sql \
+	src/limit/limit.sql \
 	src/quota/quota.sql \
 	src/slot/slot.sql \
 	src/throttle/throttle.sql \

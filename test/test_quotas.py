@@ -531,3 +531,19 @@ def test_many_calls_in_one_transaction(db):
     assert left(db, limit=6000) == 3500
     db.execute("CALL sc_compact()")
     assert left(db, limit=6000) == 3500
+
+
+def test_a_takes_result_in_any_shape_of_query(db):
+    take = "sc_quota_take('k', 100, '1000 years')"
+    queries = [
+        f"SELECT b FROM {take} q (a, b)",
+        f"SELECT (to_json(q) ->> 'remaining')::int FROM {take} q",
+        f"SELECT remaining * ordinality FROM {take} WITH ORDINALITY",
+        f"SELECT remaining * i FROM ROWS FROM (abs(-1), {take}) q (i)",
+        f"SELECT ({take}).remaining",
+        "SELECT remaining FROM unnest('{k}'::text[]) k, sc_quota_take(k, 100, '1000 years')",
+    ]
+    for n, query in enumerate(queries):
+        db.execute(f"CREATE VIEW v{n} AS {query}; EXPLAIN VERBOSE TABLE v{n}")
+        assert db.value(query) == 99 - 2 * n
+        assert db.value(f"TABLE v{n}") == 98 - 2 * n

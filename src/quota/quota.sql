@@ -102,7 +102,8 @@ CREATE FUNCTION sc_quota_take(
     time_zone text DEFAULT 'UTC',
     OUT allowed boolean, OUT remaining bigint, OUT retry_after double precision,
     OUT resets_at timestamptz)
-    RETURNS SETOF record AS 'MODULE_PATHNAME' LANGUAGE c ROWS 1;
+    RETURNS SETOF record AS 'MODULE_PATHNAME' LANGUAGE c ROWS 1
+    SUPPORT @extschema@._sc_limit_support;
 COMMENT ON FUNCTION sc_quota_take(text, bigint, interval, bigint, boolean, timestamptz, text) IS
     'takes an amount from a quota, if it fits in the present period';
 
@@ -112,7 +113,8 @@ CREATE FUNCTION sc_quota_reserve(
     time_zone text DEFAULT 'UTC',
     OUT allowed boolean, OUT remaining bigint, OUT retry_after double precision,
     OUT resets_at timestamptz, OUT reservation uuid)
-    RETURNS SETOF record AS 'MODULE_PATHNAME' LANGUAGE c ROWS 1;
+    RETURNS SETOF record AS 'MODULE_PATHNAME' LANGUAGE c ROWS 1
+    SUPPORT @extschema@._sc_limit_support;
 COMMENT ON FUNCTION sc_quota_reserve(text, bigint, interval, bigint, interval, timestamptz, text) IS
     'holds an amount of a quota, if it fits, until it is settled or expires';
 

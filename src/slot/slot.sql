@@ -51,7 +51,8 @@ ALTER VIEW sc_slots OWNER TO pg_database_owner;
 CREATE FUNCTION sc_slot_acquire(
     key text, slots integer, expires_after interval DEFAULT '1 minute',
     OUT allowed boolean, OUT remaining bigint, OUT retry_after double precision, OUT slot uuid)
-    RETURNS SETOF record AS 'MODULE_PATHNAME' LANGUAGE c ROWS 1;
+    RETURNS SETOF record AS 'MODULE_PATHNAME' LANGUAGE c ROWS 1
+    SUPPORT @extschema@._sc_limit_support;
 COMMENT ON FUNCTION sc_slot_acquire(text, integer, interval) IS
     'holds one of a key''s slots, if one is free, until it is released or expires';
 

@@ -3,7 +3,8 @@
 CREATE FUNCTION sc_throttle(
     key text, quota bigint, period interval, amount bigint DEFAULT 1, burst bigint DEFAULT NULL,
     OUT allowed boolean, OUT remaining bigint, OUT retry_after double precision)
-    RETURNS SETOF record AS 'MODULE_PATHNAME' LANGUAGE c ROWS 1;
+    RETURNS SETOF record AS 'MODULE_PATHNAME' LANGUAGE c ROWS 1
+    SUPPORT @extschema@._sc_limit_support;
 COMMENT ON FUNCTION sc_throttle(text, bigint, interval, bigint, bigint) IS
     'takes from a token bucket, outside the transaction';
 

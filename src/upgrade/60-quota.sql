@@ -28,6 +28,10 @@ ALTER FUNCTION sc_quota_take(text, bigint, interval, bigint, boolean, timestampt
 ALTER FUNCTION sc_quota_reserve(text, bigint, interval, bigint, interval, timestamptz)
     RENAME TO sc_quota_reserve_1_1;
 
+CREATE FUNCTION _sc_limit_support(internal) RETURNS internal
+    AS 'MODULE_PATHNAME', 'sc_limit_support' LANGUAGE c STRICT;
+COMMENT ON FUNCTION _sc_limit_support(internal) IS 'internal: planner support for the limiters';
+
 -- The default origin stands for midnight on 1 January 2001 in the time zone.
 CREATE FUNCTION sc_quota_take(
     key text, quota bigint, period interval, amount bigint DEFAULT 1,
@@ -35,7 +39,8 @@ CREATE FUNCTION sc_quota_take(
     time_zone text DEFAULT 'UTC',
     OUT allowed boolean, OUT remaining bigint, OUT retry_after double precision,
     OUT resets_at timestamptz)
-    RETURNS SETOF record AS 'MODULE_PATHNAME' LANGUAGE c ROWS 1;
+    RETURNS SETOF record AS 'MODULE_PATHNAME' LANGUAGE c ROWS 1
+    SUPPORT @extschema@._sc_limit_support;
 COMMENT ON FUNCTION sc_quota_take(text, bigint, interval, bigint, boolean, timestamptz, text) IS
     'takes an amount from a quota, if it fits in the present period';
 
@@ -45,7 +50,8 @@ CREATE FUNCTION sc_quota_reserve(
     time_zone text DEFAULT 'UTC',
     OUT allowed boolean, OUT remaining bigint, OUT retry_after double precision,
     OUT resets_at timestamptz, OUT reservation uuid)
-    RETURNS SETOF record AS 'MODULE_PATHNAME' LANGUAGE c ROWS 1;
+    RETURNS SETOF record AS 'MODULE_PATHNAME' LANGUAGE c ROWS 1
+    SUPPORT @extschema@._sc_limit_support;
 COMMENT ON FUNCTION sc_quota_reserve(text, bigint, interval, bigint, interval, timestamptz, text) IS
     'holds an amount of a quota, if it fits, until it is settled or expires';
 

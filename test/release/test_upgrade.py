@@ -78,9 +78,16 @@ MEMBERS = """
     WHERE refobjid = e.oid AND extname = 'sharded_counter' AND deptype = 'e'
 """
 
-# PostgreSQL counts no calls of these.  The first never fires, the planner replaces the second
-# by way of the third, and the rest are a type's binary form, which has a test of its own.
-UNCOUNTED = {"_sc_link", "_sc_per_key", "_sc_per_key_support", "_sc_stats_recv", "_sc_stats_send"}
+# PostgreSQL counts no calls of these.  The first never fires, the planner replaces the second and
+# calls the next two, and the rest are a type's binary form, which has a test of its own.
+UNCOUNTED = {
+    "_sc_link",
+    "_sc_per_key",
+    "_sc_per_key_support",
+    "_sc_limit_support",
+    "_sc_stats_recv",
+    "_sc_stats_send",
+}
 
 # No statement can call these, and nothing outside the extension names them.
 RETIRED = {"_sc_stock_write()", "_sc_track_event()", "sharded_counter.protect_drops"}
