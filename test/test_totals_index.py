@@ -183,6 +183,43 @@ def test_a_key_index_with_an_order_of_its_own(db, key):
     assert indexed_rows(db, TOP) == [("B", 4), ("a", 2)]
 
 
+@pytest.mark.parametrize("keys", [100, 10_000], ids=["all remembered", "too many"])
+def test_settled_rows_move_between_one_sessions_queries(new_server, keys):
+    """A session remembers where it found the settled row of each unsettled key."""
+    db = new_server({"max_worker_processes": 0})
+    create(db, keys=keys)
+    db.execute("CALL sc_create_index('t', 'n')")
+    each = f"FROM generate_series(1, {keys}) i"
+    spare = f"INSERT INTO t_buckets SELECT i, 1, 1 {each}"
+    reversed_rows = f"INSERT INTO t_buckets SELECT {keys} + 1 - i, 7 * i, 0 {each}"
+    reader, old_reader = db.connect(), db.connect(level="repeatable read")
+    query = "SELECT k, n FROM t ORDER BY n DESC"
+    truth = "SELECT k, sum(n) FROM t_buckets GROUP BY k ORDER BY 2 DESC"
+    for connection in reader, old_reader:
+        connection.execute(WITH_INDEX)
+
+    for statements in (
+        [spare],
+        ["INSERT INTO t SELECT k, k FROM t"],
+        ["VACUUM FULL t_buckets"],
+        ["DELETE FROM t_buckets WHERE bucket = 0", "VACUUM t_buckets"],
+        [reversed_rows],
+        ["TRUNCATE t_buckets", reversed_rows, spare],
+    ):
+        for statement in statements:
+            db.execute(statement)
+        assert uses_index(reader, query)
+        expected = sorted(db.rows(truth))
+        assert sorted(reader.rows(query)) == sorted(reader.rows(query)) == expected
+
+    old_reader.execute("BEGIN")
+    before = old_reader.rows(query)
+    db.execute("INSERT INTO t SELECT k, 1000 * k FROM t")
+    assert old_reader.rows(query) == before
+    old_reader.execute("COMMIT")
+    assert old_reader.rows(query) == db.rows(truth) != before
+
+
 def test_an_old_snapshot_keeps_its_order(db):
     create(db)
     db.execute("CALL sc_create_index('t', 'n')")

@@ -234,7 +234,8 @@ CASES = [
         "index-reads",
         "Indexes on totals: queries",
         """One client queries a million posts, or ten million, by score. There is no worker, so
-        that keys stay unsettled. Each ratio of rates is that of the times, the other way up.""",
+        the same keys stay unsettled, and the session remembers where their rows are. Each ratio
+        of rates is that of the times, the other way up.""",
         {
             at(name, kind): query(text, table)
             for name, text in QUERIES.items()

@@ -32,6 +32,7 @@
  */
 #include "postgres.h"
 
+#include "access/xact.h"
 #include "executor/executor.h"
 #include "miscadmin.h"
 #include "nodes/nodeFuncs.h"
@@ -41,6 +42,7 @@
 
 #include "read/merge_scan.h"
 #include "table/buckets.h"
+#include "table/keys.h"
 #include "table/kind.h"
 #include "write/changes.h"
 
@@ -228,12 +230,30 @@ merge_found_rows(TotalsScan *scan)
 	} while (finds_another_row(scan));
 }
 
+/* The same keys are changed from one query to the next, so their places are worth keeping. */
+static bool
+finds_indexed_row(TotalsScan *scan, const NullableDatum *key)
+{
+	BucketScan *rows = &scan->indexed_rows;
+	uint32 hash;
+
+	if (scan->has_all_rows || scan->may_be_doubled || IsolationIsSerializable())
+		return finds_row(scan, rows, key);
+	hash = key_hash(scan->table, key);
+	if (bucket_scan_revisit(rows, key, hash, scan->settled_bucket))
+		return true;
+	if (!finds_row(scan, rows, key))
+		return false;
+	remember_place(rows, hash, scan->settled_bucket);
+	return true;
+}
+
 /* The merge node is about to fold a changed key, and lacks the rows that the index covers. */
 void
 totals_scan_add_rows(TotalsScan *scan, const NullableDatum *key)
 {
 	scan->any_changed = true;
-	if (finds_row(scan, &scan->indexed_rows, key))
+	if (finds_indexed_row(scan, key))
 		merge_found_rows(scan);
 }
 

@@ -12,6 +12,7 @@
 #include "access/table.h"
 #include "access/tableam.h"
 #include "access/xlog.h"
+#include "common/hashfn.h"
 #include "common/pg_prng.h"
 #include "miscadmin.h"
 #include "storage/bufmgr.h"
@@ -25,6 +26,15 @@
 #include "table/storage.h"
 
 #define VISITS_PER_PRUNE 16
+
+/* Where this backend last found some rows.  Only a guess, which spares it the index. */
+typedef struct CachedPlace
+{
+	uint32 row; /* a hash of table, key and bucket */
+	RowPlace place;
+} CachedPlace;
+
+static CachedPlace cached_places[8192];
 
 static int
 count_scan_keys(const BucketScan *scan)
@@ -198,19 +208,41 @@ slot_holds(const BucketScan *scan, const NullableDatum *key, int32 bucket)
 		   key_compare(scan->table, row, key) == 0;
 }
 
+static inline CachedPlace *
+cached_place(const BucketScan *scan, uint32 hash, int32 bucket, uint32 *row)
+{
+	*row = hash_combine(scan->table->relid, hash) + (uint32) bucket;
+	return &cached_places[*row % lengthof(cached_places)];
+}
+
+/* Of the row that a scan has just found, for bucket_scan_revisit.  The hash is its key's. */
+void
+remember_place(const BucketScan *scan, uint32 hash, int32 bucket)
+{
+	uint32 row;
+	CachedPlace *seen = cached_place(scan, hash, bucket, &row);
+
+	*seen = (CachedPlace){row, scan->place};
+}
+
 /*
- * Looks for a bucket's row where it once was, with a dirty snapshot and without
- * the index.  The place may hold anything by now, or be gone with its table's
- * file; then so is the buffer.
+ * Looks for a bucket's row where it once was, without the index and its predicate locks.
+ * The place may hold anything by now, or be gone with its table's file; then so is the
+ * buffer.  After false, the row may well be elsewhere.
  */
 bool
-bucket_scan_revisit(BucketScan *scan, RowPlace place, const NullableDatum *key,
+bucket_scan_revisit(BucketScan *scan, const NullableDatum *key, uint32 hash,
 					int32 bucket)
 {
 	BufferHeapTupleTableSlot *slot = (BufferHeapTupleTableSlot *) scan->slot;
+	uint32 row;
+	const CachedPlace *seen = cached_place(scan, hash, bucket, &row);
+	RowPlace place = seen->place;
 	ItemPointerData tid = place.root;
 	bool found;
 
+	if (seen->row != row || !BufferIsValid(place.buffer))
+		return false;
 	ExecClearTuple(scan->slot);
 	if (!ReadRecentBuffer(file_of(scan->heap), MAIN_FORKNUM,
 						  ItemPointerGetBlockNumber(&tid), place.buffer))
@@ -221,7 +253,8 @@ bucket_scan_revisit(BucketScan *scan, RowPlace place, const NullableDatum *key,
 								   &slot->base.tupdata, NULL, true);
 	LockBuffer(place.buffer, BUFFER_LOCK_UNLOCK);
 	/* An inserter that is still running may abort, and take a TOASTed key with it. */
-	if (!found || TransactionIdIsValid(scan->snapshot->xmin))
+	if (!found || (scan->snapshot->snapshot_type == SNAPSHOT_DIRTY &&
+				   TransactionIdIsValid(scan->snapshot->xmin)))
 	{
 		ReleaseBuffer(place.buffer);
 		return false;

@@ -44,8 +44,9 @@ extern void bucket_scan_begin(BucketScan *scan, CounterTable *table, Snapshot sn
 extern void bucket_scan_seek(BucketScan *scan, const NullableDatum *key, int32 bucket);
 extern bool bucket_scan_next_entry(BucketScan *scan);
 extern bool bucket_scan_next(BucketScan *scan);
-extern bool bucket_scan_revisit(BucketScan *scan, RowPlace place,
-								const NullableDatum *key, int32 bucket);
+extern void remember_place(const BucketScan *scan, uint32 hash, int32 bucket);
+extern bool bucket_scan_revisit(BucketScan *scan, const NullableDatum *key, uint32 hash,
+								int32 bucket);
 extern void bucket_scan_end(BucketScan *scan);
 extern int32 read_stored_row(const CounterTable *table, TupleTableSlot *slot,
 							 NullableDatum *row);

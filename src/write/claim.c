@@ -24,11 +24,12 @@
  */
 #include "postgres.h"
 
+#include <sched.h>
+
 #include "access/heapam.h"
 #include "access/multixact.h"
 #include "access/relscan.h"
 #include "access/xact.h"
-#include "common/hashfn.h"
 #include "miscadmin.h"
 #include "storage/bufmgr.h"
 #include "storage/lmgr.h"
@@ -38,14 +39,8 @@
 #include "table/node.h"
 #include "write/claim.h"
 
-/* Where this backend last found some rows.  Only a guess, which spares it the index. */
-typedef struct CachedPlace
-{
-	uint32 row; /* a hash of table, key and bucket */
-	RowPlace place;
-} CachedPlace;
-
-static CachedPlace cached_places[1024];
+/* On idle processors, these take about as long as one holder keeps a brief lock. */
+#define TRIES_BEFORE_SLEEPING 50
 
 static void
 set_bucket_lock(LOCKTAG *lock, const CounterTable *table, uint32 hash, int32 bucket)
@@ -100,11 +95,24 @@ lock_whole_key(const CounterTable *table, uint32 hash, Claim *claim)
 	claim->locked = true;
 }
 
+static bool
+acquire_without_sleeping(const LOCKTAG *lock)
+{
+	for (int i = 0; i < TRIES_BEFORE_SLEEPING; i++)
+	{
+		if (LockAcquire(lock, ExclusiveLock, false, true) != LOCKACQUIRE_NOT_AVAIL)
+			return true;
+		(void) sched_yield();
+	}
+	return false;
+}
+
 /*
  * Another lock on a key, which nobody holds while waiting for a transaction or a claim.
  *
- * A lock that is granted to a sleeping process is of no use until that has woken.  So
- * a crowd waits at a gate, and the next in line wakes while the lock is still in use.
+ * A lock that is granted to a sleeping process is of no use until that has woken, which
+ * takes longer than the holder's work.  So we stay awake for a while, and then a crowd
+ * sleeps at a gate, where the next in line wakes while the lock is still in use.
  */
 void
 lock_key_briefly(const CounterTable *table, uint32 hash, Claim *claim)
@@ -113,11 +121,12 @@ lock_key_briefly(const CounterTable *table, uint32 hash, Claim *claim)
 
 	SET_LOCKTAG_ADVISORY(claim->lock, MyDatabaseId, table->relid, hash,
 						 BRIEF_KEY_LOCK_CLASS);
-	if (LockAcquire(&claim->lock, ExclusiveLock, false, true) == LOCKACQUIRE_NOT_AVAIL)
+	if (!acquire_without_sleeping(&claim->lock))
 	{
 		SET_LOCKTAG_ADVISORY(gate, MyDatabaseId, table->relid, hash, GATE_LOCK_CLASS);
 		(void) LockAcquire(&gate, ExclusiveLock, false, false);
-		(void) LockAcquire(&claim->lock, ExclusiveLock, false, false);
+		if (!acquire_without_sleeping(&claim->lock))
+			(void) LockAcquire(&claim->lock, ExclusiveLock, false, false);
 		LockRelease(&gate, ExclusiveLock, false);
 	}
 	claim->locked = true;
@@ -220,32 +229,11 @@ search_index(BucketScan *scan, const NullableDatum *key, int32 bucket)
 	return bucket_scan_next(scan);
 }
 
-static inline CachedPlace *
-cached_place(const BucketScan *scan, uint32 hash, int32 bucket, uint32 *row)
-{
-	*row = hash_combine(scan->table->relid, hash) + (uint32) bucket;
-	return &cached_places[*row % lengthof(cached_places)];
-}
-
-/* Spares a later claim of the row that a scan has just found the search of the index. */
-void
-remember_place(const BucketScan *scan, uint32 hash, int32 bucket)
-{
-	uint32 row;
-	CachedPlace *seen = cached_place(scan, hash, bucket, &row);
-
-	*seen = (CachedPlace){row, scan->place};
-}
-
 /* Leaves the live version of a claimed bucket's row in the scan's slot, if it has one. */
 static bool
 find_row(BucketScan *scan, const NullableDatum *key, uint32 hash, int32 bucket)
 {
-	uint32 row;
-	const CachedPlace *seen = cached_place(scan, hash, bucket, &row);
-
-	if (seen->row == row && BufferIsValid(seen->place.buffer) &&
-		bucket_scan_revisit(scan, seen->place, key, bucket))
+	if (bucket_scan_revisit(scan, key, hash, bucket))
 		return true;
 	if (!search_index(scan, key, bucket))
 		return false;

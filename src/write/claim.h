@@ -39,7 +39,6 @@ typedef struct Claim
 
 extern void probe_begin(Probe *probe, CounterTable *table, Snapshot reader);
 extern void probe_end(Probe *probe);
-extern void remember_place(const BucketScan *scan, uint32 hash, int32 bucket);
 
 extern bool claim_if_free(Probe *probe, const NullableDatum *key, uint32 hash,
 						  int32 bucket, Claim *claim);
