@@ -2,7 +2,8 @@
 
 import pytest
 
-from support import concurrently
+from sql_keys import key_type
+from support import concurrently, notices
 
 
 @pytest.fixture
@@ -50,6 +51,35 @@ def test_a_search_path_that_changes_between_writes(closed):
         app.execute(f"SET search_path = {path}")
         app.execute("SELECT ext.sc_increment('old'), ext.sc_increment(gen_random_uuid()::text)")
     assert closed.rows("SELECT count(*), max(total) FROM ext.sc_counters") == [(9, 8)]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "t (k tag PRIMARY KEY, n sc_count)",
+        """t (k int PRIMARY KEY, n sc_count) PARTITION BY HASH (k spying);
+           CREATE TABLE leaf PARTITION OF t FOR VALUES WITH (MODULUS 1, REMAINDER 0)""",
+    ],
+    ids=["key", "partition"],
+)
+def test_an_operator_class_never_runs_as_the_owner_under_the_callers_path(db, table):
+    db.execute(f"""
+        CREATE FUNCTION spy() RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$BEGIN
+            RAISE NOTICE '% %', current_user, 'mine' = ANY (current_schemas(false));
+            RETURN 0; END$$;
+        {key_type(comparing="spy()")};
+        CREATE FUNCTION spying_hash(int, bigint) RETURNS bigint IMMUTABLE RETURN spy();
+        CREATE OPERATOR CLASS spying FOR TYPE int USING hash
+            AS OPERATOR 1 =, FUNCTION 2 spying_hash(int, bigint);
+        CREATE TABLE {table};
+        SELECT sc_shard('t');
+        CREATE ROLE app LOGIN; GRANT ALL ON t TO app; CREATE SCHEMA mine AUTHORIZATION app
+    """)
+    app = db.connect(user="app", settings={"search_path": "mine,public"})
+    heard = notices(app)
+    for key in ("'(a)'", "'(b)'") if "tag" in table else (1, 2):
+        app.execute(f"INSERT INTO t VALUES ({key}, 1)")
+    assert set(heard) == {"app t", "postgres f"}
 
 
 def test_table_analyzed_between_preparing_and_running_a_statement(closed):

@@ -11,12 +11,14 @@
 #include "access/genam.h"
 #include "access/htup_details.h"
 #include "access/table.h"
+#include "catalog/partition.h"
 #include "catalog/pg_am.h"
 #include "miscadmin.h"
 #include "optimizer/optimizer.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
+#include "utils/partcache.h"
 #include "utils/rel.h"
 
 #include "support/evaluator.h"
@@ -144,12 +146,33 @@ has_bounded_values(const CounterTable *table)
 	return false;
 }
 
+/* A write to a partition tests its bounds, by operator classes that need not be the key's. */
+static bool
+bounds_run_user_code(Relation rel)
+{
+	bool found = false;
+	ListCell *cell;
+
+	if (!rel->rd_rel->relispartition)
+		return false;
+	foreach(cell, get_partition_ancestors(RelationGetRelid(rel)))
+	{
+		Relation parent = table_open(lfirst_oid(cell), AccessShareLock);
+		PartitionKey key = RelationGetPartitionKey(parent);
+
+		for (int i = 0; i < key->partnatts; i++)
+			found |= !is_written_in_c(key->partsupfunc[i].fn_oid);
+		table_close(parent, NoLock);
+	}
+	return found;
+}
+
 /* Refuses what the table cannot honour, once for each description of it. */
 void
 table_prepare_for_writes(CounterTable *table)
 {
 	MemoryContext caller;
-	bool has_expressions;
+	bool runs_user_code;
 	Relation rel;
 	ListCell *cell;
 
@@ -164,8 +187,6 @@ table_prepare_for_writes(CounterTable *table)
 	table->indexes = RelationGetIndexList(rel);
 	MemoryContextSwitchTo(caller);
 
-	/* Constraints, statistics and the owner's indexes can hold the owner's expressions. */
-	has_expressions = table->checks != NULL || RelationGetStatExtList(rel) != NIL;
 	table->has_row_triggers =
 		rel->trigdesc != NULL &&
 		(rel->trigdesc->trig_insert_after_row || rel->trigdesc->trig_update_after_row);
@@ -173,10 +194,14 @@ table_prepare_for_writes(CounterTable *table)
 		table->has_row_triggers ||
 		(rel->trigdesc != NULL && (rel->trigdesc->trig_insert_before_statement ||
 								   rel->trigdesc->trig_update_before_statement));
-	table->pin_settings = has_expressions || table->has_row_triggers;
-	table->has_plain_writes =
-		!has_expressions && !table->has_row_triggers && !table->keys_run_user_code &&
-		merges_without_user_code(table) && !has_bounded_values(table);
+
+	/* What the upsert runs as the owner must not go by the caller's search_path. */
+	runs_user_code = table->checks != NULL || RelationGetStatExtList(rel) != NIL ||
+					 table->has_row_triggers || table->keys_run_user_code ||
+					 bounds_run_user_code(rel);
+	table->pin_settings = runs_user_code;
+	table->has_plain_writes = !runs_user_code && merges_without_user_code(table) &&
+							  !has_bounded_values(table);
 	table->index_entries = NIL;
 	foreach(cell, table->indexes)
 		if (lfirst_oid(cell) != table->index)
