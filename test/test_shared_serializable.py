@@ -86,6 +86,19 @@ def test_a_reader_conflicts_with_a_members_increment(
     assert db.value("SELECT count(*) FROM notes") == (0 if conflicts else 1)
 
 
+@pytest.mark.parametrize(("verb", "sqlstate"), [("cancel", "57014"), ("terminate", "57P01")])
+def test_a_leader_that_fails_in_its_write_fails_nobody_else(db, lane, verb, sqlstate):
+    connection = lane.connect(settings={"commit_hook.write_gate": LEADER})
+    lane.close_gate(LEADER)
+    leader, member = lane.join(add("l1500"), connection), lane.join(add("m1500"))
+    lane.let_write(leader)
+    db.execute(f"SELECT pg_{verb}_backend(%s)", [leader.pid])
+    with raises_sqlstate(sqlstate):
+        leader.result()
+    member.result()
+    assert [db.value(total(key)) for key in ("l1500", "m1500")] == [1, 2]
+
+
 def test_taking_a_groups_write_back_is_no_read(db, lane):
     connection = lane.connect(gate=COMMIT, settings={"commit_hook.write_gate": LEADER})
     lane.close_gate(LEADER)

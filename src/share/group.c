@@ -8,7 +8,8 @@
  *
  * A leader must not fail for what a member brought, so its write is tentative
  * (write/tentative.c).  If that does not go through, the members are dismissed, and
- * whoever is at fault meets the error alone.
+ * whoever is at fault meets the error alone.  The one exception is a serialization
+ * failure, since a SERIALIZABLE leader has its members' conflicts.
  *
  * Locking rules: members cannot be cancelled, and the deadlock detector does not
  * know that they wait.  So nothing may keep their leader for long.  It waits for
