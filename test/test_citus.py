@@ -228,7 +228,6 @@ def test_what_does_not_work_is_refused(citus):
     """)
     for statement, message in (
         ("DELETE FROM usage WHERE tenant = 7", "cannot delete from distributed counter"),
-        ("DROP VIEW usage", "its counts would be lost"),
         ("SELECT sc_stock_take('a')", "stock counting is not supported"),
         ("SELECT sc_stock_add('a', 1)", "stock counting is not supported"),
         ("SELECT sc_quota_take('a', 1, '1 s')", "quota counting is not supported"),
@@ -243,6 +242,8 @@ def test_what_does_not_work_is_refused(citus):
     ):
         with raises_sqlstate("0A000", message):
             citus.connect().execute(statement)
+    with raises_sqlstate("2BP01", "its counts would be lost"):
+        citus.execute("DROP VIEW usage")
     viewer = citus.connect(user="viewer")
     with raises_sqlstate("42501", "permission denied for table sc_buckets"):
         viewer.execute("BEGIN; SELECT sc_increment('a')")
