@@ -41,7 +41,7 @@ def milliseconds_to_agree(writer: Session, readers: Sequence[Session]) -> float:
 
 
 def connect_primaries(nodes: Sequence[Session]) -> None:
-    for node_id, node in enumerate(nodes):
+    for node_id, node in enumerate(nodes, 1):
         node.execute(
             f"CREATE PUBLICATION own FOR TABLE sc_buckets WHERE (bucket / 65536 = {node_id})"
         )
@@ -60,7 +60,7 @@ def primaries(count: int, server: Server) -> Sample:
             "wal_retrieve_retry_interval": "10ms",
             "sharded_counter.node_id": node_id,
         }
-        for node_id in range(count)
+        for node_id in range(1, count + 1)
     ]
     with more_servers(server, settings) as servers, ExitStack() as stack:
         writer, *readers = nodes = [stack.enter_context(each.session()) for each in servers]
