@@ -61,7 +61,8 @@ src/support/version.o: override CPPFLAGS += -DSC_VERSION='"$(EXTVERSION)"'
 $(INSTALL_SQL): $(SQL_PARTS)
 	cat $^ > $@
 
-$(UPGRADE_SQL): $(sort $(wildcard src/upgrade/*.sql)) src/slot/slot.sql src/throttle/throttle.sql src/join/join.sql
+$(UPGRADE_SQL): src/upgrade/00-preamble.sql src/limit/limit.sql $(sort $(wildcard src/upgrade/*.sql)) \
+		src/slot/slot.sql src/throttle/throttle.sql src/join/join.sql
 	cat $^ > $@
 
 # The install script, for a schema that has the objects of the edition in SQL already.

@@ -28,10 +28,6 @@ ALTER FUNCTION sc_quota_take(text, bigint, interval, bigint, boolean, timestampt
 ALTER FUNCTION sc_quota_reserve(text, bigint, interval, bigint, interval, timestamptz)
     RENAME TO sc_quota_reserve_1_1;
 
-CREATE FUNCTION _sc_limit_support(internal) RETURNS internal
-    AS 'MODULE_PATHNAME', 'sc_limit_support' LANGUAGE c STRICT;
-COMMENT ON FUNCTION _sc_limit_support(internal) IS 'internal: planner support for the limiters';
-
 -- The default origin stands for midnight on 1 January 2001 in the time zone.
 CREATE FUNCTION sc_quota_take(
     key text, quota bigint, period interval, amount bigint DEFAULT 1,
