@@ -14,7 +14,6 @@
 #include "catalog/pg_trigger.h"
 #include "commands/trigger.h"
 #include "executor/executor.h"
-#include "nodes/makefuncs.h"
 #include "rewrite/rewriteManip.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
