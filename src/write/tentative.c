@@ -14,7 +14,6 @@
 #include "access/htup_details.h"
 #include "access/xact.h"
 #include "miscadmin.h"
-#include "storage/ipc.h"
 #include "utils/snapmgr.h"
 
 #include "table/merge.h"
@@ -48,40 +47,6 @@ try_merge(TentativeWrite *tentative, int position, const NullableDatum *delta)
 	return row_bytes(table, write->row, table->ncolumns) <= MAX_KEY_BYTES;
 }
 
-/* An abort releases the predicate locks, and expects to find the level that took them. */
-static void
-restore_isolation_level(int code, Datum level)
-{
-	XactIsoLevel = DatumGetInt32(level);
-}
-
-/*
- * Above READ COMMITTED, losing a row to another transaction would be an error.  The
- * transaction's snapshot may move on meanwhile, and so miss conflicts with readers that
- * have committed.  Those matter only to a transaction that has read something itself.
- */
-static bool
-upsert_at_read_committed(const TentativeWrite *tentative)
-{
-	int level = XactIsoLevel;
-	bool written;
-
-	PG_ENSURE_ERROR_CLEANUP(restore_isolation_level, Int32GetDatum(level));
-	{
-		XactIsoLevel = XACT_READ_COMMITTED;
-		written =
-			try_upsert_buckets(tentative->table, tentative->writes, tentative->count);
-	}
-	PG_END_ENSURE_ERROR_CLEANUP(restore_isolation_level, Int32GetDatum(level));
-	XactIsoLevel = level;
-
-	/* The upsert does this only at SERIALIZABLE. */
-	for (int i = 0; written && i < tentative->count; i++)
-		if (tentative->writes[i].claim.has_row)
-			serializable_note_write(tentative->table, tentative->writes[i].row);
-	return written;
-}
-
 /*
  * Writes all the deltas, or else none and returns NULL.  The transaction is
  * committing, and has written nothing before.
@@ -103,7 +68,7 @@ write_tentatively(CounterTable *table, NullableDatum **deltas, int count)
 		fits = try_merge(tentative, i, deltas[i]);
 	if (!fits)
 		release_claims(tentative->writes, count);
-	else if (!(written = upsert_at_read_committed(tentative)))
+	else if (!(written = try_upsert_buckets(table, tentative->writes, count)))
 		undo_tentative_write(tentative);
 	PopActiveSnapshot();
 	return written ? tentative : NULL;

@@ -14,6 +14,7 @@
 #include "catalog/namespace.h"
 #include "catalog/pg_type.h"
 #include "miscadmin.h"
+#include "storage/ipc.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
 #include "utils/inval.h"
@@ -333,14 +334,18 @@ upsert(CounterTable *table, BucketWrite *writes, int count, bool tentative)
 	else if (!write_rows(table, inserts, INSERT_ONE, INSERT_MANY))
 		elog(ERROR, "rows inserted into %s were not stored", table->name);
 	end_statements(&caller);
+	return written;
+}
 
+static void
+finish_writes(CounterTable *table, const BucketWrite *writes, int count)
+{
 	for (int i = 0; i < count; i++)
 	{
 		claim_release(&writes[i].claim);
 		if (writes[i].claim.has_row && !writes[i].missed)
 			serializable_note_write(table, writes[i].row);
 	}
-	return written;
 }
 
 /* Stores each row in its claimed bucket, and releases the claims. */
@@ -348,13 +353,37 @@ void
 upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
 {
 	(void) upsert(table, writes, count, false);
+	finish_writes(table, writes, count);
 }
 
-/* The same, but false, with only some rows stored, if another statement got to any bucket first */
+/* An abort releases the predicate locks, and expects to find the level that took them. */
+static void
+restore_isolation_level(int code, Datum level)
+{
+	XactIsoLevel = DatumGetInt32(level);
+}
+
+/*
+ * As upsert_buckets, but false, with only some rows stored, if another statement got to
+ * any bucket first.  Above READ COMMITTED that would be an error, so the statements run
+ * at that level.  The transaction's snapshot may move on meanwhile, and so miss conflicts
+ * with readers that have committed.  So it must be committing, and have read nothing.
+ */
 bool
 try_upsert_buckets(CounterTable *table, BucketWrite *writes, int count)
 {
-	return upsert(table, writes, count, true);
+	int level = XactIsoLevel;
+	bool written;
+
+	PG_ENSURE_ERROR_CLEANUP(restore_isolation_level, Int32GetDatum(level));
+	{
+		XactIsoLevel = XACT_READ_COMMITTED;
+		written = upsert(table, writes, count, true);
+	}
+	PG_END_ENSURE_ERROR_CLEANUP(restore_isolation_level, Int32GetDatum(level));
+	XactIsoLevel = level;
+	finish_writes(table, writes, count);
+	return written;
 }
 
 /* Deletes rows that are claimed or that lock_scanned_row has locked, given as ItemPointers. */
